@@ -1,0 +1,24 @@
+"""Operations along the last axis."""
+
+import torch
+from torch import Tensor
+
+
+def dot(u: Tensor, v: Tensor) -> Tensor:
+    """Sum u·v over the last axis, which is kept with size 1."""
+    return (u * v).sum(-1, keepdim=True)
+
+
+def safe_sqrt(square: Tensor) -> Tensor:
+    """The square root, with a zero gradient at 0 in place of an infinite one. NaN stays NaN."""
+    vanishes = square <= 0
+    return square.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
+
+
+def normalize(x: Tensor) -> Tensor:
+    """Scale to unit length without overflow or underflow. Zero becomes the first basis vector."""
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    is_zero = largest == 0
+    is_first = torch.arange(x.shape[-1], device=x.device) == 0
+    x = (x / largest.masked_fill(is_zero, 1)).masked_fill(is_zero & is_first, 1)
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True)

@@ -1,0 +1,22 @@
+"""The manifolds. Leading axes are batch axes, and no method changes its arguments."""
+
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.euclidean import Euclidean
+from riemtorch.manifolds.lorentz import Lorentz
+from riemtorch.manifolds.poincare import PoincareBall
+from riemtorch.manifolds.sphere import Sphere
+from riemtorch.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel, Stiefel
+from riemtorch.tensors import ManifoldTensor
+
+ManifoldTensor.default_manifold = Euclidean
+
+__all__ = [
+    "CanonicalStiefel",
+    "Euclidean",
+    "EuclideanStiefel",
+    "Lorentz",
+    "Manifold",
+    "PoincareBall",
+    "Sphere",
+    "Stiefel",
+]

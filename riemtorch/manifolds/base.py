@@ -1,0 +1,175 @@
+"""The manifold abstraction."""
+
+from abc import abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.linalg import safe_sqrt
+from riemtorch.manifolds.arguments import Size, as_shape
+from riemtorch.manifolds.checks import Checks
+from riemtorch.tensors import ManifoldTensor
+
+Device = torch.device | str | int | None
+
+
+class Manifold(Checks, nn.Module):
+    """A Riemannian manifold whose points fill the last `ndim` axes of a tensor.
+
+    A subclass defines `ndim`, `projx`, `proju`, `egrad2rgrad`, `inner` and `retr`, and then runs
+    under every optimizer. Everything else has a default or is optional.
+    """
+
+    is_riemtorch_manifold: ClassVar[bool] = True
+    compact = False
+    """On a compact manifold there is no origin to decay toward."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes that tell instances of this very class apart; see `geometry`."""
+
+    @abstractmethod
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        """The Riemannian gradient at x of a function whose Euclidean gradient is u."""
+
+    @abstractmethod
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        """The metric at x. v defaults to u."""
+
+    @abstractmethod
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """The point reached from x along the tangent u, to first order at least."""
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Carry the tangent v from x to y. The default projects."""
+        return self.proju(y, v)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Retract along u and carry v to the new point."""
+        y = self.retr(x, u)
+        return y, self.transp(x, y, v)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        """The metric for each factor of a product, broadcastable against u: Adam's second moment."""
+        return self.inner(x, u, u if v is None else v, keepdim=True)
+
+    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The length of the tangent u."""
+        return safe_sqrt(self.inner(x, u, u, keepdim=keepdim))
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic that leaves x with velocity u."""
+        raise NotImplementedError(f"{self!r} does not define expmap; retr approximates it")
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """The shortest u with expmap(x, u) = y."""
+        raise NotImplementedError(f"{self!r} does not define logmap")
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The geodesic distance."""
+        return self.norm(x, self.logmap(x, y), keepdim=keepdim)
+
+    def toward_origin(self, x: Tensor) -> Tensor:
+        """logmap(x, origin), along which decoupled weight decay moves. Zero if compact."""
+        if self.compact:
+            return torch.zeros_like(x)
+        origin = self.origin(x.shape[x.ndim - self.ndim :], dtype=x.dtype, device=x.device)
+        return self.logmap(x, origin.expand_as(x))
+
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        """Map a tangent isometrically to a plain array. Define it with `from_frame`, or neither.
+
+        The default pair, the identity and `proju`, is an isometry only under the ambient metric.
+        Optimizers descend with it under any metric, since they read gradients by `egrad2frame`.
+        """
+        return u
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        """Map a plain array to a tangent: the adjoint of `to_frame`, and its left inverse."""
+        return self.proju(x, z)
+
+    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        """The gradient in frame coordinates: the transpose of `from_frame` applied to u."""
+        if self.overrides(Manifold, "from_frame"):
+            return self.to_frame(x, self.egrad2rgrad(x, u))
+        _, transposed = torch.func.vjp(lambda z: self.proju(x, z), torch.zeros_like(u))
+        return transposed(u)[0]
+
+    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        """Project a plain array onto those that `egrad2frame` can return at x."""
+        if self.overrides(Manifold, "from_frame"):
+            return self.to_frame(x, self.from_frame(x, z))
+        return self.egrad2frame(x, z)
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """Random points of this shape. The default projects Gaussian noise."""
+        return ManifoldTensor(self.projx(self._blank(size, dtype, device).normal_(generator=generator)), self)
+
+    def origin(
+        self, *size: Size, dtype: torch.dtype | None = None, device: Device = None, seed: int | None = 42
+    ) -> ManifoldTensor:
+        """One reference point, repeated to this shape. `seed` picks it where none stands out."""
+        points = self._blank(size, dtype, device)
+        self._fill_origin(points, seed)
+        return ManifoldTensor(points, self)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Round points to a narrower dtype, in which they must remain usable."""
+        return x.to(dtype)
+
+    def for_weight(self, shape: torch.Size) -> "Manifold":
+        """This manifold, or a view of it that holds a layer's weight as `constrain` describes."""
+        from riemtorch.manifolds.reshaped import fit_to_weight  # a subclass of this class
+
+        return fit_to_weight(self, shape)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def flat(self) -> bool:
+        """Whether this is no constraint at all, so that every entry is a point of its own."""
+        return False
+
+    @property
+    def geometry(self) -> Hashable:
+        """Equal for two manifolds only if either can stand in for the other.
+
+        A class that does not list its own `settings` may hide some, so its instances all differ.
+        """
+        if "settings" not in vars(type(self)):
+            return self
+        return (type(self), *(getattr(self, name) for name in self.settings))
+
+    def may_be_relabelled(self, other: Any) -> bool:
+        """Whether points made on this manifold can be meant for `other`."""
+        return self.flat or type(self) is type(other) and repr(self) == repr(other)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
+
+    def overrides(self, parent: type, *methods: str) -> bool:
+        """Whether this manifold's class replaces any of these methods of `parent`."""
+        return any(getattr(type(self), name) is not getattr(parent, name) for name in methods)
+
+    def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
+        zeros = torch.zeros(as_shape(size), dtype=dtype, device=device)
+        self.assert_check_point(zeros)
+        return zeros
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        noise = torch.randn(zeros.shape[zeros.ndim - self.ndim :], generator=generator, dtype=torch.float64)
+        zeros.copy_(self.projx(noise.to(zeros)))
+
+
+def keep_or_drop(value: Tensor, keepdim: bool) -> Tensor:
+    """Finish a reduction over the last axis that was computed with the axis kept."""
+    return value if keepdim else value.squeeze(-1)

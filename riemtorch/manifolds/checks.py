@@ -1,0 +1,136 @@
+"""Point and tangent checks, shared by all manifolds."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+Verdict = bool | tuple[bool, str | None]
+
+
+class Checks(ABC):
+    """Each check has a form that answers (with the reason, if `explain`) and a form that raises.
+
+    `atol` and `rtol` default to eps^(2/3) of the dtype: 2.4e-5 in float32, 3.7e-11 in float64.
+    """
+
+    ndim: int
+    allows_complex = False
+
+    @abstractmethod
+    def projx(self, x: Tensor) -> Tensor:
+        """A point of the manifold near x; x itself if it is one."""
+
+    @abstractmethod
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """Project u onto the tangent space at x: linear in u and idempotent."""
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        """Why no points have this shape, or None."""
+        if len(shape) < self.ndim:
+            return f"a point has {self.ndim} axes; reshape the tensor or choose another manifold"
+        if 0 in shape[len(shape) - self.ndim :]:
+            return "a point needs at least one coordinate"
+        return None
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """How far x is from the manifold, and the magnitude that `rtol` multiplies."""
+        return self.projx(x) - x, self._largest_entry(x)
+
+    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """How far u is from the tangent space, and the magnitude that `rtol` multiplies."""
+        return self.proju(x, u) - u, self._largest_entry(u)
+
+    def check_point(self, x: Tensor, *, explain: bool = False) -> Verdict:
+        """Whether the shape and dtype of x can hold points."""
+        return _verdict(self._form_problem(x), explain)
+
+    def assert_check_point(self, x: Tensor) -> None:
+        _raise(self._dtype_problem(x), TypeError)
+        _raise(self._form_problem(x))
+
+    def check_vector(self, u: Tensor, *, explain: bool = False) -> Verdict:
+        """Whether the shape and dtype of u can hold tangent vectors."""
+        return self.check_point(u, explain=explain)
+
+    def assert_check_vector(self, u: Tensor) -> None:
+        self.assert_check_point(u)
+
+    def check_point_on_manifold(
+        self, x: Tensor, *, explain: bool = False, atol: float | None = None, rtol: float | None = None
+    ) -> Verdict:
+        """Whether every point of x is finite and on the manifold."""
+        return _verdict(self._point_problem(x, atol, rtol), explain)
+
+    def assert_check_point_on_manifold(
+        self, x: Tensor, *, atol: float | None = None, rtol: float | None = None
+    ) -> None:
+        _raise(self._point_problem(x, atol, rtol))
+
+    def check_vector_on_tangent(
+        self,
+        x: Tensor,
+        u: Tensor,
+        *,
+        ok_point: bool = False,
+        explain: bool = False,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Verdict:
+        """Whether u is tangent at x. `ok_point` skips the check of x."""
+        return _verdict(self._tangent_problem(x, u, ok_point, atol, rtol), explain)
+
+    def assert_check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, ok_point: bool = False, atol: float | None = None, rtol: float | None = None
+    ) -> None:
+        _raise(self._tangent_problem(x, u, ok_point, atol, rtol))
+
+    def _largest_entry(self, a: Tensor) -> Tensor:
+        return a.abs().amax(tuple(range(-self.ndim, 0)), keepdim=True) if self.ndim else a.abs()
+
+    def _dtype_problem(self, x: Tensor) -> str | None:
+        if x.is_floating_point() or (x.is_complex() and self.allows_complex):
+            return None
+        return f"{self!r} cannot hold {x.dtype} values: use a real floating-point tensor, such as float32"
+
+    def _form_problem(self, x: Tensor) -> str | None:
+        if problem := self.shape_problem(x.shape):
+            return f"{self!r} cannot hold shape {tuple(x.shape)}: {problem}"
+        return self._dtype_problem(x)
+
+    @torch.no_grad()
+    def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
+        if problem := self._form_problem(x):
+            return problem
+        if not x.isfinite().all():
+            return f"the point is not on {self!r}: it holds NaN or infinity"
+        return _excess(f"the point is not on {self!r}", *self.point_defect(x), x.dtype, atol, rtol)
+
+    @torch.no_grad()
+    def _tangent_problem(
+        self, x: Tensor, u: Tensor, ok_point: bool, atol: float | None, rtol: float | None
+    ) -> str | None:
+        if problem := (None if ok_point else self._point_problem(x, atol, rtol)) or self._form_problem(u):
+            return problem
+        if u.shape[u.ndim - self.ndim :] != x.shape[x.ndim - self.ndim :]:
+            return f"a vector of shape {tuple(u.shape)} is not tangent at a point of shape {tuple(x.shape)}"
+        return _excess(f"the vector is not tangent to {self!r}", *self.tangent_defect(x, u), u.dtype, atol, rtol)
+
+
+def _excess(
+    claim: str, defect: Tensor, magnitude: Tensor, dtype: torch.dtype, atol: float | None, rtol: float | None
+) -> str | None:
+    default = torch.finfo(dtype).eps ** (2 / 3)
+    atol, rtol = default if atol is None else atol, default if rtol is None else rtol
+    if (defect.abs() <= atol + rtol * magnitude).all():
+        return None
+    return f"{claim}: it is off by {defect.abs().max().item():.2g} (atol={atol:.2g}, rtol={rtol:.2g})"
+
+
+def _verdict(problem: str | None, explain: bool) -> Verdict:
+    return (problem is None, problem) if explain else problem is None
+
+
+def _raise(problem: str | None, kind: type[Exception] = ValueError) -> None:
+    if problem is not None:
+        raise kind(problem)

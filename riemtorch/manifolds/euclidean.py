@@ -1,0 +1,78 @@
+"""Flat space."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.manifolds.arguments import Size
+from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.tensors import ManifoldTensor
+
+
+class Euclidean(Manifold):
+    """All real or complex arrays, with the metric Re Σ conj(u)·v and the retraction x + u.
+
+    `ndim` is the number of axes that `inner`, `norm` and `dist` sum over. Optimizers treat every
+    entry on its own whatever it is, as `torch.optim` does.
+    """
+
+    allows_complex = True
+    settings = ("ndim",)
+
+    def __init__(self, ndim: int = 0) -> None:
+        super().__init__()
+        if not isinstance(ndim, int) or ndim < 0:
+            raise ValueError(f"ndim must be a whole number, 0 or more; got {ndim!r}")
+        self.ndim = ndim
+
+    @property
+    def flat(self) -> bool:
+        return not self.overrides(Euclidean, "projx", "proju", "egrad2rgrad", "component_inner", "retr")
+
+    def projx(self, x: Tensor) -> Tensor:
+        return x
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u if u.shape == x.shape else u.expand(torch.broadcast_shapes(x.shape, u.shape))
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        return self.proju(x, (u.conj() * (u if v is None else v)).real)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        products = self.component_inner(x, u, v)
+        return products.sum(tuple(range(-self.ndim, 0)), keepdim=keepdim) if self.ndim else products
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return x + u
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.proju(x, self.proju(y, v))
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return x + u
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return y - x
+
+    def toward_origin(self, x: Tensor) -> Tensor:
+        return -x
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.proju(x, z)
+
+    def random(
+        self,
+        *size: Size,
+        mean: float | Tensor = 0.0,
+        std: float | Tensor = 1.0,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """Gaussian entries."""
+        return ManifoldTensor(self._blank(size, dtype, device).normal_(generator=generator) * std + mean, self)
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        pass

@@ -1,0 +1,52 @@
+"""Constrain a weight of an existing layer."""
+
+import torch
+from torch import nn
+
+from riemtorch.tensors.protocol import ManifoldLike, require_manifold
+from riemtorch.tensors.tensor import ManifoldParameter
+
+
+def constrain(module: nn.Module, name: str, manifold: ManifoldLike) -> nn.Module:
+    """Project the parameter `name` onto `manifold`, mark it as constrained, and return `module`.
+
+    A weight of shape (out, *rest) is read as an out × prod(rest) matrix. On a manifold of vectors
+    each row (filter, embedding) is a point. On Stiefel the matrix is one point, with orthonormal
+    columns if it is tall and orthonormal rows if it is wide.
+
+    The parameter object is kept, with its shape and strides, so tied weights stay tied.
+    """
+    require_manifold(manifold)
+    label = f"{type(module).__name__}.{name}"
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    if name not in parameters:
+        raise ValueError(f"{label} is not a parameter; choose one of {list(parameters)}")
+    weight = parameters[name]
+    if nn.parameter.is_lazy(weight):
+        raise ValueError(f"{label} has no shape yet: run one forward pass, then constrain it")
+    if type(weight) not in (nn.Parameter, ManifoldParameter):
+        raise TypeError(f"{label} is a {type(weight).__name__}; only an nn.Parameter can be constrained")
+
+    fitted = manifold.for_weight(weight.shape)
+    try:
+        fitted.assert_check_point(weight)
+        _check_embedding(module.get_submodule(name.rpartition(".")[0]), fitted)
+        if not weight.is_meta and not weight.isfinite().all():
+            raise ValueError("it holds NaN or infinity; initialise it first")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot constrain {label}: {error}") from None
+
+    with torch.no_grad():
+        weight.copy_(fitted.projx(weight))
+    weight.__class__ = ManifoldParameter
+    vars(weight)["manifold"] = fitted
+    return module
+
+
+def _check_embedding(layer: nn.Module, manifold: ManifoldLike) -> None:
+    if not isinstance(layer, nn.Embedding | nn.EmbeddingBag) or manifold.ndim == 0:
+        return
+    if layer.max_norm is not None:
+        raise ValueError("max_norm rescales rows off the manifold; use max_norm=None")
+    if layer.sparse and manifold.ndim > 1:
+        raise ValueError(f"on {manifold!r} the table is one point, which sparse rows would cut; use sparse=False")

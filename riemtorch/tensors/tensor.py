@@ -1,0 +1,78 @@
+"""ManifoldTensor and ManifoldParameter."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.tensors.protocol import ManifoldLike, manifold_of, require_manifold
+
+
+class ManifoldTensor(Tensor):
+    """A tensor labelled with the manifold of its points. It shares memory with `data`.
+
+    Results of operations are plain tensors, since few operations keep a point on its manifold.
+    The manifold defaults to that of `data`, and otherwise to `Euclidean()`.
+    """
+
+    manifold: Any
+    default_manifold: ClassVar[Callable[[], ManifoldLike]]  # set by the manifolds package
+
+    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+
+    def __new__(cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False) -> Self:
+        manifold = _choose_manifold(data, manifold)
+        values = torch.empty(0) if data is None else torch.as_tensor(data)
+        manifold.assert_check_point(values)
+        self = Tensor._make_subclass(cls, values.detach(), requires_grad)
+        self.manifold = manifold
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def proj_(self) -> Self:
+        """Project onto the manifold in place."""
+        with torch.no_grad():
+            self.copy_(self.manifold.projx(self))
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        values = self.detach().requires_grad_(self.requires_grad)
+        return f"{type(self).__name__} on {self.manifold!r} containing:\n{values!r}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if id(self) not in memo:
+            twin = type(self)(self.detach().clone(), copy.deepcopy(self.manifold, memo), self.requires_grad)
+            memo[id(self)] = twin
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.detach(), self.manifold, self.requires_grad)
+
+
+class ManifoldParameter(ManifoldTensor, nn.Parameter):
+    """A parameter that riemtorch's optimizers keep on its manifold.
+
+    `ManifoldParameter(Sphere().random(8, 3))` takes its manifold from the data. Other data is not
+    projected here: call `proj_()`, or the first step does so with a warning.
+    """
+
+    def __new__(cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = True) -> Self:
+        return super().__new__(cls, data, manifold, requires_grad)
+
+
+def _choose_manifold(data: Any, given: ManifoldLike | None) -> ManifoldLike:
+    carried = manifold_of(data)
+    if given is None:
+        return ManifoldTensor.default_manifold() if carried is None else carried
+    require_manifold(given)
+    if carried is not None and not carried.may_be_relabelled(given):
+        raise ValueError(
+            f"the data lies on {carried!r}, but manifold={given!r} was given: "
+            "leave out manifold=, or pass data.detach() to drop its label"
+        )
+    return given
