@@ -92,7 +92,7 @@ class Manifold(Checks, nn.Module):
         """The gradient in frame coordinates: the transpose of `from_frame` applied to u."""
         if self.overrides(Manifold, "from_frame"):
             return self.to_frame(x, self.egrad2rgrad(x, u))
-        _, transposed = torch.func.vjp(lambda z: self.proju(x, z), torch.zeros_like(u))
+        transposed = torch.func.vjp(lambda z: self.proju(x, z), torch.zeros_like(u))[1]
         return transposed(u)[0]
 
     def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ class Manifold(Checks, nn.Module):
 
     def may_be_relabelled(self, other: Any) -> bool:
         """Whether points made on this manifold can be meant for `other`."""
-        return self.flat or type(self) is type(other) and repr(self) == repr(other)
+        return self.flat or (type(self) is type(other) and repr(self) == repr(other))
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)

@@ -81,7 +81,13 @@ class Checks(ABC):
         return _verdict(self._tangent_problem(x, u, ok_point, atol, rtol), explain)
 
     def assert_check_vector_on_tangent(
-        self, x: Tensor, u: Tensor, *, ok_point: bool = False, atol: float | None = None, rtol: float | None = None
+        self,
+        x: Tensor,
+        u: Tensor,
+        *,
+        ok_point: bool = False,
+        atol: float | None = None,
+        rtol: float | None = None,
     ) -> None:
         _raise(self._tangent_problem(x, u, ok_point, atol, rtol))
 
@@ -114,7 +120,9 @@ class Checks(ABC):
             return problem
         if u.shape[u.ndim - self.ndim :] != x.shape[x.ndim - self.ndim :]:
             return f"a vector of shape {tuple(u.shape)} is not tangent at a point of shape {tuple(x.shape)}"
-        return _excess(f"the vector is not tangent to {self!r}", *self.tangent_defect(x, u), u.dtype, atol, rtol)
+        return _excess(
+            f"the vector is not tangent to {self!r}", *self.tangent_defect(x, u), u.dtype, atol, rtol
+        )
 
 
 def _excess(

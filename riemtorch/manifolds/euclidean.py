@@ -72,7 +72,9 @@ class Euclidean(Manifold):
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
         """Gaussian entries."""
-        return ManifoldTensor(self._blank(size, dtype, device).normal_(generator=generator) * std + mean, self)
+        return ManifoldTensor(
+            self._blank(size, dtype, device).normal_(generator=generator) * std + mean, self
+        )
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         pass

@@ -160,7 +160,9 @@ class Lorentz(Manifold):
         times = (self.k + xx).sqrt() * (self.k + yy).sqrt() + self.k
         # x∧e = y∧e, and the point nearer the origin gives it with the smaller error.
         x_is_nearer = xx <= yy
-        wedged = self._inner(torch.where(x_is_nearer, xs, ys), e, e) * (self.k + torch.where(x_is_nearer, xx, yy))
+        wedged = self._inner(torch.where(x_is_nearer, xs, ys), e, e) * (
+            self.k + torch.where(x_is_nearer, xx, yy)
+        )
         same_side = xy >= 0
         acute = wedged / (times + xy.masked_fill(~same_side, 0))
         obtuse = (self.k * (xx + yy) + xx * yy) / times - xy

@@ -49,4 +49,6 @@ def _check_embedding(layer: nn.Module, manifold: ManifoldLike) -> None:
     if layer.max_norm is not None:
         raise ValueError("max_norm rescales rows off the manifold; use max_norm=None")
     if layer.sparse and manifold.ndim > 1:
-        raise ValueError(f"on {manifold!r} the table is one point, which sparse rows would cut; use sparse=False")
+        raise ValueError(
+            f"on {manifold!r} the table is one point, which sparse rows would cut; use sparse=False"
+        )

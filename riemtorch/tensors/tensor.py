@@ -20,9 +20,11 @@ class ManifoldTensor(Tensor):
     manifold: Any
     default_manifold: ClassVar[Callable[[], ManifoldLike]]  # set by the manifolds package
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
 
-    def __new__(cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False) -> Self:
+    def __new__(
+        cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False
+    ) -> Self:
         manifold = _choose_manifold(data, manifold)
         values = torch.empty(0) if data is None else torch.as_tensor(data)
         manifold.assert_check_point(values)
@@ -39,7 +41,7 @@ class ManifoldTensor(Tensor):
             self.copy_(self.manifold.projx(self))
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         values = self.detach().requires_grad_(self.requires_grad)
         return f"{type(self).__name__} on {self.manifold!r} containing:\n{values!r}"
 
@@ -61,7 +63,9 @@ class ManifoldParameter(ManifoldTensor, nn.Parameter):
     projected here: call `proj_()`, or the first step does so with a warning.
     """
 
-    def __new__(cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = True) -> Self:
+    def __new__(
+        cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = True
+    ) -> Self:
         return super().__new__(cls, data, manifold, requires_grad)
 
 

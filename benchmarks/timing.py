@@ -1,0 +1,36 @@
+"""Time several contenders in one run."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+THREADS = 2
+
+
+def interleaved_medians(
+    contenders: dict[str, Callable[[], object]], before: Callable[[], None], rounds: int, calls: int
+) -> dict[str, float]:
+    """Median seconds of a call. Contenders take turns of `calls` calls, and `before` runs untimed ahead of each."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(rounds + 1):
+        for name, call in contenders.items():
+            for _ in range(calls):
+                before()
+                start = time.perf_counter()
+                call()
+                if turn:  # the first turn warms up
+                    samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next(
+        (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor()
+    )
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

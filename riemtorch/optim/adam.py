@@ -1,0 +1,104 @@
+"""Adam."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
+from riemtorch.optim.engine.options import DECAY_RATE, FLAG, NON_NEGATIVE, pair_of
+from riemtorch.optim.kernels import RowRule
+
+_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class AdamRule(Rule):
+    name = "Adam"
+    checks: ClassVar = {"betas": pair_of(DECAY_RATE), "eps": NON_NEGATIVE, "amsgrad": FLAG}
+
+    def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
+        slots = {"exp_avg": Slot(Kind.TANGENT), "exp_avg_sq": Slot(Kind.POINT)}
+        return slots | {"max_exp_avg_sq": Slot(Kind.POINT)} if options["amsgrad"] else slots
+
+    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
+        beta1, beta2 = options["betas"]
+        mean = state["exp_avg"].lerp(inputs.gradient, 1 - beta1)
+        square = (beta2 * state["exp_avg_sq"]).add_(inputs.geometry.square(inputs.gradient), alpha=1 - beta2)
+        changed = {"exp_avg": mean, "exp_avg_sq": square}
+        if options["amsgrad"]:
+            square = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
+        scale, floor = _denominator(inputs.step, options)
+        return mean / square.sqrt().mul_(scale).add_(floor), changed
+
+    def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
+        beta1, beta2 = options["betas"]
+        slots = _SLOTS if options["amsgrad"] else _SLOTS[:2]
+        return RowRule(slots, beta1, 1 - beta1, 1.0, 0.0, beta2, 1 - beta2, *_denominator(step, options))
+
+
+def _denominator(step: int, options: Options) -> tuple[float, float]:
+    """(a, b) with both bias corrections folded in, so that the direction is m/(a√v + b)."""
+    beta1, beta2 = options["betas"]
+    correction = 1 - beta1**step
+    return correction / math.sqrt(1 - beta2**step), correction * options["eps"]
+
+
+class RiemannianAdam(RuleOptimizer):
+    """Riemannian Adam (Bécigneul and Ganea 2019, arXiv:1810.00760).
+
+    With g the Riemannian gradient and t the parameter's step count:
+
+        m ← β₁·m + (1 - β₁)·g
+        v ← β₂·v + (1 - β₂)·component_inner(x, g)      amsgrad divides by the largest v so far
+        d = m/(1 - β₁ᵗ) / (√(v/(1 - β₂ᵗ)) + eps)
+        x, m ← retr_transp(x, -lr·d, m)
+
+    v is one number a point, and on plain parameters one an entry, where this is `torch.optim.Adam`.
+    See `RuleOptimizer` for the options that all optimizers share, and for sparse gradients.
+    """
+
+    rule = AdamRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        stabilize: int | None = None,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            stabilize=stabilize,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+            fused=fused,
+        )
+
+
+class SparseRiemannianAdam(RiemannianAdam):
+    """`RiemannianAdam` under another name, whose positional arguments leave out `weight_decay`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, amsgrad=amsgrad, **options)

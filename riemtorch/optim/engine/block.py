@@ -1,0 +1,106 @@
+"""The unit that a rule updates, and the state that it keeps."""
+
+import math
+from collections.abc import MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine.member import Member
+from riemtorch.optim.engine.rule import Kind, Layout, Options, Rule, Slot
+
+StateTable = MutableMapping[Tensor, dict[str, Any]]
+MASTER = "master"
+
+
+class Entry(NamedTuple):
+    """One tensor of state: which member stores it, and what it must look like."""
+
+    owner: int
+    name: str
+    shape: torch.Size
+    fill: float
+
+
+class Block:
+    """One parameter, or several that the rule treats as one array.
+
+    Slots shaped like a parameter are stored with that parameter. The rest are stored with the
+    first member, as are `step`, `fresh` (no slot has been written) and `sparse` (see `Layout`).
+    """
+
+    def __init__(self, members: list[Member], rows: int | None = None) -> None:
+        self.members, self.rows, self.lead = members, rows, members[0]
+        if any((m.dtype, m.device) != (self.lead.dtype, self.lead.device) for m in members):
+            raise ValueError(
+                f"{self.lead.label} is preconditioned together with parameters of another dtype or "
+                "device: give each dtype and device a parameter group of its own"
+            )
+        self.layout = Layout(())
+        self.slots: dict[str, Slot] = {}
+        self.entries: list[Entry] = []
+
+    def lay_out(self, rule: Rule, options: Options, sparse: bool) -> None:
+        """Ask the rule what state it needs."""
+        if sparse and len(self.members) > 1:
+            raise ValueError(
+                f"{self.lead.label} is preconditioned together with other parameters, which a sparse "
+                "gradient does not allow: give the sparse parameter a group of its own"
+            )
+        layout = Layout(self._frame_shape() if rule.uses_frames else tuple(self.lead.shape), sparse)
+        try:
+            self.slots = rule.slots(layout, options)
+        except ValueError as error:
+            raise ValueError(f"{self.lead.label}: {error}") from None
+        self.layout = layout
+        self.entries = [
+            Entry(owner, name, shape, slot.fill)
+            for name, slot in self.slots.items()
+            for owner, shape in enumerate(self._shapes(slot))
+        ]
+        # NaN equals no value, so the master is first taken from the parameter.
+        self.entries += [
+            Entry(i, MASTER, m.shape, math.nan) for i, m in enumerate(self.members) if m.has_master
+        ]
+
+    def fit_state(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state, allocated and on their device. Raises if history would be lost."""
+        states = [table[member.param] for member in self.members]
+        lead = states[0]
+        if "step" not in lead:
+            lead.update(step=0, fresh=True, sparse=False)
+        dtype, device = self.lead.dtype, self.lead.device
+        for owner, name, shape, fill in self.entries:
+            value = states[owner].get(name)
+            if value is None or value.shape != shape:
+                if value is not None and not lead["fresh"]:
+                    raise ValueError(
+                        f"{self.members[owner].label} needs {name} of shape {tuple(shape)}, but has "
+                        f"{tuple(value.shape)}: its shape, manifold, sparsity or options changed during the "
+                        "run. Make a new optimizer, or delete optimizer.state[parameter]"
+                    )
+                states[owner][name] = torch.full(shape, fill, dtype=dtype, device=device)
+            elif value.dtype != dtype or value.device != device or not value.is_contiguous():
+                states[owner][name] = (
+                    torch.full(shape, fill, dtype=dtype, device=device)
+                    if value.is_meta
+                    else value.to(device, dtype).contiguous()
+                )
+        return states
+
+    def _shapes(self, slot: Slot) -> list[torch.Size]:
+        match slot.kind:
+            case Kind.TANGENT:
+                return [self.lead.shape]
+            case Kind.POINT:
+                return [self.lead.point_shape]
+            case Kind.FRAME:
+                return [member.frame_shape for member in self.members]
+        return [torch.Size(slot.shape)]
+
+    def _frame_shape(self) -> tuple[int, ...]:
+        if len(self.members) == 1:
+            return tuple(self.lead.frame_shape)
+        size = sum(member.frame_shape.numel() for member in self.members)
+        return (size,) if self.rows is None else (self.rows, size // self.rows)

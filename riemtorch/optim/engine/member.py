@@ -1,0 +1,155 @@
+"""One parameter, as the engine sees it."""
+
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.manifolds import Euclidean, Manifold
+from riemtorch.optim.kernels import RowSpace, row_space
+from riemtorch.tensors import manifold_of
+
+_PLAIN = Euclidean()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Complex entries are pairs of real ones, as in `torch.optim`."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _traits(param: Tensor) -> tuple[Any, ...]:
+    return getattr(param, "manifold", None), param.shape, param.dtype, param.device
+
+
+class Member:
+    """A parameter with its manifold and working precision. It raises if the engine cannot step it."""
+
+    def __init__(self, param: Tensor, name: str) -> None:
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet: run one forward pass before making the optimizer")
+        self.param = param
+        self.label = f"{name} (shape {tuple(param.shape)})"
+        manifold = self._checked_manifold()
+        self.flat = manifold.flat
+        self.manifold: Manifold = _PLAIN if self.flat else manifold
+        self.shape = as_real(param.detach()).shape
+        self.dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
+        self.device = param.device
+        self.has_master = self.dtype != param.dtype.to_real()
+        """Half precision would round small steps away, so the true point is kept in float32."""
+        self.needs_point_check = not self.flat and not param.is_meta
+        self.row_space: RowSpace | None = (
+            row_space(self.manifold, self.shape, self.dtype) if param.is_cpu else None
+        )
+        self._traits = _traits(param)
+        self._can_decay = self.flat
+
+    def describes(self, param: Tensor) -> bool:
+        return param is self.param and _traits(param) == self._traits
+
+    @cached_property
+    def point_shape(self) -> torch.Size:
+        """The shape of a slot with one number a point."""
+        x = self._first_point()
+        return self._with_batch_axes(self.manifold.component_inner(x, torch.zeros_like(x)))
+
+    @cached_property
+    def frame_shape(self) -> torch.Size:
+        x = self._first_point()
+        return self._with_batch_axes(self.manifold.to_frame(x, torch.zeros_like(x)))
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """Half-precision products would take points off their manifold."""
+        kind = self.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return torch.autocast(kind, enabled=False)
+        return nullcontext()
+
+    def check_gradient(self, gradient: Tensor, whole_rows: bool) -> None:
+        if gradient.shape != self.param.shape:
+            raise ValueError(
+                f"{self.label} has a gradient of shape {tuple(gradient.shape)}: call zero_grad()"
+            )
+        if gradient.layout == torch.strided:
+            return
+        if not gradient.is_sparse or gradient.sparse_dim() == 0:
+            raise ValueError(f"{self.label} has a sparse gradient that lists no rows: use to_sparse(1)")
+        if gradient.sparse_dim() > gradient.ndim - self.manifold.ndim:
+            raise ValueError(
+                f"{self.label} has a sparse gradient that cuts through its points: a point of "
+                f"{self.manifold!r} fills the last {self.manifold.ndim} axes, which must be dense. "
+                "Index whole points, as nn.Embedding does, or use a dense gradient"
+            )
+        if whole_rows and gradient.sparse_dim() > 1:
+            raise ValueError(
+                f"{self.label} has a gradient that is sparse in {gradient.sparse_dim()} axes, but this "
+                "optimizer needs whole rows: use a gradient that is sparse in the first axis only"
+            )
+
+    def check_decay(self) -> None:
+        if self._can_decay:
+            return
+        try:
+            self.manifold.toward_origin(self._first_point())
+        except NotImplementedError as error:
+            raise ValueError(
+                f"{self.label}: decoupled weight decay needs the way to the origin, but {error}. "
+                "Define logmap, or set weight_decay=0 or decoupled_weight_decay=False for this parameter"
+            ) from None
+        self._can_decay = True
+
+    def is_off_manifold(self) -> bool:
+        """Whether the parameter needs projecting before its first step; warns if so."""
+        with self.without_autocast():
+            on_manifold, reason = self.manifold.check_point_on_manifold(self.param, explain=True)  # type: ignore[misc]
+        if on_manifold:
+            return False
+        if not self.param.isfinite().all():
+            raise ValueError(f"{self.label} holds NaN or infinity: initialise it on {self.manifold!r}")
+        warnings.warn(
+            f"{self.label} is projected onto its manifold, because {reason}. "
+            "Call proj_() after initialising, loading or casting it",
+            stacklevel=2,
+        )
+        return True
+
+    def _checked_manifold(self) -> Manifold:
+        param, manifold = self.param, manifold_of(self.param)
+        if manifold is None and (foreign := getattr(param, "manifold", None)) is not None:
+            raise TypeError(
+                f"{self.label} has a manifold from another library ({type(foreign).__module__}), which "
+                "would be ignored: make it a riemtorch.ManifoldParameter on a riemtorch manifold"
+            )
+        if param.layout != torch.strided:
+            raise TypeError(
+                f"{self.label} is a {param.layout} tensor: only gradients may be sparse; use to_dense()"
+            )
+        manifold = _PLAIN if manifold is None else manifold
+        try:
+            manifold.assert_check_point(param)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.label} cannot be optimized: {error}") from None
+        return manifold
+
+    def _first_point(self) -> Tensor:
+        """A batch of one point, or of none if the parameter is empty."""
+        x = as_real(self.param.detach())
+        batch_axes = x.ndim - self.manifold.ndim
+        first = x[(slice(0, 1),) * batch_axes].reshape(-1, *x.shape[batch_axes:])
+        return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
+
+    def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
+        return self.shape[: len(self.shape) - self.manifold.ndim] + of_first_point.shape[1:]
+
+
+@torch.no_grad()
+def settle_on_manifolds(members: list[Member]) -> None:
+    """Project those that start off their manifold. All are checked before any changes."""
+    for member in [member for member in members if member.is_off_manifold()]:
+        with member.without_autocast():
+            member.param.copy_(member.manifold.projx(member.param))
+    for member in members:
+        member.needs_point_check = False

@@ -1,0 +1,92 @@
+"""Checks of hyperparameters."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+class Check(NamedTuple):
+    accepts: Callable[[Any], bool]
+    expected: str
+
+    def or_none(self) -> "Check":
+        return Check(lambda value: value is None or self.accepts(value), f"None or {self.expected}")
+
+
+def number(accepts: Callable[[float], bool], expected: str) -> Check:
+    def check(value: Any) -> bool:
+        if type(value) is float:
+            return accepts(value)
+        if isinstance(value, Tensor):
+            return value.numel() == 1 and not value.is_complex() and accepts(value.item())
+        return isinstance(value, Real) and not isinstance(value, bool) and accepts(float(value))
+
+    return Check(check, expected)
+
+
+def whole_number(least: int) -> Check:
+    return Check(
+        lambda value: isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
+        f"a whole number, {least} or more",
+    )
+
+
+def pair_of(item: Check) -> Check:
+    return Check(
+        lambda value: isinstance(value, tuple | list) and len(value) == 2 and all(map(item.accepts, value)),
+        f"a pair, each {item.expected}",
+    )
+
+
+NON_NEGATIVE = number(lambda value: 0 <= value < math.inf, "a finite number, 0 or more")
+DECAY_RATE = number(lambda value: 0 <= value < 1, "a number in [0, 1)")
+FRACTION = number(lambda value: 0 <= value <= 1, "a number in [0, 1]")
+FLAG = Check(lambda value: isinstance(value, int | np.bool_) and value in (0, 1), "True or False")
+
+ENGINE_CHECKS = {
+    "lr": NON_NEGATIVE,
+    "weight_decay": NON_NEGATIVE,
+    "decoupled_weight_decay": FLAG,
+    "maximize": FLAG,
+    "stabilize": whole_number(1).or_none(),
+    "fused": FLAG.or_none(),
+}
+
+# torch lets a group carry labels of the user's own, so only what is surely meant as an option is refused.
+_OPTIONS_ELSEWHERE = frozenset(
+    {"momentum", "dampening", "nesterov", "betas", "beta1", "beta2", "eps", "amsgrad", "learning_rate"}
+    | {"foreach", "capturable", "differentiable", "preconditioner", "fit"}
+)
+
+
+def check_values(options: Mapping[str, Any], checks: Mapping[str, Check], where: str) -> None:
+    for name, check in checks.items():
+        if name not in options:
+            raise ValueError(f"{where}: the option {name} is missing; set it to {check.expected}")
+        if not check.accepts(options[name]):
+            raise ValueError(f"{where}: {name} must be {check.expected}; got {options[name]!r}")
+
+
+def check_names(names: Iterable[Any], known: Iterable[str], where: str) -> None:
+    known = sorted(known)
+    for name in names:
+        if not isinstance(name, str) or name in known:
+            continue
+        close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.88)
+        if close or name in _OPTIONS_ELSEWHERE:
+            remedy = (
+                f"did you mean {close[0]}?" if close else f"remove it. The options are {', '.join(known)}"
+            )
+            raise ValueError(f"{where}: there is no option {name}; {remedy}")
+
+
+def plain(value: Any) -> Any:
+    """An option's value as Python data: tensors and NumPy scalars become numbers."""
+    if isinstance(value, Tensor | np.generic):
+        return value.item()
+    return tuple(map(plain, value)) if isinstance(value, tuple | list) else value

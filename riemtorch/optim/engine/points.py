@@ -1,0 +1,71 @@
+"""The stacked points of a bucket, with the geometry that a step needs of them."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine.access import Access
+from riemtorch.optim.engine.block import MASTER
+from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.task import Task
+
+
+class Part:
+    """The members at one position of a bucket's blocks. They share a geometry, shape and dtype."""
+
+    def __init__(self, tasks: list[Task], position: int, access: Access) -> None:
+        members = [task.block.members[position] for task in tasks]
+        self.member, self.manifold, self.access = members[0], members[0].manifold, access
+        self.params = [as_real(member.param) for member in members]
+        self.states = [task.states[position] for task in tasks]
+        self.moves = tasks[0].gradients[position] is not None
+        self.x = access.read(self.params)
+        if self.member.has_master:
+            # The master stands only while it still rounds to the parameter, which the user may have set.
+            master = self.read(MASTER)
+            self.x = torch.where(self.manifold.cast(master, self.x.dtype) == self.x, master, self.x)
+
+    def read(self, name: str) -> Tensor:
+        return self.access.read([state[name] for state in self.states])
+
+    def write(self, name: str, value: Tensor) -> None:
+        self.access.write([state[name] for state in self.states], value)
+
+    def move_to(self, y: Tensor) -> None:
+        if self.member.has_master:
+            self.write(MASTER, y)
+            y = self.manifold.cast(y, self.params[0].dtype)
+        self.access.write(self.params, y)
+
+
+class Points:
+    """All parts of a bucket. It is the `Geometry` that the rule is handed."""
+
+    def __init__(self, tasks: list[Task], access: Access) -> None:
+        block = tasks[0].block
+        self.parts = [Part(tasks, position, access) for position in range(len(block.members))]
+        self._leading = (len(tasks),) if block.rows is None else (len(tasks), block.rows)
+
+    def join(self, frames: list[Tensor]) -> Tensor:
+        if len(frames) == 1:
+            return frames[0]
+        return torch.cat([frame.reshape(*self._leading, -1) for frame in frames], -1)
+
+    def split(self, joined: Tensor) -> list[Tensor]:
+        if len(self.parts) == 1:
+            return [joined]
+        shapes = [part.member.frame_shape for part in self.parts]
+        rows = torch.Size(self._leading[1:]).numel()
+        pieces = joined.split([shape.numel() // rows for shape in shapes], -1)
+        return [piece.reshape(len(joined), *shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def square(self, tangent: Tensor) -> Tensor:
+        (part,) = self.parts
+        return part.manifold.component_inner(part.x, tangent)
+
+    def project(self, frame: Tensor) -> Tensor:
+        return self.join(
+            [
+                part.manifold.project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)
+                for part, piece in zip(self.parts, self.split(frame), strict=True)
+            ]
+        )

@@ -1,0 +1,113 @@
+"""What an update rule is, and all that it may know of the parameters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
+
+from riemtorch.optim.engine.options import Check
+from riemtorch.optim.kernels import RowRule
+
+Options = Mapping[str, Any]
+State = dict[str, Tensor]
+
+
+class Kind(Enum):
+    """How a piece of state relates to the points, which tells the engine how to size and move it."""
+
+    TANGENT = auto()
+    """A tangent at each point, carried along by `retr_transp`."""
+    FRAME = auto()
+    """An array in frame coordinates, projected again at each new point."""
+    POINT = auto()
+    """One number for each point, or for each entry on flat space: the shape of `component_inner`."""
+    ROW = auto()
+    """Of a given shape, whose first axis follows the rows that a sparse gradient selects."""
+    TENSOR = auto()
+    """Of a given shape, and read whole."""
+
+
+class Slot(NamedTuple):
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    fill: float = 0.0
+
+
+class Layout(NamedTuple):
+    """The array that a rule will be given, without its stacking axis."""
+
+    shape: tuple[int, ...]
+    sparse: bool = False
+    """Whether a step may bring only some of the rows."""
+
+
+class Joint(NamedTuple):
+    """Parameters that a rule sees as one array, by their positions in the group.
+
+    Their frames are laid side by side in a matrix with this many rows, or in a vector if None.
+    """
+
+    positions: tuple[int, ...]
+    rows: int | None = None
+
+
+class Geometry(Protocol):
+    """The points of a step, as far as a rule may ask about them."""
+
+    def square(self, tangent: Tensor) -> Tensor:
+        """The squared length at each point, shaped like a `POINT` slot."""
+
+    def project(self, frame: Tensor) -> Tensor:
+        """Remove from a frame array the directions in which no point can move."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """Every tensor here and in the state has a first axis that stacks unrelated parameters."""
+
+    gradient: Tensor
+    """The Riemannian gradient, in frame coordinates if the rule `uses_frames`."""
+    step: int
+    """1 at a parameter's first step."""
+    fresh: bool
+    """Whether the state still holds its fill values."""
+    layout: Layout
+    geometry: Geometry
+
+
+class Rule(ABC):
+    """A pure function from a gradient and state to a direction and new state.
+
+    The engine then moves the point along -lr times the direction. It also owns the options `lr`,
+    `weight_decay`, `decoupled_weight_decay`, `maximize`, `stabilize` and `fused`.
+    """
+
+    name: ClassVar[str]
+    """Identifies the rule in checkpoints, so it never changes."""
+    checks: ClassVar[dict[str, Check]]
+    """The rule's own options."""
+    uses_frames: ClassVar[bool] = False
+    """Whether it works on whole tensors in frame coordinates, or on one point's tangents at a time."""
+
+    @abstractmethod
+    def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
+        """The state that it needs. Raises ValueError, with the remedy, if it cannot serve this layout."""
+
+    @abstractmethod
+    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
+        """The direction, and the slots that changed. No argument is modified."""
+
+    def check_combination(self, options: Options) -> None:
+        """Raise ValueError if options that are each valid contradict each other."""
+        return None
+
+    def joints(self, shapes: Sequence[tuple[int, ...]], options: Options) -> list[Joint]:
+        """Which of a group's parameters, given their frame shapes, are to be treated as one."""
+        return []
+
+    def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule | None:
+        """The same update in the form that the fused kernels run, if it has one."""
+        return None

@@ -1,0 +1,39 @@
+"""The Poincaré ball, in inner products. `curved` states what each function does."""
+
+import math
+
+from riemtorch.optim.kernels.job import Job
+from riemtorch.optim.kernels.primitives import Numbers, piece
+
+HAS_TIME = False
+settle = None
+
+
+@piece
+def gradient(xx: Numbers, along: Numbers, gg: Numbers, time: Numbers, job: Job) -> tuple[Numbers, ...]:
+    room = 1 - job.curvature * xx
+    scale = room * room * 0.25
+    return scale * along, scale, scale * (gg + along * along * xx)
+
+
+@piece
+def pull(xx: float, job: Job) -> float:
+    length = math.sqrt(job.curvature * xx)
+    return -(1 - length * length) * math.atanh(length) / length if length > 0 else -1.0
+
+
+@piece
+def move(xx: Numbers, u: Numbers, m: Numbers, uu: Numbers, um: Numbers, job: Job) -> tuple[Numbers, ...]:
+    unclamped = (1 + u) * (1 + u) * xx + uu
+    shrink = min(job.radius / math.sqrt(unclamped), 1.0)
+    e = shrink * u + (shrink - 1)  # y - x = e·x + shrink·u⊥
+    # Parallel transport adds a multiple of x and one of y - x, and rescales.
+    c = job.curvature
+    cxx = c * xx
+    xe, xm = e * cxx, m * cxx
+    ee, em = e * xe + c * shrink * shrink * uu, e * xm + c * shrink * um
+    a, b = 1 - cxx, 1 - c * shrink * shrink * unclamped
+    weight, per_gap, rescale = a + b + ee, 1 / (a * b + ee), b / a
+    of_x = per_gap * (weight * em + 2 * (em * xe - xm * ee))
+    of_e = per_gap * (2 * (xm * xe - em * cxx) - weight * xm)
+    return e, shrink, rescale, rescale * (m + of_x + of_e * e), rescale * of_e * shrink

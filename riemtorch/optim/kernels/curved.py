@@ -1,0 +1,133 @@
+"""The kernel for a manifold of rows, built from that manifold's piece, `rule` and `tile`.
+
+On these manifolds a step stays in the span of the point x, the gradient g and the momentum m. So
+the rows are only ever multiplied and added, and the geometry is arithmetic on inner products, done
+in float64 for a whole tile at once. Each tangent is split as a multiple of x (along) plus a part
+orthogonal to x (across, ⊥), which keeps those products free of cancellation.
+
+A manifold's piece is a module with:
+
+- `HAS_TIME`: whether the first coordinate stands apart from the rest.
+- `gradient(x·x, along, g⊥·g⊥, time)`: (a, b, squared length) of the Riemannian gradient a·x + b·g⊥.
+- `pull(x·x)`: the a with logmap(x, origin) = a·x, for one point.
+- `move(x·x, u along, m along, u⊥·u⊥, u⊥·m⊥)`: (a, b, c, d, e) such that the retraction is
+  y = x + a·x + b·u⊥ and the transported momentum c·m⊥ + d·x + e·u⊥.
+- `settle(y·y, y·m)`, or None: the time coordinates of y and m; without time, (a, b) such that a·y and
+  m - b·y are rid of the rounding error that took them off the manifold.
+"""
+
+import functools
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from riemtorch.optim.kernels import tile as passes
+from riemtorch.optim.kernels.compiler import compile_cached
+from riemtorch.optim.kernels.job import Job, read_job
+from riemtorch.optim.kernels.lanes import REGISTER_BYTES, any_infinite, convert, if_below, zeros
+from riemtorch.optim.kernels.primitives import Numbers, piece, pointer
+from riemtorch.optim.kernels.rows import next_chunk
+from riemtorch.optim.kernels.rule import blend, denominator, record
+from riemtorch.optim.kernels.tile import Tile, note, noted
+
+_UNROLLED = 8  # rows of up to this many registers get a kernel of their own, with no loop along the row
+_OVERFLOW_SCALE = 2.0**-68
+
+
+@functools.cache
+def kernel(space: str, width: int, slot_count: int, double: bool) -> Any:
+    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    geometry = importlib.import_module(f"{__package__}.{space}")
+    count = -(-(width - geometry.HAS_TIME) * (8 if double else 4) // REGISTER_BYTES)
+    return _build(
+        geometry, count if count <= _UNROLLED else 0, slot_count, np.float64 if double else np.float32
+    )
+
+
+@functools.cache
+def _build(geometry: Any, fixed_count: int, slot_count: int, real: type) -> Any:
+    gradient, pull, move, settle = geometry.gradient, geometry.pull, geometry.move, geometry.settle
+    time, lanes = int(geometry.HAS_TIME), REGISTER_BYTES // np.dtype(real).itemsize
+    at_origin = float(np.finfo(real).tiny) ** 0.75
+
+    def run(address: int) -> None:
+        job, exact = read_job(address, real), read_job(address, np.float64)
+        n = fixed_count if fixed_count else (job.width - time + lanes - 1) // lanes
+        scratch, places = np.empty(passes.scratch_size(lanes, n, job), real), np.zeros(6 * lanes, np.int64)
+        tile = passes.make_tile(scratch, places, real, lanes, n, time, slot_count > 0, job)
+
+        start, stop = next_chunk(address, job)
+        passes.find_rows(tile, start, job)
+        while start < stop:
+            count = min(lanes, stop - start)
+            start += count
+            if start == stop:
+                start, stop = next_chunk(address, job)
+            passes.find_rows(tile, start, job)
+
+            xx, xg, xm, g_time = passes.load_rows(tile, count, job)
+            per_square = if_below(xx, at_origin, 0.0, 1 / xx)
+            g_along, m_along = xg * per_square, xm * per_square
+            note(tile, 0, g_along, real)
+            note(tile, 1, m_along, real)
+            gg, gm, mm = _across_products(tile, count, job)
+
+            # Tangents have three coordinates from here on: along x, of g⊥ and of m⊥.
+            r_along, r_of_g, square = gradient(xx, g_along, gg, g_time, exact)
+            m_along, u_along = blend(r_along, m_along, exact)
+            m_of_g, u_of_g = blend(r_of_g, 0.0, exact)
+            m_of_m, u_of_m = blend(0.0, 1.0, exact)
+            factor = _factor(tile, count, square, slot_count, real, exact)
+            u_along, u_g, u_m = factor * u_along, factor * u_of_g, factor * u_of_m
+            if job.pull != 0:
+                note(tile, 0, xx, real)
+                for r in range(count):
+                    tile.notes[r] = pull(np.float64(tile.notes[r]), exact)
+                u_along += exact.pull * noted(tile, 0)
+
+            ug, um = u_g * gg + u_m * gm, u_g * gm + u_m * mm
+            uu = max(u_g * ug + u_m * um, 0.0)
+            y_x, y_u, m_m, m_x, m_u = move(xx, u_along, m_along, uu, m_of_g * ug + m_of_m * um, exact)
+            weights = (y_x, y_u * u_g, y_u * u_m, m_x, m_m * m_of_g + m_u * u_g, m_m * m_of_m + m_u * u_m)
+            for index in range(6):
+                note(tile, index, weights[index], real)
+            yy, ym = passes.combine_rows(tile, count, job)
+
+            if settle is not None:
+                for_point, for_momentum = settle(yy, ym, exact)
+                note(tile, 0, for_point, real)
+                note(tile, 1, for_momentum, real)
+            passes.store_rows(tile, count, settle is not None and not time, job)
+        scratch[0] = places[0] = 0  # keeps the arrays alive while pointers into them are used
+
+    name = f"{geometry.__name__.rpartition('.')[2]}_{fixed_count}x{lanes}_{slot_count}_{real.__name__}"
+    return compile_cached(run, name, types.void(types.int64))
+
+
+@piece
+def _across_products(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
+    gg, gm, mm = passes.split_rows(tile, count, job)
+    both = gg + mm
+    if any_infinite(both):
+        small_gg, small_gm, small_mm = passes.scaled_products(tile, count, _OVERFLOW_SCALE)
+        gg = if_below(gg, math.inf, gg, small_gg / _OVERFLOW_SCALE**2)
+        gm = if_below(both, math.inf, gm, small_gm / _OVERFLOW_SCALE**2)
+        mm = if_below(mm, math.inf, mm, small_mm / _OVERFLOW_SCALE**2)
+    return gg, gm, mm
+
+
+@piece
+def _factor(tile: Tile, count: int, square: Numbers, slot_count: int, real: type, job: Job) -> Numbers:
+    """-lr over the rule's denominator, with the second moments updated."""
+    if slot_count < 2:
+        return convert(zeros(tile.rows), np.float64) - job.lr
+    averages, peaks = pointer(job.square, real), pointer(job.peak, real)
+    average = record(square, passes.read_per_point(tile, count, averages, job), job)
+    average = passes.write_per_point(tile, count, averages, average, real, job)
+    if slot_count > 2:
+        peak = max(average, passes.read_per_point(tile, count, peaks, job))
+        average = passes.write_per_point(tile, count, peaks, peak, real, job)
+    return -job.lr / denominator(average, job)

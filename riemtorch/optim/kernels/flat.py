@@ -1,0 +1,62 @@
+"""The kernel for flat space, where every entry is a point."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from riemtorch.optim.kernels.compiler import compile_cached
+from riemtorch.optim.kernels.job import Job, read_job
+from riemtorch.optim.kernels.primitives import Pointer, piece, pointer, shift
+from riemtorch.optim.kernels.rows import locate, next_chunk, next_duplicate
+from riemtorch.optim.kernels.rule import blend, denominator, record
+
+
+@functools.cache
+def kernel(slot_count: int, double: bool) -> Any:
+    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    real = np.float64 if double else np.float32
+
+    def run(address: int) -> None:
+        job = read_job(address, real)
+        width = job.width
+        scratch = np.empty(width if job.indices else 1, real)
+        summed = pointer(scratch.ctypes.data, real)
+        points, momenta = pointer(job.x, real), pointer(job.momentum, real)
+        average, peak = pointer(job.square, real), pointer(job.peak, real)
+        start, stop = next_chunk(address, job)
+        while start < stop:
+            for i in range(start, stop):
+                row, entry = locate(i, job)
+                gradient, first = _row_gradient(pointer(job.gradient, real), entry, summed, job), row * width
+                for j in range(min(width, job.size - first)):
+                    at = first + j
+                    g = job.sign * gradient[j]
+                    if job.decay != 0:  # or an infinite entry, such as a mask's, would turn NaN
+                        g += job.decay * points[at]
+                    direction = g
+                    if slot_count > 0:
+                        momenta[at], direction = blend(g, momenta[at], job)
+                    if slot_count > 1:
+                        square = average[at] = record(g * g, average[at], job)
+                        if slot_count > 2:
+                            square = peak[at] = max(square, peak[at])
+                        direction /= denominator(square, job)
+                    points[at] = job.shrink * points[at] - job.lr * direction
+            start, stop = next_chunk(address, job)
+        scratch[0] = 0  # keeps the array alive while pointers into it are used
+
+    return compile_cached(run, f"flat_{slot_count}_{real.__name__}", types.void(types.int64))
+
+
+@piece
+def _row_gradient(values: Pointer, entry: int, summed: Pointer, job: Job) -> Pointer:
+    """The entry itself if it is its row's only one, or else their sum in `summed`."""
+    result = shift(values, entry * job.width)
+    entry = next_duplicate(entry, job)
+    while entry >= 0:
+        for j in range(job.width):
+            summed[j] = result[j] + values[entry * job.width + j]
+        result, entry = summed, next_duplicate(entry, job)
+    return result

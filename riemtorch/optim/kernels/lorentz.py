@@ -1,0 +1,51 @@
+"""The hyperboloid, in inner products. `curved` states what each function does."""
+
+import math
+
+from riemtorch.optim.kernels.job import Job
+from riemtorch.optim.kernels.primitives import Numbers, piece
+
+HAS_TIME = True
+_DOUBLINGS = 7
+
+
+@piece
+def gradient(xx: Numbers, along: Numbers, gg: Numbers, time: Numbers, job: Job) -> tuple[Numbers, ...]:
+    time_square = job.curvature + xx
+    spatial = along + time / math.sqrt(time_square)
+    raised = spatial * time_square * (1 / job.curvature)
+    return raised, 1.0, gg + raised * spatial * xx
+
+
+@piece
+def pull(xx: float, job: Job) -> float:
+    length = math.sqrt(xx / job.curvature)
+    return -math.sqrt(1 + length * length) * math.asinh(length) / length if length > 0 else -1.0
+
+
+@piece
+def move(xx: Numbers, u: Numbers, m: Numbers, uu: Numbers, um: Numbers, job: Job) -> tuple[Numbers, ...]:
+    radial, per_k = u * xx / (job.curvature + xx), 1 / job.curvature
+    square, bend = uu * per_k + radial * u, um * per_k + radial * m
+    sinh_ratio, cosh_ratio = _hyperbolic_ratios(square)
+    m_of_x = m + bend * (sinh_ratio + cosh_ratio * u)
+    return square * cosh_ratio + sinh_ratio * u, sinh_ratio, 1.0, m_of_x, bend * cosh_ratio
+
+
+@piece
+def settle(yy: Numbers, ym: Numbers, job: Job) -> tuple[Numbers, Numbers]:
+    time = math.sqrt(job.curvature + yy)
+    return time, ym / time
+
+
+@piece
+def _hyperbolic_ratios(square: Numbers) -> tuple[Numbers, Numbers]:
+    """sinh(t)/t and (cosh(t) - 1)/t² from t², by a series at t/128 and doubling: there is no branch."""
+    s = square * 0.25**_DOUBLINGS
+    sinh_ratio = 1 + s * (1 / 6 + s * (1 / 120 + s * (1 / 5040 + s * (1 / 362880 + s * (1 / 39916800)))))
+    cosh_ratio = 1 / 2 + s * (
+        1 / 24 + s * (1 / 720 + s * (1 / 40320 + s * (1 / 3628800 + s * (1 / 479001600))))
+    )
+    for _ in range(_DOUBLINGS):
+        sinh_ratio, cosh_ratio, s = sinh_ratio * (1 + s * cosh_ratio), 0.5 * sinh_ratio * sinh_ratio, 4 * s
+    return sinh_ratio, cosh_ratio
