@@ -1,0 +1,3 @@
+from riemtorch.cli import main
+
+raise SystemExit(main())
