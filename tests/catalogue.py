@@ -1,0 +1,112 @@
+"""What the shared suites run over. A new manifold or optimizer is one line here."""
+
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import riemtorch as rt
+
+
+class WeightedSphere(rt.Manifold):
+    """A user's manifold: only the required methods, a metric that is not the ambient one, an oblique proju."""
+
+    ndim = 1
+
+    def weights(self, x):
+        return 1 + x**2 + torch.linspace(0, 1, x.shape[-1], dtype=x.dtype, device=x.device)
+
+    def projx(self, x):
+        return x / x.norm(dim=-1, keepdim=True)
+
+    def proju(self, x, u):
+        normal = x / self.weights(x)
+        return u - (x * u).sum(-1, keepdim=True) / (x * normal).sum(-1, keepdim=True) * normal
+
+    def egrad2rgrad(self, x, u):
+        return self.proju(x, u / self.weights(x))
+
+    def inner(self, x, u, v=None, *, keepdim=False):
+        return (self.weights(x) * u * (u if v is None else v)).sum(-1, keepdim=keepdim)
+
+    def retr(self, x, u):
+        return self.projx(x + u)
+
+
+class Space(NamedTuple):
+    manifold: rt.Manifold
+    point: tuple[int, ...]
+
+    def random(self, *batch, dtype=torch.float64):
+        return self.manifold.random(*batch, *self.point, dtype=dtype).detach()
+
+    def parameter(self, *batch, dtype=torch.float64):
+        return rt.ManifoldParameter(self.random(*batch, dtype=dtype), self.manifold)
+
+    def tangent(self, x, length=0.5):
+        u = self.manifold.proju(x, torch.randn_like(x))
+        return u * (length / self.manifold.norm(x, u, keepdim=True))
+
+
+def weight_space(manifold, *shape):
+    fitted = manifold.for_weight(torch.Size(shape))
+    return Space(fitted, shape[len(shape) - fitted.ndim :])
+
+
+BUILT_IN = {
+    "euclidean": Space(rt.Euclidean(), ()),
+    "euclidean-vectors": Space(rt.Euclidean(1), (4,)),
+    "sphere": Space(rt.Sphere(), (5,)),
+    "sphere-exp": Space(rt.Sphere(retraction="exp"), (3,)),
+    "sphere-filters": weight_space(rt.Sphere(), 6, 2, 3),
+    "ball": Space(rt.PoincareBall(), (4,)),
+    "ball-c": Space(rt.PoincareBall(c=0.3), (2,)),
+    "ball-exp": Space(rt.PoincareBall(c=2.0, retraction="exp"), (3,)),
+    "lorentz": Space(rt.Lorentz(), (5,)),
+    "lorentz-k": Space(rt.Lorentz(k=2.5), (3,)),
+    "stiefel": Space(rt.Stiefel(canonical=False), (6, 3)),
+    "stiefel-canonical": Space(rt.Stiefel(), (5, 2)),
+    "stiefel-square-exp": Space(rt.Stiefel(retraction="exp"), (3, 3)),
+    "stiefel-wide-filters": weight_space(rt.Stiefel(), 2, 3, 2),
+}
+SPACES = BUILT_IN | {"user-defined": Space(WeightedSphere(), (4,))}
+
+OPTIMIZERS = {
+    "sgd": partial(rt.optim.RiemannianSGD, lr=0.1),
+    "sgd-nesterov": partial(rt.optim.SparseRiemannianSGD, lr=0.02, momentum=0.8, nesterov=True),
+    "adam": partial(rt.optim.RiemannianAdam, lr=0.03),
+    "adam-amsgrad": partial(rt.optim.SparseRiemannianAdam, lr=0.03, betas=(0.8, 0.9), amsgrad=True),
+    "adam-unfused": partial(rt.optim.RiemannianAdam, lr=0.03, fused=False),
+}
+
+
+def each(name, table):
+    return pytest.mark.parametrize(name, table.values(), ids=table.keys())
+
+
+every_space = each("space", SPACES)
+every_built_in_space = each("space", BUILT_IN)
+every_optimizer = each("make", OPTIMIZERS)
+
+
+def assert_close(actual, expected, tolerance=1e-11):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def sparse_rows(rows, values, shape):
+    return torch.sparse_coo_tensor(torch.as_tensor(rows).long()[None], values, shape, check_invariants=False)
+
+
+def twin(param):
+    return rt.ManifoldParameter(param.detach().clone(), rt.manifold_of(param))
+
+
+def step_with(optimizer, params, gradients):
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = None if gradient is None else gradient.clone()
+    optimizer.step()
+
+
+def state_tensors(optimizer, param):
+    return {name: value for name, value in optimizer.state[param].items() if torch.is_tensor(value)}

@@ -1,0 +1,58 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import riemtorch as rt
+
+PACKAGE = Path(rt.__file__).parent
+LAYERS = ["linalg", "tensors", "manifolds", "optim", "embed", "cli"]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if layer.startswith("__"):
+            continue
+        for module in imported_modules(path):
+            top, _, rest = module.partition(".")
+            if top == "riemtorch":
+                other = rest.partition(".")[0]
+                # A name of the top-level package stands on all that it exports.
+                assert LAYERS.index(other if other in LAYERS else "optim") <= LAYERS.index(layer), (
+                    path,
+                    module,
+                )
+
+
+def test_rules_know_no_manifold_and_have_no_step_loop():
+    rules = [
+        path for path in (PACKAGE / "optim").rglob("*.py") if path.parent.name not in ("engine", "kernels")
+    ]
+    assert rules
+    for path in rules:
+        assert not [
+            module for module in imported_modules(path) if module.startswith("riemtorch.manifolds")
+        ], path
+        assert "def step(" not in path.read_text(encoding="utf-8"), path
+
+
+def test_importing_loads_no_heavy_library():
+    code = (
+        "import sys, riemtorch; print(*{'numba', 'matplotlib', 'scipy', 'torch._dynamo'} & set(sys.modules))"
+    )
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        ).stdout.split()
+        == []
+    )
