@@ -36,12 +36,13 @@ def prepare(rule: Rule, task: Task, options: Options) -> Callable[[], None] | No
         if gradient.sparse_dim() != 1:
             return _decline(task, options, "they take gradients that are sparse in the first axis only")
         indices, values = gradient._indices().contiguous(), gradient._values()
-    values = as_real(values).resolve_neg().contiguous()
+    if param.is_complex() or values.is_neg():
+        param, values = as_real(param), as_real(values).resolve_neg()
 
     # The kernels end by projecting both point and momentum, so `stabilize` holds at every step.
     try:
         launch = launch_type()(
-            member.row_space, row_rule, options, as_real(param), values, indices, task.states[0]
+            member.row_space, row_rule, options, param, values.contiguous(), indices, task.states[0]
         )
     except IndexError:
         raise task.index_error() from None

@@ -45,6 +45,7 @@ class Member:
             row_space(self.manifold, self.shape, self.dtype) if param.is_cpu else None
         )
         self._traits = _traits(param)
+        self._batch_axes = len(self.shape) - self.manifold.ndim
         self._can_decay = self.flat
 
     def describes(self, param: Tensor) -> bool:
@@ -69,23 +70,25 @@ class Member:
         return nullcontext()
 
     def check_gradient(self, gradient: Tensor, whole_rows: bool) -> None:
-        if gradient.shape != self.param.shape:
+        if gradient.shape != self._traits[1]:
             raise ValueError(
                 f"{self.label} has a gradient of shape {tuple(gradient.shape)}: call zero_grad()"
             )
-        if gradient.layout == torch.strided:
+        layout = gradient.layout
+        if layout is torch.strided:
             return
-        if not gradient.is_sparse or gradient.sparse_dim() == 0:
+        sparse_axes = gradient.sparse_dim() if layout is torch.sparse_coo else 0
+        if sparse_axes == 0:
             raise ValueError(f"{self.label} has a sparse gradient that lists no rows: use to_sparse(1)")
-        if gradient.sparse_dim() > gradient.ndim - self.manifold.ndim:
+        if sparse_axes > self._batch_axes:
             raise ValueError(
                 f"{self.label} has a sparse gradient that cuts through its points: a point of "
                 f"{self.manifold!r} fills the last {self.manifold.ndim} axes, which must be dense. "
                 "Index whole points, as nn.Embedding does, or use a dense gradient"
             )
-        if whole_rows and gradient.sparse_dim() > 1:
+        if whole_rows and sparse_axes > 1:
             raise ValueError(
-                f"{self.label} has a gradient that is sparse in {gradient.sparse_dim()} axes, but this "
+                f"{self.label} has a gradient that is sparse in {sparse_axes} axes, but this "
                 "optimizer needs whole rows: use a gradient that is sparse in the first axis only"
             )
 
@@ -137,12 +140,11 @@ class Member:
     def _first_point(self) -> Tensor:
         """A batch of one point, or of none if the parameter is empty."""
         x = as_real(self.param.detach())
-        batch_axes = x.ndim - self.manifold.ndim
-        first = x[(slice(0, 1),) * batch_axes].reshape(-1, *x.shape[batch_axes:])
+        first = x[(slice(0, 1),) * self._batch_axes].reshape(-1, *x.shape[self._batch_axes :])
         return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
 
     def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
-        return self.shape[: len(self.shape) - self.manifold.ndim] + of_first_point.shape[1:]
+        return self.shape[: self._batch_axes] + of_first_point.shape[1:]
 
 
 @torch.no_grad()

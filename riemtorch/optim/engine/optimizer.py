@@ -122,7 +122,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             task = self._task(group, block, unchecked)
             if task is None:
                 continue
-            if task.is_empty():
+            if task.empty:
                 updates.append(task.count)
             elif update := fused.prepare(self.rule, task, group.options):
                 updates.append(update)

@@ -1,6 +1,5 @@
 """A block's share of one step."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,34 +7,34 @@ from torch import Tensor
 from riemtorch.optim.engine.block import Block
 
 
-@dataclass(slots=True)
 class Task:
-    block: Block
-    states: list[dict[str, Any]]
-    gradients: list[Tensor | None]
-    """Euclidean, for each member; a member without one stays where it is."""
-    sparse_gradient: Tensor | None
+    """`gradients` are Euclidean, one for each member; a member without one stays where it is."""
 
-    @property
-    def step(self) -> int:
-        return self.states[0]["step"] + 1
+    __slots__ = ("block", "empty", "fresh", "gradients", "sparse_gradient", "states", "step")
 
-    @property
-    def fresh(self) -> bool:
-        return self.states[0]["fresh"]
+    def __init__(
+        self,
+        block: Block,
+        states: list[dict[str, Any]],
+        gradients: list[Tensor | None],
+        sparse_gradient: Tensor | None,
+    ) -> None:
+        self.block, self.states, self.gradients, self.sparse_gradient = (
+            block,
+            states,
+            gradients,
+            sparse_gradient,
+        )
+        self.step: int = states[0]["step"] + 1
+        self.fresh: bool = states[0]["fresh"]
+        self.empty = 0 in block.layout.shape or (sparse_gradient is not None and not sparse_gradient._nnz())
 
     def count(self) -> None:
         """Record that the step was taken."""
         state = self.states[0]
-        state["step"] += 1
-        state["sparse"] = self.block.layout.sparse
-        if self.block.slots and not self.is_empty():
+        state["step"], state["sparse"] = self.step, self.block.layout.sparse
+        if self.fresh and self.block.slots and not self.empty:
             state["fresh"] = False
-
-    def is_empty(self) -> bool:
-        if self.sparse_gradient is not None and not self.sparse_gradient._nnz():
-            return True
-        return 0 in self.block.layout.shape
 
     def index_error(self) -> IndexError:
         return IndexError(

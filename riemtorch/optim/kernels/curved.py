@@ -62,7 +62,7 @@ def _build(geometry: Any, fixed_count: int, slot_count: int, real: type) -> Any:
         start, stop = next_chunk(address, job)
         passes.find_rows(tile, start, job)
         while start < stop:
-            count = min(lanes, stop - start)
+            count = min(passes.height(tile), stop - start)
             start += count
             if start == stop:
                 start, stop = next_chunk(address, job)

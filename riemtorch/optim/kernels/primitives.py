@@ -48,13 +48,13 @@ def take_ticket(typing_context: Any, counter: Any) -> Any:
 
 @intrinsic
 def prefetch(typing_context: Any, start: Any) -> Any:
-    """Start loading a line into the second-level cache; the first is full with the tile."""
+    """Start loading a cache line that will be needed soon."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
         function = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
-        builder.call(function, [builder.bitcast(arguments[0], byte_pointer), word(0), word(2), word(1)])
+        builder.call(function, [builder.bitcast(arguments[0], byte_pointer), word(0), word(3), word(1)])
         return context.get_dummy_value()
 
     return types.void(start), generate

@@ -9,7 +9,9 @@ from riemtorch.optim.kernels.primitives import Pointer, piece, pointer, take_tic
 @piece
 def next_chunk(address: int, job: Job) -> tuple[int, int]:
     """The range of work that this thread takes next; empty when none is left."""
-    start = take_ticket(pointer(address, np.int64)) * job.chunk
+    # Last chunk first: the end of a gradient that was just written is still in the cache.
+    index = (job.work - 1) // job.chunk - take_ticket(pointer(address, np.int64))
+    start = index * job.chunk if index >= 0 else job.work
     return start, min(start + job.chunk, job.work)
 
 

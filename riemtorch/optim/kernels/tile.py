@@ -16,6 +16,7 @@ from riemtorch.optim.kernels.rows import locate, next_duplicate
 
 _NOTES = 6
 _SUMS = 3
+_TILE_BYTES = 12288
 _CACHE_LINE = 64
 _MOST_LINES = 8  # of a longer row, the processor fetches the rest by itself
 
@@ -71,6 +72,12 @@ def make_tile(
         pointer(job.gradient, real),
         pointer(job.momentum, real),
     )
+
+
+@piece
+def height(tile: Tile) -> int:
+    """The rows in a tile: one a lane, or fewer if they would crowd the first-level cache."""
+    return max(1, min(tile.lanes, _TILE_BYTES // (3 * tile.n * REGISTER_BYTES)))
 
 
 @piece
@@ -247,7 +254,7 @@ def _sum(tile: Tile, index: int) -> Numbers:
 @piece
 def _fetch(tile: Tile, stage: int, r: int, job: Job) -> None:
     """Each row of each of the four passes fetches a quarter of a row of the next tile."""
-    turn, lanes = stage * tile.lanes + r, tile.lanes
+    turn, lanes = stage * height(tile) + r, tile.lanes
     lines = min((tile.n * REGISTER_BYTES - 1) // (4 * _CACHE_LINE) + 1, _MOST_LINES)
     line = _CACHE_LINE * lanes // REGISTER_BYTES
     ahead, offset = shift(tile.places, 3 * lanes + (turn >> 2)), (turn & 3) * lines * line
