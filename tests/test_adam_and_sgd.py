@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from catalogue import SPACES, assert_close, every_space, sparse_rows, state_tensors, step_with, twin
@@ -213,3 +214,29 @@ def test_one_optimizer_trains_a_mixed_model():
         optimizer.step()
         schedule.step()
     assert_close(model(torch.arange(12)), targets, 1e-3)
+
+
+@both_paths
+def test_a_gradient_without_memory_and_parameters_tied_through_their_data(fused):
+    first = nn.Parameter(torch.ones(100))
+    second = nn.Parameter(first.data)
+    optimizer = rt.optim.RiemannianSGD([first, second], lr=1.0, fused=fused)
+    first.sgn().sum().backward()
+    optimizer.step()
+    assert torch.equal(first, torch.ones(100))
+    step_with(optimizer, [first, second], [torch.ones(100), 10 * torch.ones(100)])
+    assert torch.equal(first, torch.full((100,), -10.0))
+
+
+def test_a_finished_schedule_and_numpy_options_can_be_loaded(tmp_path):
+    param = nn.Parameter(torch.ones(2))
+    optimizer = rt.optim.RiemannianAdam([param], betas=(0.9, np.float64(0.99)))
+    schedule = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, anneal_strategy="linear")
+    for _ in range(10):
+        step_with(optimizer, [param], [torch.ones(2)])
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    torch.save(optimizer.state_dict(), tmp_path / "checkpoint")
+    resumed = rt.optim.RiemannianAdam([param])
+    resumed.load_state_dict(torch.load(tmp_path / "checkpoint", weights_only=True))
+    assert resumed.state[param]["step"] == 10

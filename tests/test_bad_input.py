@@ -61,6 +61,8 @@ def test_an_option_that_would_be_ignored_is_refused(option, message):
 def test_unfit_parameters_are_named():
     with pytest.raises(TypeError, match=r"'counts'.*int64.*floating"):
         Adam([("weight", plain()), ("counts", torch.ones(2, dtype=torch.long))])
+    with pytest.raises(TypeError, match="resolve_conj"):
+        Adam([nn.Parameter(torch.ones(2, dtype=torch.cfloat).conj())])
     foreign = plain()
     foreign.manifold = object()
     with pytest.raises(TypeError, match=r"parameter 1 of group 0.*another library"):

@@ -160,3 +160,15 @@ def test_bad_input_leaves_an_earlier_model_whole(tmp_path, monkeypatch, capsys, 
     assert cli.main(["embed", "edges", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert (tmp_path / "model.npz").read_bytes() == b"earlier"
+
+
+def test_a_first_edge_that_looks_like_a_header(tmp_path):
+    (tmp_path / "edges").write_text("target\tsource\nx\ttarget\n")
+    assert embed.read_edges(tmp_path / "edges") == [("target", "source"), ("x", "target")]
+
+
+def test_long_training_in_few_dimensions_stays_within_float64():
+    hierarchy = embed.Hierarchy((str(i), str((i - 1) // 3)) for i in range(1, 200))
+    points = embed.train(hierarchy, 2, epochs=3000).points
+    assert points[:, 0].max() < 1e13
+    assert brute_force_score(hierarchy, points)[1] > 0.9

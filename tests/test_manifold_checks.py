@@ -80,3 +80,10 @@ def test_geometry_tells_manifolds_apart():
         WeightedSphere(),
     ]
     assert len({manifold.geometry for manifold in different}) == len(different)
+
+
+def test_curvature_cannot_change_under_an_optimizer():
+    with pytest.raises(AttributeError, match="c is fixed"):
+        rt.PoincareBall(learnable=False).c = 4.0
+    with pytest.raises(ValueError, match="learnable"):
+        rt.Lorentz(learnable=True)

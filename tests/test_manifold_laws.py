@@ -204,3 +204,10 @@ def test_copies_and_casts_keep_the_geometry(space):
     manifold = space.manifold
     for other in (copy.deepcopy(manifold).half(), pickle.loads(pickle.dumps(manifold))):
         assert other.geometry == manifold.geometry
+
+
+@every_built_in_space
+def test_projection_is_differentiable_on_and_off_the_manifold(space):
+    x = space.random(2)
+    for start in (x, x + 0.05 * torch.randn_like(x)):
+        assert torch.autograd.gradcheck(space.manifold.projx, start.clone().requires_grad_())

@@ -112,3 +112,13 @@ def test_a_refused_constraint_changes_nothing(layer, name, manifold, message):
         rt.constrain(layer, name, manifold)
     assert_close(layer.state_dict(), before, 0)
     assert all(rt.manifold_of(param) is None for param in layer.parameters())
+
+
+def test_a_cast_keeps_the_manifold_and_a_pickle_keeps_attributes():
+    points = rt.Sphere().random(5, 3)
+    for cast in (points.double(), points.to("meta"), points.to(torch.bfloat16)):
+        assert rt.manifold_of(rt.ManifoldParameter(cast)) is points.manifold
+    assert rt.manifold_of(points.to(torch.long)) is None
+    param = rt.ManifoldParameter(points)
+    param.note = "mine"
+    assert pickle.loads(pickle.dumps(param)).note == "mine"

@@ -30,7 +30,6 @@ def read_edges(path: str | os.PathLike[str]) -> list[tuple[str, str]]:
     Blank lines, comments and a header are skipped. A header that names the parent first is obeyed.
     """
     edges: list[tuple[str, str]] = []
-    parent_first = False
     for number, line in enumerate(_LINE_END.split(_read_text(Path(path))), start=1):
         if not line.strip() or line.startswith("# ") or (line.startswith("#") and "\t" not in line):
             continue
@@ -40,16 +39,24 @@ def read_edges(path: str | os.PathLike[str]) -> list[tuple[str, str]]:
                 f"{path}, line {number}: expected child<TAB>parent, two names with one tab between them, "
                 f"but found {line[:80]!r}"
             )
-        first, second = fields
-        if not edges:
-            titles = (first.lower().lstrip("#"), second.lower())
-            if titles in _HEADERS or titles[::-1] in _HEADERS:
-                parent_first = titles not in _HEADERS
-                continue
-        edges.append((second, first) if parent_first else (first, second))
+        edges.append((fields[0], fields[1]))
+    edges = _without_header(edges)
     if not edges:
         raise InputError(f"{path} holds no edges: write one child<TAB>parent on each line")
     return edges
+
+
+def _without_header(edges: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A first line of column titles is a header, unless other lines show those words to be nodes."""
+    if not edges:
+        return edges
+    first, rest = edges[0], edges[1:]
+    titles = (first[0].lower().lstrip("#"), first[1].lower())
+    if (titles not in _HEADERS and titles[::-1] not in _HEADERS) or any(
+        name in first for edge in rest for name in edge
+    ):
+        return edges
+    return rest if titles in _HEADERS else [(child, parent) for parent, child in rest]
 
 
 def _read_text(path: Path) -> str:

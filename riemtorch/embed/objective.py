@@ -16,6 +16,9 @@ from riemtorch.embed.hierarchy import Hierarchy
 
 REMEMBERED = 8  # each node's nearest non-ancestors, which are negatives at every visit
 CANDIDATES = 32  # further negatives drawn at a visit
+# The loss rewards spreading out for ever, and float64 gives out near x₀ = 1e16. Past this x₀ a
+# point's gradient is that of its radius, which turns it back.
+FARTHEST = 1e11
 NEGLIGIBLE = 1e-4  # terms with less weight than this are left out of the gradient
 
 
@@ -78,6 +81,10 @@ def _batch(
             for other in range(len(negatives)):  # np.argmin takes a second to compile
                 nearest = other if distances[other] < distances[nearest] else nearest
             remembered[node, j], distances[nearest] = negatives[nearest], np.inf
+    for entry in range(used):
+        if points[rows[entry], 0] > FARTHEST:
+            for j in range(points.shape[1]):
+                values[entry, j] = sharpness / points[rows[entry], 0] if j == 0 else 0.0
     return loss, used
 
 

@@ -58,5 +58,6 @@ def train(
                 optimizer.step()
                 schedule.step()
             bar.set_postfix(loss=f"{total / hierarchy.ancestors.nnz:.4f}", refresh=False)
-    manifold.assert_check_point_on_manifold(points)
+    if not manifold.check_point_on_manifold(points):
+        raise InputError(f"training diverged in {dim} dimensions: try more dimensions or fewer epochs")
     return Embedding(hierarchy.names, points.detach().numpy())

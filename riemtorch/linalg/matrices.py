@@ -1,5 +1,7 @@
 """Operations on the last two axes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,11 +21,30 @@ def at_least_float32(a: Tensor) -> Tensor:
     return a.to(torch.promote_types(a.dtype, torch.float32))
 
 
+class _Polar(torch.autograd.Function):
+    """The SVD's own backward divides by sᵢ² - sⱼ², which is 0 at every orthonormal matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor) -> Tensor:
+        left, values, right = torch.linalg.svd(a, full_matrices=False)
+        ctx.save_for_backward(left, values[..., None, :], right)
+        return left @ right
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        left, values, right = ctx.saved_tensors
+        turned = gradient @ right.mT
+        inside = left.mT @ turned
+        return (
+            left @ ((inside - inside.mT) / (values + values.mT)) + (turned - left @ inside) / values
+        ) @ right
+
+
 def polar_factor(a: Tensor) -> Tensor:
     """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank."""
-    left, _, right = torch.linalg.svd(at_least_float32(a), full_matrices=False)
     # A float32 SVD of a large matrix leaves a defect that one more pass removes.
-    return _cholesky_pass(left @ right, shift=0).to(a.dtype)
+    return _cholesky_pass(_Polar.apply(at_least_float32(a)), shift=0).to(a.dtype)
 
 
 def cholesky_qr(a: Tensor) -> Tensor:

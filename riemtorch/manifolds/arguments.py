@@ -18,8 +18,10 @@ def as_shape(size: tuple[Size, ...]) -> torch.Size:
     return shape
 
 
-def as_curvature(name: str, value: float | Tensor) -> float:
+def as_curvature(name: str, value: float | Tensor, learnable: bool) -> float:
     """A Python float, which no cast of the module can round."""
+    if learnable:
+        raise ValueError(f"learnable=True is not supported: give {name} a fixed value")
     if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
         value = value.item()
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:

@@ -152,6 +152,13 @@ class Manifold(Checks, nn.Module):
         """Whether points made on this manifold can be meant for `other`."""
         return self.flat or (type(self) is type(other) and repr(self) == repr(other))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.settings and name in vars(self):
+            raise AttributeError(
+                f"{name} is fixed, since points and optimizer state depend on it: make a new {self.name}"
+            )
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
 

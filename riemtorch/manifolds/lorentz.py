@@ -18,15 +18,16 @@ class Lorentz(Manifold):
     `transp` is parallel transport. A frame has one coordinate fewer than a point.
 
     The Minkowski product cancels badly away from the origin, so everything is computed from the
-    spatial coordinates, and the time coordinates of points and tangents follow from them.
+    spatial coordinates, and the time coordinates of points and tangents follow from them. So
+    `inner` is for tangents only: of other vectors it is not the Minkowski product.
     """
 
     ndim = 1
     settings = ("k",)
 
-    def __init__(self, k: float | Tensor = 1.0) -> None:
+    def __init__(self, k: float | Tensor = 1.0, learnable: bool = False) -> None:
         super().__init__()
-        self.k = as_curvature("k", k)
+        self.k = as_curvature("k", k, learnable)
 
     def shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) and shape[-1] < 2:

@@ -30,9 +30,9 @@ class PoincareBall(Manifold):
     ndim = 1
     settings = ("c", "retraction")
 
-    def __init__(self, c: float | Tensor = 1.0, *, retraction: str = "add") -> None:
+    def __init__(self, c: float | Tensor = 1.0, learnable: bool = False, *, retraction: str = "add") -> None:
         super().__init__()
-        self.c = as_curvature("c", c)
+        self.c = as_curvature("c", c, learnable)
         self.retraction = as_retraction(retraction, "add", "exp")
 
     def projx(self, x: Tensor) -> Tensor:

@@ -46,6 +46,8 @@ class Sphere(Manifold):
         return self.expmap(x, u) if self.retraction == "exp" else normalize(x + u)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.overrides(Sphere, "transp"):
+            return super().retr_transp(x, u, v)
         y = self.retr(x, u)
         if self.retraction == "exp":
             # Along the geodesic itself, which past half a turn is not the shortest way to y.

@@ -10,10 +10,22 @@ from torch import Tensor, nn
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of, require_manifold
 
 
+def _keeping_manifold(cast: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        result = cast(self, *args, **kwargs)
+        if result is self or type(self) is not ManifoldTensor or not self.manifold.check_point(result):
+            return result
+        labelled = result.as_subclass(ManifoldTensor)
+        labelled.manifold = self.manifold
+        return labelled
+
+    return method
+
+
 class ManifoldTensor(Tensor):
     """A tensor labelled with the manifold of its points. It shares memory with `data`.
 
-    Results of operations are plain tensors, since few operations keep a point on its manifold.
+    A change of dtype or device keeps the label. Any other operation gives a plain tensor.
     The manifold defaults to that of `data`, and otherwise to `Euclidean()`.
     """
 
@@ -21,6 +33,9 @@ class ManifoldTensor(Tensor):
     default_manifold: ClassVar[Callable[[], ManifoldLike]]  # set by the manifolds package
 
     __torch_function__ = nn.Parameter.__torch_function__
+    to, cpu, cuda = map(_keeping_manifold, (Tensor.to, Tensor.cpu, Tensor.cuda))
+    half, bfloat16 = map(_keeping_manifold, (Tensor.half, Tensor.bfloat16))
+    float, double = map(_keeping_manifold, (Tensor.float, Tensor.double))
 
     def __new__(
         cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False
@@ -53,7 +68,10 @@ class ManifoldTensor(Tensor):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self.detach(), self.manifold, self.requires_grad)
+        return type(self), (self.detach(), self.manifold, self.requires_grad), vars(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
 
 
 class ManifoldParameter(ManifoldTensor, nn.Parameter):

@@ -37,6 +37,8 @@ class Block:
                 f"{self.lead.label} is preconditioned together with parameters of another dtype or "
                 "device: give each dtype and device a parameter group of its own"
             )
+        self.twins_before = 0
+        """Earlier blocks on the same memory. In one stack, their updates would overwrite each other."""
         self.layout = Layout(())
         self.slots: dict[str, Slot] = {}
         self.entries: list[Entry] = []

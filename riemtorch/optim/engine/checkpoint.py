@@ -8,6 +8,7 @@ from torch import Tensor
 
 from riemtorch.optim.engine.block import Block, StateTable
 from riemtorch.optim.engine.group import Group
+from riemtorch.optim.engine.options import plain
 from riemtorch.optim.engine.rule import Rule
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ def stamp(rule: Rule, checkpoint: dict[str, Any]) -> None:
     for group in checkpoint["param_groups"]:
         group.update(rule=rule.name, format_version=FORMAT_VERSION)
         # `weights_only` loading refuses NumPy scalars, which schedules often produce.
-        group.update({name: value.item() for name, value in group.items() if isinstance(value, np.generic)})
+        group.update({name: plain(value) for name, value in group.items() if _holds_numpy(value)})
 
 
 def read_state(
@@ -41,7 +42,8 @@ def read_state(
             for name, value in checkpoint["state"].get(key, {}).items():
                 table[param][name] = value.to(param.device, copy=True) if isinstance(value, Tensor) else value
         group = Group(rule, index, f"the checkpoint of {optimizer_name}")
-        group.refresh(live | saved | {"params": live["params"]}, table)
+        # A finished schedule can leave lr below 0, which matters only if another step follows.
+        group.refresh(live | saved | {"params": live["params"], "lr": 0.0}, table)
         for block in group.blocks:
             _check_shapes(block, table)
             if table.get(block.lead.param):
@@ -51,6 +53,10 @@ def read_state(
 
 def without_stamps(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _STAMPS}
+
+
+def _holds_numpy(value: Any) -> bool:
+    return any(map(_holds_numpy, value)) if isinstance(value, tuple | list) else isinstance(value, np.generic)
 
 
 def _check_stamps(rule: Rule, saved: dict[str, Any], optimizer_name: str) -> None:

@@ -3,16 +3,11 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
 
-from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.member import ORDINARY_TENSORS, as_real
 from riemtorch.optim.engine.rule import Options, Rule
 from riemtorch.optim.engine.task import Task
 from riemtorch.optim.kernels import launch_type
-from riemtorch.tensors import ManifoldParameter, ManifoldTensor
-
-# Other subclasses, such as sharded and fake tensors, may have no memory of their own.
-_ORDINARY = frozenset({Tensor, nn.Parameter, ManifoldTensor, ManifoldParameter})
 
 
 def prepare(rule: Rule, task: Task, options: Options) -> Callable[[], None] | None:
@@ -28,7 +23,11 @@ def prepare(rule: Rule, task: Task, options: Options) -> Callable[[], None] | No
     param, values, indices = member.param, gradient, None
     if member.has_master or gradient.dtype is not param.dtype:
         return _decline(task, options, "they take single or double precision")
-    if type(param) not in _ORDINARY or type(gradient) not in _ORDINARY or not param.is_contiguous():
+    if (
+        type(param) not in ORDINARY_TENSORS
+        or type(gradient) not in ORDINARY_TENSORS
+        or not param.is_contiguous()
+    ):
         return _decline(task, options, "they take ordinary contiguous tensors")
     if not gradient.is_cpu:
         return _decline(task, options, "the gradient is on another device")
@@ -36,6 +35,8 @@ def prepare(rule: Rule, task: Task, options: Options) -> Callable[[], None] | No
         if gradient.sparse_dim() != 1:
             return _decline(task, options, "they take gradients that are sparse in the first axis only")
         indices, values = gradient._indices().contiguous(), gradient._values()
+    if not values.data_ptr() or not param.data_ptr():  # torch stores no memory for some all-zero gradients
+        return _decline(task, options, "the gradient or the parameter has no memory of its own")
     if param.is_complex() or values.is_neg():
         param, values = as_real(param), as_real(values).resolve_neg()
 

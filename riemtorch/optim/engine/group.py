@@ -1,6 +1,7 @@
 """A parameter group, analysed into blocks."""
 
 import operator
+from collections import Counter
 from typing import Any
 
 from riemtorch.optim.engine.block import Block, StateTable
@@ -75,7 +76,10 @@ class Group:
         joined = {position for joint in joints for position in joint.positions}
         joints = sorted([*joints, *(Joint((i,)) for i in range(len(members)) if i not in joined)])
         blocks = [Block([members[i] for i in joint.positions], joint.rows) for joint in joints]
+        twins: Counter[int] = Counter()
         for block in blocks:
+            memory = block.lead.memory()
+            block.twins_before, twins[memory] = twins[memory], twins[memory] + 1
             block.lay_out(self.rule, options, table.get(block.lead.param, {}).get("sparse", False))
         self.blocks = blocks
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from riemtorch.manifolds import Euclidean, Manifold
 from riemtorch.optim.kernels import RowSpace, row_space
-from riemtorch.tensors import manifold_of
+from riemtorch.tensors import ManifoldParameter, ManifoldTensor, manifold_of
 
 _PLAIN = Euclidean()
+# Other subclasses, such as sharded and fake tensors, may have no memory of their own.
+ORDINARY_TENSORS = frozenset({Tensor, nn.Parameter, ManifoldTensor, ManifoldParameter})
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -68,6 +70,11 @@ class Member:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return torch.autocast(kind, enabled=False)
         return nullcontext()
+
+    def memory(self) -> int:
+        """Equal for parameters that are tied through their data."""
+        ordinary = type(self.param) in ORDINARY_TENSORS and not self.param.is_meta
+        return self.param.data_ptr() if ordinary else id(self)
 
     def check_gradient(self, gradient: Tensor, whole_rows: bool) -> None:
         if gradient.shape != self._traits[1]:
@@ -129,6 +136,11 @@ class Member:
         if param.layout != torch.strided:
             raise TypeError(
                 f"{self.label} is a {param.layout} tensor: only gradients may be sparse; use to_dense()"
+            )
+        if param.is_conj() or param.is_neg():
+            raise TypeError(
+                f"{self.label} is a lazily conjugated or negated view, which cannot be stepped in place: "
+                "make the parameter from data.resolve_conj().resolve_neg()"
             )
         manifold = _PLAIN if manifold is None else manifold
         try:

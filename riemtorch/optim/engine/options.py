@@ -61,6 +61,7 @@ ENGINE_CHECKS = {
 _OPTIONS_ELSEWHERE = frozenset(
     {"momentum", "dampening", "nesterov", "betas", "beta1", "beta2", "eps", "amsgrad", "learning_rate"}
     | {"foreach", "capturable", "differentiable", "preconditioner", "fit"}
+    | {"maximise", "learningrate", "epsilon", "wd", "decoupled"}
 )
 
 

@@ -46,7 +46,7 @@ def _signature(task: Task) -> Hashable:
         (member.manifold.geometry, member.shape, member.param.dtype, gradient is None)
         for member, gradient in zip(block.members, task.gradients, strict=True)
     )
-    return members, block.layout, block.lead.device, task.step, task.fresh
+    return members, block.layout, block.lead.device, block.twins_before, task.step, task.fresh
 
 
 def _distinct_rows(task: Task, gradient: Tensor) -> tuple[Tensor, Tensor]:
