@@ -78,6 +78,15 @@ OPTIMIZERS = {
     "adam": partial(rt.optim.RiemannianAdam, lr=0.03),
     "adam-amsgrad": partial(rt.optim.SparseRiemannianAdam, lr=0.03, betas=(0.8, 0.9), amsgrad=True),
     "adam-unfused": partial(rt.optim.RiemannianAdam, lr=0.03, fused=False),
+    "psgd": partial(rt.optim.PSGD, lr=0.03),
+    "psgd-diag": partial(rt.optim.PSGD, lr=0.03, preconditioner="diag", whiten="momentum"),
+    "psgd-triangular": partial(rt.optim.PSGD, lr=0.03, update="triangular", momentum=0.5),
+}
+# These couple all rows, so they take no sparse gradient.
+DENSE_ONLY = {
+    "psgd-dense": partial(rt.optim.PSGD, lr=0.03, preconditioner="dense"),
+    "psgd-lra": partial(rt.optim.PSGD, lr=0.03, preconditioner="lra", span=False),
+    "psgd-xmat": partial(rt.optim.PSGD, lr=0.03, preconditioner="xmat"),
 }
 
 
@@ -87,7 +96,8 @@ def each(name, table):
 
 every_space = each("space", SPACES)
 every_built_in_space = each("space", BUILT_IN)
-every_optimizer = each("make", OPTIMIZERS)
+every_optimizer = each("make", OPTIMIZERS | DENSE_ONLY)
+every_sparse_optimizer = each("make", OPTIMIZERS)
 
 
 def assert_close(actual, expected, tolerance=1e-11):

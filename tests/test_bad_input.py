@@ -5,7 +5,15 @@ import warnings
 
 import pytest
 import torch
-from catalogue import SPACES, assert_close, every_optimizer, sparse_rows, state_tensors, step_with
+from catalogue import (
+    SPACES,
+    assert_close,
+    every_optimizer,
+    every_sparse_optimizer,
+    sparse_rows,
+    state_tensors,
+    step_with,
+)
 from torch import nn
 
 import riemtorch as rt
@@ -93,7 +101,7 @@ def nan_start(optimizer, param):
     param.data[0] = torch.nan
 
 
-@every_optimizer
+@every_sparse_optimizer
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [

@@ -10,6 +10,7 @@ from catalogue import (
     assert_close,
     every_optimizer,
     every_space,
+    every_sparse_optimizer,
     sparse_rows,
     state_tensors,
     step_with,
@@ -72,7 +73,7 @@ def test_a_step_leaves_gradients_and_strides_alone(make, space):
         space.manifold.assert_check_point_on_manifold(param)
 
 
-@every_optimizer
+@every_sparse_optimizer
 @every_space
 def test_a_sparse_step_touches_only_its_rows(make, space):
     param = space.parameter(7)
@@ -130,7 +131,7 @@ def test_groups_have_their_own_options(make):
     assert (late - starts[2]).abs().max() > 1e-4
 
 
-@every_optimizer
+@every_sparse_optimizer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_resuming_is_exact(make, dtype, sparse):
@@ -191,7 +192,7 @@ def test_autograd_notices_a_step(make):
         loss.backward()
 
 
-@every_optimizer
+@every_sparse_optimizer
 def test_scalars_empty_tensors_and_missing_gradients(make):
     scalar, empty, idle = (nn.Parameter(torch.ones(shape)) for shape in [(), (0, 3), (2,)])
     table, no_points = SPACES["sphere"].parameter(3), SPACES["lorentz"].parameter(0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from riemtorch.linalg import safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
+from riemtorch.manifolds.connection import geodesic_acceleration
 from riemtorch.tensors import ManifoldTensor
 
 Device = torch.device | str | int | None
@@ -68,6 +69,17 @@ class Manifold(Checks, nn.Module):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """The geodesic distance."""
         return self.norm(x, self.logmap(x, y), keepdim=keepdim)
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        """The second derivative at 0 of expmap(x, t·u). The default differentiates `proju` and `inner`."""
+        return geodesic_acceleration(self, x, u)
+
+    def curvature_term(self, x: Tensor, egrad: Tensor, z: Tensor) -> Tensor:
+        """What the Riemannian Hessian's product with the frame array z adds to the Euclidean Hessian's.
+
+        Along a geodesic, f'' = Hess(u, u) + <egrad, acc(u)>. This is half the second term's gradient in z.
+        """
+        return torch.func.grad(lambda w: (egrad * self.acc(x, self.from_frame(x, w))).sum() / 2)(z)
 
     def toward_origin(self, x: Tensor) -> Tensor:
         """logmap(x, origin), along which decoupled weight decay moves. Zero if compact."""

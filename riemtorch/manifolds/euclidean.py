@@ -56,6 +56,9 @@ class Euclidean(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return y - x
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return torch.zeros_like(x + u) if self.flat else super().acc(x, u)
+
     def toward_origin(self, x: Tensor) -> Tensor:
         return -x
 

@@ -81,6 +81,9 @@ class Lorentz(Manifold):
         gap = self._gap(xs, ys)
         return self._tangent(xs, series.asinh_ratio(gap / 2) / (1 + gap / 2).sqrt() * (ys - xs - gap * xs))
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.inner(x, u, keepdim=True) / self.k * x
+
     def toward_origin(self, x: Tensor) -> Tensor:
         xs = x[..., 1:]
         square = dot(xs, xs) / self.k

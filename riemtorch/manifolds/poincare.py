@@ -74,6 +74,9 @@ class PoincareBall(Manifold):
         ab, ee = a * self._room(y), self.c * dot(e, e)
         return a * series.asinh_ratio(ee / ab) / (ab * (ab + ee)).sqrt() * (a * e - ee * x)
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return 2 * self.c / self._room(x) * (dot(u, u) * x - 2 * dot(x, u) * u)
+
     def toward_origin(self, x: Tensor) -> Tensor:
         a = self._room(x)
         return -a.sqrt() * series.asinh_ratio(self.c * dot(x, x) / a) * x

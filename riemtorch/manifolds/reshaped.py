@@ -88,6 +88,9 @@ class Reshaped(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return self._store(self.base.logmap(*self._view(x, y)))
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._store(self.base.acc(*self._view(x, u)))
+
     def toward_origin(self, x: Tensor) -> Tensor:
         return self._store(self.base.toward_origin(*self._view(x)))
 

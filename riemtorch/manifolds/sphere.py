@@ -59,6 +59,9 @@ class Sphere(Manifold):
         square = dot(u, u)
         return normalize(series.cos(square) * x + series.sin_ratio(square) * u)
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return -dot(u, u) * x
+
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         w, cosine = self._split(x, y)
         return keep_or_drop(torch.atan2(safe_sqrt(dot(w, w)), cosine), keepdim)

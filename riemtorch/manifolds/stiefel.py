@@ -93,6 +93,11 @@ class Stiefel(Manifold):
             "each other. For points further apart, use the chordal distance |x - y|"
         )
 
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        a = x.mT @ u
+        k = u - x @ a
+        return 2 * (1 - self.rotation_weight) * k @ a - x @ (u.mT @ u)
+
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         shrink = 1 - math.sqrt(self.rotation_weight)
         return u - x @ (shrink * (x.mT @ u)) if shrink else u

@@ -1,6 +1,18 @@
 """The one step loop, and the interface that update rules implement."""
 
 from riemtorch.optim.engine.optimizer import RuleOptimizer
+from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.rule import Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
 
-__all__ = ["Inputs", "Joint", "Kind", "Layout", "Options", "Rule", "RuleOptimizer", "Slot", "State"]
+__all__ = [
+    "Inputs",
+    "Joint",
+    "Kind",
+    "Layout",
+    "Options",
+    "Randomness",
+    "Rule",
+    "RuleOptimizer",
+    "Slot",
+    "State",
+]

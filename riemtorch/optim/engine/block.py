@@ -30,7 +30,9 @@ class Block:
     first member, as are `step`, `fresh` (no slot has been written) and `sparse` (see `Layout`).
     """
 
-    def __init__(self, members: list[Member], rows: int | None = None) -> None:
+    def __init__(self, members: list[Member], rows: int | None, place: tuple[int, int]) -> None:
+        self.place = place
+        """The group's index, and the first member's position in it."""
         self.members, self.rows, self.lead = members, rows, members[0]
         if any((m.dtype, m.device) != (self.lead.dtype, self.lead.device) for m in members):
             raise ValueError(
@@ -50,7 +52,9 @@ class Block:
                 f"{self.lead.label} is preconditioned together with other parameters, which a sparse "
                 "gradient does not allow: give the sparse parameter a group of its own"
             )
-        layout = Layout(self._frame_shape() if rule.uses_frames else tuple(self.lead.shape), sparse)
+        layout = Layout(
+            self._frame_shape() if rule.uses_frames else tuple(self.lead.shape), self.lead.dtype, sparse
+        )
         try:
             self.slots = rule.slots(layout, options)
         except ValueError as error:
@@ -73,6 +77,10 @@ class Block:
         if "step" not in lead:
             lead.update(step=0, fresh=True, sparse=False)
         dtype, device = self.lead.dtype, self.lead.device
+        if lead["fresh"] and lead["sparse"] != self.layout.sparse:
+            for owner, name, _, fill in self.entries:
+                if fill:  # it may have been allocated for the other layout, with zeros
+                    states[owner].pop(name, None)
         for owner, name, shape, fill in self.entries:
             value = states[owner].get(name)
             if value is None or value.shape != shape:

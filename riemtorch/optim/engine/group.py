@@ -7,7 +7,7 @@ from typing import Any
 from riemtorch.optim.engine.block import Block, StateTable
 from riemtorch.optim.engine.member import Member
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_values, plain
-from riemtorch.optim.engine.rule import Joint, Rule
+from riemtorch.optim.engine.rule import Joint, Layout, Rule
 
 
 class Group:
@@ -36,6 +36,10 @@ class Group:
         self.options, self.members = options, members
         # Tensors and lists can change in place, so they never count as seen.
         self._seen |= {name: group[name] if _is_frozen(group[name]) else _UNSEEN for name in changed}
+
+    def next_step(self, table: StateTable) -> int:
+        """One more than the most steps that any of its parameters has taken."""
+        return 1 + max((table.get(block.lead.param, {}).get("step", 0) for block in self.blocks), default=0)
 
     def _changed_options(self, group: dict[str, Any]) -> list[str]:
         seen = self._seen
@@ -68,14 +72,17 @@ class Group:
         if options["decoupled_weight_decay"] and options["weight_decay"]:
             for member in members:
                 member.check_decay()
-        shapes = [tuple(member.frame_shape) for member in members] if self.rule.uses_frames else []
+        layouts = [Layout(tuple(m.frame_shape), m.dtype) for m in members] if self.rule.uses_frames else []
         try:
-            joints = self.rule.joints(shapes, options)
+            joints = self.rule.joints(layouts, options)
         except ValueError as error:
             raise ValueError(f"{self.label}: {error}") from None
         joined = {position for joint in joints for position in joint.positions}
         joints = sorted([*joints, *(Joint((i,)) for i in range(len(members)) if i not in joined)])
-        blocks = [Block([members[i] for i in joint.positions], joint.rows) for joint in joints]
+        blocks = [
+            Block([members[i] for i in joint.positions], joint.rows, (self.index, joint.positions[0]))
+            for joint in joints
+        ]
         twins: Counter[int] = Counter()
         for block in blocks:
             memory = block.lead.memory()

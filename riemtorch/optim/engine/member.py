@@ -64,6 +64,10 @@ class Member:
         x = self._first_point()
         return self._with_batch_axes(self.manifold.to_frame(x, torch.zeros_like(x)))
 
+    def point(self) -> Tensor:
+        """The parameter's value in the working precision."""
+        return as_real(self.param.detach()).to(self.dtype)
+
     def without_autocast(self) -> AbstractContextManager[Any]:
         """Half-precision products would take points off their manifold."""
         kind = self.device.type

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import checkpoint, fused, stacked
 from riemtorch.optim.engine.block import Block
+from riemtorch.optim.engine.closure import NO_CLOSURE, Evaluation, differentiate
 from riemtorch.optim.engine.group import Group
 from riemtorch.optim.engine.member import Member, settle_on_manifolds
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
@@ -53,6 +54,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         group = Group(self.rule, len(self.param_groups), type(self).__name__)
         super().add_param_group(param_group)
         try:
+            self.complete_group(param_group)
             check_names(param_group, group.checks, group.label)
             group.refresh(param_group, self.state)
             self.rule.check_combination(group.options)
@@ -64,6 +66,9 @@ class RuleOptimizer(torch.optim.Optimizer):
                 block.fit_state(self.state)
         if len(self._groups) == group.index:
             self._groups.append(group)
+
+    def complete_group(self, group: dict[str, Any]) -> None:
+        """Turn a new group's options into plain data, where a subclass accepts other forms."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's result. Bad input raises before anything changes."""
@@ -96,17 +101,26 @@ class RuleOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        evaluation = self._evaluate(closure)
         unchecked: list[Member] = []
-        updates = [update for group in self._current_groups() for update in self._prepare(group, unchecked)]
+        updates = [
+            update
+            for group in self._current_groups()
+            for update in self._prepare(group, evaluation, unchecked)
+        ]
         if unchecked:
             settle_on_manifolds(unchecked)
         for update in updates:
             update()
-        return loss
+        return evaluation.loss
+
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Evaluation:
+        if self.rule.differentiates_closure:
+            return differentiate(closure, self._current_groups(), self.state)
+        if closure is None:
+            return NO_CLOSURE
+        with torch.enable_grad():
+            return Evaluation(closure())
 
     def _current_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
@@ -115,11 +129,13 @@ class RuleOptimizer(torch.optim.Optimizer):
             group.refresh(param_group, self.state)
         return self._groups
 
-    def _prepare(self, group: Group, unchecked: list[Member]) -> list[Callable[[], None]]:
+    def _prepare(
+        self, group: Group, evaluation: Evaluation, unchecked: list[Member]
+    ) -> list[Callable[[], None]]:
         """Check a group's gradients, and return the calls that will update it."""
         updates, leftover = [], []
         for block in group.blocks:
-            task = self._task(group, block, unchecked)
+            task = self._task(group, block, evaluation, unchecked)
             if task is None:
                 continue
             if task.empty:
@@ -130,8 +146,13 @@ class RuleOptimizer(torch.optim.Optimizer):
                 leftover.append(task)
         return updates + stacked.prepare(self.rule, leftover, group.options) if leftover else updates
 
-    def _task(self, group: Group, block: Block, unchecked: list[Member]) -> Task | None:
-        gradients = [member.param.grad for member in block.members]
+    def _task(
+        self, group: Group, block: Block, evaluation: Evaluation, unchecked: list[Member]
+    ) -> Task | None:
+        found = evaluation.gradients
+        gradients = [
+            member.param.grad if found is None else found.get(member.param) for member in block.members
+        ]
         sparse_gradient, any_gradient = None, False
         for member, gradient in zip(block.members, gradients, strict=True):
             if gradient is None:
@@ -147,4 +168,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         sparse = sparse_gradient is not None or self.state[block.lead.param].get("sparse", False)
         if sparse != block.layout.sparse:
             block.lay_out(self.rule, group.options, sparse)
-        return Task(block, block.fit_state(self.state), gradients, sparse_gradient)
+        task = Task(block, block.fit_state(self.state), gradients, sparse_gradient)
+        if evaluation.probes and any(
+            probes := [evaluation.probes.get(member.param) for member in block.members]
+        ):
+            task.probes = probes
+        return task

@@ -43,6 +43,12 @@ def pair_of(item: Check) -> Check:
     )
 
 
+def one_of(*choices: str) -> Check:
+    return Check(lambda value: isinstance(value, str) and value in choices, " or ".join(map(repr, choices)))
+
+
+POSITIVE = number(lambda value: 0 < value < math.inf, "a finite number above 0")
+BOUND = number(lambda value: value > 0, "a number above 0, or inf for no bound")
 NON_NEGATIVE = number(lambda value: 0 <= value < math.inf, "a finite number, 0 or more")
 DECAY_RATE = number(lambda value: 0 <= value < 1, "a number in [0, 1)")
 FRACTION = number(lambda value: 0 <= value <= 1, "a number in [0, 1]")

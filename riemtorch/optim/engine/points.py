@@ -24,6 +24,9 @@ class Part:
             master = self.read(MASTER)
             self.x = torch.where(self.manifold.cast(master, self.x.dtype) == self.x, master, self.x)
 
+    def zero_frame(self) -> Tensor:
+        return self.x.new_zeros(len(self.x), *self.member.frame_shape)
+
     def read(self, name: str) -> Tensor:
         return self.access.read([state[name] for state in self.states])
 
@@ -43,6 +46,7 @@ class Points:
     def __init__(self, tasks: list[Task], access: Access) -> None:
         block = tasks[0].block
         self.parts = [Part(tasks, position, access) for position in range(len(block.members))]
+        self.flat = all(part.member.flat and part.moves for part in self.parts)
         self._leading = (len(tasks),) if block.rows is None else (len(tasks), block.rows)
 
     def join(self, frames: list[Tensor]) -> Tensor:
@@ -63,6 +67,8 @@ class Points:
         return part.manifold.component_inner(part.x, tangent)
 
     def project(self, frame: Tensor) -> Tensor:
+        if self.flat:
+            return frame
         return self.join(
             [
                 part.manifold.project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.options import Check
+from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.kernels import RowRule
 
 Options = Mapping[str, Any]
@@ -40,6 +42,7 @@ class Layout(NamedTuple):
     """The array that a rule will be given, without its stacking axis."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
     sparse: bool = False
     """Whether a step may bring only some of the rows."""
 
@@ -56,6 +59,9 @@ class Joint(NamedTuple):
 
 class Geometry(Protocol):
     """The points of a step, as far as a rule may ask about them."""
+
+    flat: bool
+    """Whether `project` is known to change nothing."""
 
     def square(self, tangent: Tensor) -> Tensor:
         """The squared length at each point, shaped like a `POINT` slot."""
@@ -76,6 +82,10 @@ class Inputs:
     """Whether the state still holds its fill values."""
     layout: Layout
     geometry: Geometry
+    randomness: Randomness
+    """Decided by the option `seed`, the step and the parameter's position."""
+    curvature: tuple[Tensor, Tensor] | None
+    """A random frame array v and the Riemannian Hessian's product with it, if `wants_curvature`."""
 
 
 class Rule(ABC):
@@ -91,6 +101,8 @@ class Rule(ABC):
     """The rule's own options."""
     uses_frames: ClassVar[bool] = False
     """Whether it works on whole tensors in frame coordinates, or on one point's tangents at a time."""
+    differentiates_closure: ClassVar[bool] = False
+    """Whether a closure may return the loss without calling `backward`. `wants_curvature` needs this."""
 
     @abstractmethod
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
@@ -104,9 +116,16 @@ class Rule(ABC):
         """Raise ValueError if options that are each valid contradict each other."""
         return None
 
-    def joints(self, shapes: Sequence[tuple[int, ...]], options: Options) -> list[Joint]:
-        """Which of a group's parameters, given their frame shapes, are to be treated as one."""
+    def joints(self, layouts: Sequence[Layout], options: Options) -> list[Joint]:
+        """Which of a group's parameters are to be treated as one."""
         return []
+
+    def needs_closure(self, options: Options) -> bool:
+        return False
+
+    def wants_curvature(self, step: int, options: Options) -> bool:
+        """Whether to measure a Hessian-vector product at this step of the group."""
+        return False
 
     def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule | None:
         """The same update in the form that the fused kernels run, if it has one."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from riemtorch.optim.engine.access import WHOLE, Access, Rows
 from riemtorch.optim.engine.member import as_real
 from riemtorch.optim.engine.points import Part, Points
+from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.rule import Inputs, Kind, Options, Rule, State
 from riemtorch.optim.engine.task import Task
 
@@ -68,11 +69,14 @@ def _update(
     first = tasks[0]
     with torch.no_grad(), first.block.lead.without_autocast():
         points = Points(tasks, access)
-        gradients = []
-        for position, part in enumerate(points.parts):
-            given = [task.gradients[position] for task in tasks] if row_values is None else [row_values]
-            gradients.append(_gradient(rule, part, given, options))
-        inputs = Inputs(points.join(gradients), first.step, first.fresh, first.block.layout, points)
+        measured = [
+            _measure(rule, part, tasks, position, row_values, options)
+            for position, part in enumerate(points.parts)
+        ]
+        gradient, *pair = (points.join(list(pieces)) for pieces in zip(*measured, strict=True))
+        randomness = Randomness(options.get("seed", 0), first.step, *first.block.place)
+        curvature = (pair[0], pair[1]) if pair else None
+        inputs = Inputs(gradient, first.step, first.fresh, first.block.layout, points, randomness, curvature)
         state = _read_state(first, points)
         direction, changed = rule.direction(inputs, state, options)
         _finish(rule, first, points, direction, state, changed, options)
@@ -80,22 +84,42 @@ def _update(
         task.count()
 
 
-def _gradient(rule: Rule, part: Part, given: list[Any], options: Options) -> Tensor:
+def _measure(
+    rule: Rule, part: Part, tasks: list[Task], position: int, row_values: Tensor | None, options: Options
+) -> tuple[Tensor, ...]:
+    """A part's gradient as the rule takes it; then, if it was probed, the probe and its Hessian product."""
+    probes: list[Any] = [task.probes[position] for task in tasks if task.probes]
     if not part.moves:
-        return part.x.new_zeros(len(part.x), *part.member.frame_shape)
-    egrad = WHOLE.read([as_real(gradient) for gradient in given]).to(part.x.dtype)
+        return (part.zero_frame(),) * (3 if probes else 1)
+    manifold, x = part.manifold, part.x
+    given = [task.gradients[position] for task in tasks] if row_values is None else [row_values]
+    egrad = _of_objective(given, x, options)
+    gradient = manifold.egrad2frame(x, egrad) if rule.uses_frames else manifold.egrad2rgrad(x, egrad)
+    if not probes:
+        return (gradient,)
+    v = WHOLE.read([probe.frame for probe in probes])
+    change = _of_objective([probe.response for probe in probes], manifold.from_frame(x, v), options)
+    product = manifold.egrad2frame(x, change)
+    return gradient, v, product if part.member.flat else product + manifold.curvature_term(x, egrad, v)
+
+
+def _of_objective(of_loss: list[Any], of_decay: Tensor, options: Options) -> Tensor:
+    """A derivative of what is minimised: ±loss, plus weight_decay·|x|²/2 if that is coupled."""
+    derivative = WHOLE.read([as_real(tensor) for tensor in of_loss]).to(of_decay.dtype)
     if options["maximize"]:
-        egrad = -egrad
+        derivative = -derivative
     if options["weight_decay"] and not options["decoupled_weight_decay"]:
-        egrad = egrad.add(part.x, alpha=options["weight_decay"])
-    return (part.manifold.egrad2frame if rule.uses_frames else part.manifold.egrad2rgrad)(part.x, egrad)
+        derivative = derivative.add(of_decay, alpha=options["weight_decay"])
+    return derivative
 
 
 def _read_state(task: Task, points: Points) -> State:
     lead, state = points.parts[0], {}
     for name, slot in task.block.slots.items():
         if slot.kind is Kind.FRAME:
-            state[name] = points.join([part.read(name) for part in points.parts])
+            state[name] = points.join(
+                [part.read(name) if part.moves else part.zero_frame() for part in points.parts]
+            )
         elif slot.kind is Kind.TENSOR:
             state[name] = WHOLE.read([stored[name] for stored in lead.states])
         else:

@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from riemtorch.optim.engine.block import Block
+from riemtorch.optim.engine.closure import Probe
 
 
 class Task:
     """`gradients` are Euclidean, one for each member; a member without one stays where it is."""
 
-    __slots__ = ("block", "empty", "fresh", "gradients", "sparse_gradient", "states", "step")
+    __slots__ = ("block", "empty", "fresh", "gradients", "probes", "sparse_gradient", "states", "step")
 
     def __init__(
         self,
@@ -25,6 +26,7 @@ class Task:
             gradients,
             sparse_gradient,
         )
+        self.probes: list[Probe | None] | None = None
         self.step: int = states[0]["step"] + 1
         self.fresh: bool = states[0]["fresh"]
         self.empty = 0 in block.layout.shape or (sparse_gradient is not None and not sparse_gradient._nnz())

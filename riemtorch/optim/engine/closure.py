@@ -1,0 +1,186 @@
+"""Get gradients and Hessian-vector products out of a closure, whether or not it calls `backward`."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine.block import StateTable
+from riemtorch.optim.engine.group import Group
+from riemtorch.optim.engine.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.engine.randomness import Randomness
+from riemtorch.optim.engine.replay import Replay
+
+Closure = Callable[[], Any]
+Gradients = dict[Tensor, Tensor]
+_PROBE_STREAM = -1  # apart from the streams of blocks, which are keyed by their positions
+
+
+class Probe(NamedTuple):
+    frame: Tensor
+    """A random direction, in frame coordinates."""
+    response: Tensor
+    """The derivative of the Euclidean gradient along it."""
+
+
+class Evaluation(NamedTuple):
+    loss: Any
+    gradients: Gradients | None = None
+    """None if they are in `.grad`."""
+    probes: dict[Tensor, Probe] | None = None
+
+
+NO_CLOSURE = Evaluation(None)
+
+
+def differentiate(closure: Closure | None, groups: list[Group], table: StateTable) -> Evaluation:
+    """Run the closure, and probe the curvature of the groups whose rule asks for it at this step."""
+    second_order = [group for group in groups if group.rule.needs_closure(group.options)]
+    if closure is None:
+        if second_order:
+            raise ValueError(
+                f"{second_order[0].label} measures curvature, which needs step(closure) with a closure "
+                "that returns the loss"
+            )
+        return NO_CLOSURE
+
+    members = [member for group in groups for member in group.members if member.param.requires_grad]
+    settle_on_manifolds([member for member in members if member.needs_point_check])  # a probe starts there
+    params = [member.param for member in members]
+    directions = {member: v for group in second_order for member, v in _draw_directions(group, table).items()}
+    replay = Replay(params) if directions else None
+    loss, loss_only = _run(closure, params)
+    gradients = _gradients(loss, params, loss_only, keep_graph=bool(directions))
+    _refuse_sparse(second_order, gradients)
+
+    directions = {member: v for member, v in directions.items() if member.param in gradients}
+    probes = None
+    if replay is not None and directions:
+        probes = _exact_probes(directions, gradients) if loss_only else None
+        probes = probes or _differenced_probes(directions, gradients, closure, params, replay)
+    if not loss_only:
+        return Evaluation(loss, None, probes)
+    return Evaluation(
+        loss.detach(), {param: gradient.detach() for param, gradient in gradients.items()}, probes
+    )
+
+
+def _run(closure: Closure, params: list[Tensor]) -> tuple[Any, bool]:
+    """The closure's result, and whether it left the differentiation to us."""
+    before = [param.grad for param in params]
+    accumulated: list[Tensor] = []
+    with ExitStack() as hooks, torch.enable_grad():
+        for param in params:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(accumulated.append))
+        loss = closure()
+    assigned = any(
+        param.grad is not None and param.grad is not old for param, old in zip(params, before, strict=True)
+    )
+    return loss, isinstance(loss, Tensor) and loss.requires_grad and not accumulated and not assigned
+
+
+def _gradients(loss: Any, params: list[Tensor], loss_only: bool, keep_graph: bool = False) -> Gradients:
+    if loss_only and loss.numel() != 1:
+        raise ValueError(f"the closure must return one number, the loss; got shape {tuple(loss.shape)}")
+    found: Any = [param.grad for param in params]
+    if loss_only and params:
+        found = torch.autograd.grad(loss, params, create_graph=keep_graph, allow_unused=True)
+    elif loss is not None and params and all(gradient is None for gradient in found):
+        raise ValueError(
+            "the closure gave no gradient: return the loss as a tensor that requires grad, "
+            "without item() or detach(), or call backward() in the closure"
+        )
+    return {param: gradient for param, gradient in zip(params, found, strict=True) if gradient is not None}
+
+
+def _refuse_sparse(groups: list[Group], gradients: Gradients) -> None:
+    for member in (member for group in groups for member in group.members):
+        if member.param in gradients and gradients[member.param].is_sparse:
+            raise ValueError(
+                f"{member.label} has a sparse gradient, whose curvature cannot be measured: "
+                'give it a parameter group with fit="whiten", or a dense gradient'
+            )
+
+
+@torch.no_grad()
+def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
+    step = group.next_step(table)
+    if not group.rule.wants_curvature(step, group.options):
+        return {}
+    directions = {}
+    for position, member in enumerate(group.members):
+        if member.param.requires_grad:
+            x = member.point()
+            noise = Randomness(group.options["seed"], step, group.index, position, _PROBE_STREAM)
+            with member.without_autocast():
+                directions[member] = member.manifold.project_frame(x, noise.normal(x, member.frame_shape))
+    return directions
+
+
+@torch.no_grad()
+def _tangent(member: Member, v: Tensor) -> Tensor:
+    with member.without_autocast():
+        return member.manifold.from_frame(member.point(), v)
+
+
+@torch.enable_grad()
+def _exact_probes(directions: dict[Member, Tensor], gradients: Gradients) -> dict[Tensor, Probe] | None:
+    """By double backward. None, with a warning, if the model does not support that."""
+    params = [member.param for member in directions]
+    curved = [member for member in directions if gradients[member.param].requires_grad]
+    outputs = [as_real(gradients[member.param]) for member in curved]
+    tangents = [
+        _tangent(m, directions[m]).to(output.dtype) for m, output in zip(curved, outputs, strict=True)
+    ]
+    responses: Any = map(torch.zeros_like, params)
+    try:
+        if curved:
+            responses = torch.autograd.grad(outputs, params, tangents, materialize_grads=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        warnings.warn(f"using gradient differences, since double backward failed: {error}", stacklevel=2)
+        return None
+    return {
+        m.param: Probe(v, response.detach())
+        for (m, v), response in zip(directions.items(), responses, strict=True)
+    }
+
+
+def _differenced_probes(
+    directions: dict[Member, Tensor],
+    gradients: Gradients,
+    closure: Closure,
+    params: list[Tensor],
+    replay: Replay,
+) -> dict[Tensor, Probe]:
+    """By running the closure again a short way along the directions."""
+    for member in directions:
+        if member.has_master:
+            raise ValueError(
+                f"{member.label} is {member.param.dtype}, too coarse for gradient differences: use float32, "
+                "or a closure that returns the loss without calling backward"
+            )
+    length = max(math.sqrt(torch.finfo(member.dtype).eps) for member in directions)
+    first = {member: gradients[member.param].detach().clone() for member in directions}
+    moved_to, taken = {}, {}
+    for member, v in directions.items():
+        with torch.no_grad(), member.without_autocast():
+            x = member.point()
+            y = member.manifold.retr(x, length * _tangent(member, v))
+        # Large entries round the step, and the response belongs to the step that was really taken.
+        taken[member] = (y - x) / length if member.flat else v
+        moved_to[member.param] = torch.view_as_complex(y.contiguous()) if member.param.is_complex() else y
+    with replay.rewound(moved_to):
+        loss, loss_only = _run(closure, params)
+        second = _gradients(loss, params, loss_only)
+        return {
+            member.param: Probe(
+                v, (second.get(member.param, first[member]).detach() - first[member]) / length
+            )
+            for member, v in taken.items()
+        }

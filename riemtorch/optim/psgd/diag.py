@@ -1,0 +1,39 @@
+"""Diagonal matrices."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Layout, Randomness, State
+from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
+
+
+@register_group("diag")
+class Diagonal(LieGroup):
+    """Q = diag(q), with one number an entry: q ← q·(1 - (a² - b²)·rate/max(a² + b²)).
+
+    inverse_free has a = q²h and b = v; triangular has a = qh and b = v/q.
+    """
+
+    settings_used = ("update",)
+
+    def __init__(self, layout: Layout, settings: Settings) -> None:
+        super().__init__(layout, settings)
+        self.row_state = ("q",) if layout.sparse else ()
+        self.needs_probe = self.triangular = settings.update == "triangular"
+
+    def initialize(self, like: Tensor, randomness: Randomness) -> State:
+        return {"q": like.new_ones(len(like), *self.layout.shape), "bound": torch.zeros_like(like)}
+
+    def apply(self, state: State, g: Tensor) -> Tensor:
+        return state["q"].square() * g
+
+    def fit(self, state: State, v: Tensor | None, h: Tensor, step: Step) -> State:
+        q = state["q"]
+        a, b = (
+            (q * h, v / q)
+            if self.triangular and v is not None
+            else (self.apply(state, h), 1.0 if v is None else v)
+        )
+        of_a, of_b = a * a, b * b
+        size, bound = step.size(state["bound"], (of_a + of_b).reshape(len(q), -1).amax(1))
+        return {"q": q * (1 - size.view(-1, *[1] * (q.ndim - 1)) * (of_a - of_b)), "bound": bound}

@@ -1,0 +1,113 @@
+"""The interface of a Lie group of preconditioners."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Layout, Options, Randomness, State
+from riemtorch.optim.engine.options import Check, one_of, whole_number
+
+
+class Settings(NamedTuple):
+    """What shapes a group. They are also options of `PSGD` and `Preconditioner`."""
+
+    update: str = "inverse_free"
+    max_dense_size: int = 1024
+    max_dense_bytes: int = 2**28
+    rank: int = 10
+
+
+class Step(NamedTuple):
+    """How far one fit goes."""
+
+    rate: float
+    bound_decay: float
+    randomness: Randomness
+
+    def size(self, remembered: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
+        """From a bound on the gradient's norm: a step size that cannot overshoot, and the bound to remember."""
+        remembered = torch.maximum(bound, bound.lerp(remembered, self.bound_decay))
+        return self.rate / remembered.clamp_min(torch.finfo(bound.dtype).tiny), remembered
+
+
+class LieGroup(ABC):
+    """Matrices Q for preconditioners P = Q'Q of arrays with one layout.
+
+    Fitting descends E[h'Ph + v'P⁻¹v], whose minimum has P·E[hh']·P = E[vv']. The methods are pure,
+    and every tensor has a first axis of independent preconditioners. The constructor raises
+    ValueError, with the remedy, for a layout that it cannot serve.
+    """
+
+    flattens: ClassVar[bool] = False
+    """Whether it treats an array as one vector, so that it can span several parameters."""
+    settings_used: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, layout: Layout, settings: Settings) -> None:
+        self.layout, self.settings = layout, settings
+        self.row_state: tuple[str, ...] = ()
+        """State that starts as ones and follows the array's first axis. Sparse gradients need some."""
+        self.needs_probe = True
+        """If False, `fit` also takes v=None for white noise, whose expectation it then uses."""
+
+    @abstractmethod
+    def initialize(self, like: Tensor, randomness: Randomness) -> State:
+        """A Q at or near the identity for each entry of the vector `like`, with its dtype and device."""
+
+    @abstractmethod
+    def fit(self, state: State, v: Tensor, h: Tensor, step: Step) -> State:
+        """The state after one step on the pair (v, h)."""
+
+    @abstractmethod
+    def apply(self, state: State, g: Tensor) -> Tensor:
+        """P·g."""
+
+
+GROUPS: dict[str, type[LieGroup]] = {}
+_Group = TypeVar("_Group", bound=type[LieGroup])
+
+
+def register_group(name: str) -> Callable[[_Group], _Group]:
+    """A class decorator that makes a group available as `preconditioner=name`. Checkpoints store the name."""
+
+    def register(group: _Group) -> _Group:
+        if name in GROUPS and GROUPS[name].__module__ != group.__module__:
+            raise ValueError(f"the name {name!r} belongs to {GROUPS[name].__name__}: choose another")
+        GROUPS[name] = group
+        return group
+
+    return register
+
+
+SETTING_CHECKS = {
+    "preconditioner": Check(
+        lambda name: isinstance(name, str) and name in GROUPS,
+        "'kron', 'diag', 'dense', 'lra', 'xmat', or a name given to register_group",
+    ),
+    "update": one_of("inverse_free", "triangular"),
+    "max_dense_size": whole_number(0),
+    "max_dense_bytes": whole_number(0),
+    "rank": whole_number(1),
+}
+
+
+def make_group(layout: Layout, options: Options) -> LieGroup:
+    name = options["preconditioner"]
+    group = GROUPS[name](layout, Settings(*(options[field] for field in Settings._fields)))
+    if layout.sparse and not group.row_state:
+        raise ValueError(
+            f"preconditioner={name!r} couples all rows, so it cannot take a sparse gradient: "
+            "use 'kron' or 'diag' for this parameter"
+        )
+    return group
+
+
+def check_settings_used(options: Options) -> None:
+    name = options["preconditioner"]
+    for field, default in Settings._field_defaults.items():
+        if options[field] != default and field not in GROUPS[name].settings_used:
+            raise ValueError(
+                f"preconditioner={name!r} has no use for {field}={options[field]!r}: leave it out"
+            )

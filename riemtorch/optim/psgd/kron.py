@@ -1,0 +1,135 @@
+"""Kronecker products."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Layout, Randomness, State
+from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
+from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
+
+_BALANCE_PROBABILITY = 0.01
+
+
+@register_group("kron")
+class Kronecker(LieGroup):
+    """Q = Q₁ ⊗ Q₂ ⊗ …, with a factor for each axis longer than 1.
+
+    A factor is dense within `max_dense_size` and `max_dense_bytes`, and otherwise diagonal, as is
+    the one along the rows of a sparse gradient. With Aᵢ and Bᵢ the Gram matrices of a and b along
+    axis i, and E = (Aᵢ - Bᵢ)·rate/|Aᵢ + Bᵢ|:
+
+        inverse_free:  a = Ph, b = v,      Qᵢ ← rotate(Qᵢ - E·Qᵢ)
+        triangular:    a = Qh, b = Q'⁻¹v,  Qᵢ ← Qᵢ - triu(E)·Qᵢ
+    """
+
+    settings_used = ("update", "max_dense_size", "max_dense_bytes")
+
+    def __init__(self, layout: Layout, settings: Settings) -> None:
+        super().__init__(layout, settings)
+        self.row_state = ("q0",) if layout.sparse else ()
+        self.needs_probe = self.triangular = settings.update == "triangular"
+        rows, rest = (layout.shape[:1], layout.shape[1:]) if layout.sparse else ((), layout.shape)
+        self.sizes = (*rows, *(size for size in rest if size != 1)) or (1,)
+        longest = min(settings.max_dense_size, math.isqrt(settings.max_dense_bytes // layout.dtype.itemsize))
+        self.dense = [axis >= len(rows) and 1 < size <= longest for axis, size in enumerate(self.sizes)]
+
+    def initialize(self, like: Tensor, randomness: Randomness) -> State:
+        state = {}
+        for axis, (size, dense) in enumerate(zip(self.sizes, self.dense, strict=True)):
+            ones = like.new_ones(len(like), size)
+            state[f"q{axis}"], state[f"bound{axis}"] = (
+                ones.diag_embed() if dense else ones,
+                torch.zeros_like(like),
+            )
+        return state
+
+    def apply(self, state: State, g: Tensor) -> Tensor:
+        return _precondition(self._factors(state), self._squeezed(g)).reshape(g.shape)
+
+    def fit(self, state: State, v: Tensor | None, h: Tensor, step: Step) -> State:
+        factors, a, b = self._factors(state), self._squeezed(h), None if v is None else self._squeezed(v)
+        if self.triangular and b is not None:
+            for axis, q in enumerate(factors):
+                a, b = _multiply(q, a, axis), _divide_by_transpose(q, b, axis)
+        else:
+            a = _precondition(factors, a)
+        fitted = {}
+        for axis, q in enumerate(factors):
+            fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
+            fibres = _fibres(a, axis), None if b is None else _fibres(b, axis)
+            fitted[f"q{axis}"], fitted[f"bound{axis}"] = fit_factor(q, state[f"bound{axis}"], *fibres, step)
+        if step.randomness.coin(_BALANCE_PROBABILITY):
+            fitted |= _balanced({f"q{i}": fitted[f"q{i}"] for i in range(len(self.row_state), len(factors))})
+        return fitted
+
+    def _fit_dense(
+        self, q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
+    ) -> tuple[Tensor, Tensor]:
+        of_a = a.mT @ a
+        of_b = a.shape[1] * torch.eye(a.shape[2], dtype=a.dtype, device=a.device) if b is None else b.mT @ b
+        size, bound = step.size(bound, spectral_norm_from_below(of_a + of_b, step.randomness))
+        excess = size[:, None, None] * (of_a - of_b)
+        if self.triangular:
+            return torch.baddbmm(q, excess.triu(), q, alpha=-1), bound
+        return turn_toward_symmetry(torch.baddbmm(q, excess, q, alpha=-1), step.randomness), bound
+
+    def _factors(self, state: State) -> list[Tensor]:
+        return [state[f"q{axis}"] for axis in range(len(self.sizes))]
+
+    def _squeezed(self, array: Tensor) -> Tensor:
+        return array.reshape(len(array), -1, *self.sizes[1:])  # a sparse step has fewer rows
+
+
+def _fit_diagonal(q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    of_a, of_b = a.square().sum(1), a.shape[1] if b is None else b.square().sum(1)
+    size, bound = step.size(bound, (of_a + of_b).amax(1))
+    return q * (1 - size[:, None] * (of_a - of_b)), bound
+
+
+def _balanced(factors: State) -> State:
+    """The same product from factors of one magnitude, so that none drifts toward overflow."""
+    if len(factors) < 2:
+        return {}
+    peaks = torch.stack([q.abs().flatten(1).amax(1) for q in factors.values()])
+    gains = peaks.log().mean(0).exp() / peaks
+    return {
+        name: q * gain.view(-1, *[1] * (q.ndim - 1))
+        for (name, q), gain in zip(factors.items(), gains, strict=True)
+    }
+
+
+def _precondition(factors: list[Tensor], array: Tensor) -> Tensor:
+    for axis, q in enumerate(factors):
+        if q.ndim == 2:
+            array = _multiply(q.square(), array, axis)
+        elif q.shape[1] ** 2 < array.shape[1:].numel():
+            array = _multiply(q.mT @ q, array, axis)
+        else:
+            array = _multiply(q.mT, _multiply(q, array, axis), axis)
+    return array
+
+
+def _fibres(array: Tensor, axis: int) -> Tensor:
+    """The vectors along an axis, as the rows of a matrix."""
+    return array.movedim(axis + 1, -1).reshape(len(array), -1, array.shape[axis + 1])
+
+
+def _from_fibres(fibres: Tensor, like: Tensor, axis: int) -> Tensor:
+    return fibres.reshape(like.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
+
+
+def _multiply(factor: Tensor, array: Tensor, axis: int) -> Tensor:
+    if factor.ndim == 2:
+        return array * factor.view(len(array), *[1] * axis, -1, *[1] * (array.ndim - axis - 2))
+    if axis == 0:  # as a product from the left, the result is contiguous
+        return (factor @ array.reshape(*array.shape[:2], -1)).view(array.shape)
+    return _from_fibres(_fibres(array, axis) @ factor.mT, array, axis)
+
+
+def _divide_by_transpose(factor: Tensor, array: Tensor, axis: int) -> Tensor:
+    if factor.ndim == 2:
+        return _multiply(factor.reciprocal(), array, axis)
+    solved = torch.linalg.solve_triangular(factor, _fibres(array, axis), upper=True, left=False)
+    return _from_fibres(solved, array, axis)

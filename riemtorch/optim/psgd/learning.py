@@ -1,0 +1,72 @@
+"""What every group's fit shares: the initial scale and damping.
+
+The preconditioner is gain·P, where the group's P starts near the identity. With the scale kept
+apart, factors stay near 1 whatever the size of the gradients, and rows that a sparse gradient has
+not yet touched need no initialising. A gain of 0 means that no h so far was nonzero, and counts as 1.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Options, Randomness, State
+from riemtorch.optim.engine.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, number
+from riemtorch.optim.psgd.group import SETTING_CHECKS, LieGroup, Step
+
+GAIN = "gain"
+_RETREAT = 1e-3
+LEARNING_CHECKS = SETTING_CHECKS | {
+    "preconditioner_lr": number(lambda value: 0 <= value <= 1, "a number in [0, 1]"),
+    "bound_decay": DECAY_RATE,
+    "damping": NON_NEGATIVE,
+    "initial_scale": POSITIVE.or_none(),
+}
+
+
+def per_block(values: Tensor, like: Tensor) -> Tensor:
+    """One number for each entry of the first axis, shaped to broadcast against `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def initialize(group: LieGroup, like: Tensor, options: Options, randomness: Randomness) -> State:
+    gain = like.new_full((len(like),), (options["initial_scale"] or 0.0) ** 2)
+    return group.initialize(gain, randomness) | {GAIN: gain}
+
+
+def apply(group: LieGroup, state: State, g: Tensor) -> Tensor:
+    return group.apply(state, g * per_block(state[GAIN].masked_fill(state[GAIN] == 0, 1), g))
+
+
+def fit(
+    group: LieGroup,
+    state: State,
+    v: Tensor | None,
+    h: Tensor,
+    options: Options,
+    randomness: Randomness,
+    project: Callable[[Tensor], Tensor] | None = None,
+) -> State:
+    """One step on (v, h), or with v=None toward whitening h. `project` confines noise to where h can lie."""
+    noise = randomness.normal(h) if project is None else project(randomness.normal(h))
+    if v is None and (group.needs_probe or project is not None):
+        v = noise  # whitening against the identity would blow P up where h is always zero
+    gain = torch.where(state[GAIN] == 0, _starting_gain(v, h, options["damping"]), state[GAIN])
+    damped = torch.addcmul(h, noise, h.abs().mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
+    step = Step(options["preconditioner_lr"], options["bound_decay"], randomness)
+    fitted = group.fit(state, v, damped.mul_(per_block(gain, h)), step)  # type: ignore[arg-type]
+    # An exploding h overflows the fit's squares. Then the factors stay, and the gain makes room.
+    finite = torch.stack([new.reshape(len(h), -1).sum(1) for new in fitted.values()]).isfinite().all(0)
+    accepted = finite & (gain != 0)
+    kept = {name: torch.where(per_block(accepted, new), new, state[name]) for name, new in fitted.items()}
+    return state | kept | {GAIN: torch.where(finite, gain, gain * _RETREAT)}
+
+
+def _starting_gain(v: Tensor | None, h: Tensor, damping: float) -> Tensor:
+    """mean(v²)^(1/2)·(mean(h⁴) + damping⁴)^(-1/4), or 0 where h is all zero."""
+    h = h.reshape(len(h), -1)
+    peak = h.abs().amax(1)
+    unit = peak.clamp_min(damping)  # fourth powers would overflow or vanish without it
+    spread = ((h / unit[:, None]).square_().square_().mean(1) + (damping / unit) ** 4) ** 0.25 * unit
+    probe = 1 if v is None else v.reshape(len(v), -1).square().mean(1).sqrt()
+    return torch.where(peak == 0, 0, probe / spread)

@@ -1,0 +1,135 @@
+"""The PSGD optimizer."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from riemtorch.optim.engine import RuleOptimizer
+from riemtorch.optim.psgd.affine import as_pairs, positions_of
+from riemtorch.optim.psgd.group import Settings
+from riemtorch.optim.psgd.rule import DEFAULTS_BY_FIT, PSGDRule
+
+_SETTINGS = Settings()
+
+
+class PSGD(RuleOptimizer):
+    """Preconditioned SGD, with P = Q'Q learned on a Lie group (Li, arXiv:1512.04202 and 2402.11858).
+
+    With g the Riemannian gradient in frame coordinates, v a random frame array and t the step:
+
+        m ← β·m + (1 - β)·g,  β = min(momentum, 1 - 1/t)
+        Q takes one step down E[h'Ph + v'P⁻¹v], with probability
+            max(exp(-update_decay·max(t - update_hold_steps, 0)), min_update_probability)
+        x ← retr(x, -lr·from_frame(clip(P·m)))
+
+    `fit="whiten"` takes h = m or g, so that P → E[hh']^(-1/2). `fit="newton"` takes h = Hess·v, so
+    that P → |Hess|⁻¹, and needs `step(closure)`. The product is exact if the closure only returns
+    the loss, and a difference of gradients if it calls `backward`.
+
+    Args:
+        lr: 3e-3 for whitening, where it means what it does for Adam, and 0.01 for Newton.
+        preconditioner: The group: "kron", "diag", "dense", "lra", "xmat" or a registered name.
+        momentum: 0.9 for whitening and 0.95 for Newton.
+        whiten: "gradient" (the default) or "momentum".
+        preconditioner_lr: The share of Q's error that one fit removes at most; 0.5 for whitening, 0.25 for Newton.
+        update: "inverse_free" or "triangular", for "kron", "diag" and "dense".
+        max_dense_size: A longer axis gets a diagonal Kronecker factor.
+        max_dense_bytes: So does one whose factor would be larger; "dense" refuses it.
+        rank: The columns of U and V in "lra".
+        span: One preconditioner over all of a group's parameters; the default for "dense", "lra" and "xmat".
+        affine_pairs: (weight, bias) pairs to precondition as [W | b]; see `affine_pairs`.
+        initial_scale: Q starts as this times the identity. By default the first nonzero h decides.
+        damping: Noise of this size is added to h, which keeps P below about 1/damping.
+        bound_decay: How slowly a fit's step size recovers from an outlier; 0.999 suits rare gradients.
+        max_rms: Bounds the root mean square of P·m, and its entries at 5 times that; 2 for whitening.
+        max_step: Bounds the length of a step, for each preconditioner; 1 for Newton.
+        seed: With the step count, the whole state of the optimizer's random numbers.
+
+    The defaults of `lr`, `momentum` and `preconditioner_lr` follow the `fit` given here, not a group's.
+    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    """
+
+    rule = PSGDRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | None = None,
+        preconditioner: str = "kron",
+        fit: str = "whiten",
+        *,
+        momentum: float | None = None,
+        whiten: str | None = None,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = True,
+        preconditioner_lr: float | None = None,
+        update: str = _SETTINGS.update,
+        max_dense_size: int = _SETTINGS.max_dense_size,
+        max_dense_bytes: int = _SETTINGS.max_dense_bytes,
+        rank: int = _SETTINGS.rank,
+        span: bool | None = None,
+        affine_pairs: Iterable[tuple[Tensor, Tensor]] = (),
+        initial_scale: float | None = None,
+        damping: float = 1e-9,
+        bound_decay: float = 0.9,
+        max_rms: float | None = None,
+        max_step: float | None = None,
+        min_update_probability: float = 0.1,
+        update_hold_steps: int = 500,
+        update_decay: float = 0.001,
+        seed: int = 0,
+        maximize: bool = False,
+        stabilize: int | None = None,
+    ) -> None:
+        self._unplaced_pairs = as_pairs(affine_pairs)
+        usual = DEFAULTS_BY_FIT["newton" if fit == "newton" else "whiten"]
+        super().__init__(
+            params,
+            lr=usual["lr"] if lr is None else lr,
+            preconditioner=preconditioner,
+            fit=fit,
+            momentum=usual["momentum"] if momentum is None else momentum,
+            whiten=whiten,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            preconditioner_lr=usual["preconditioner_lr"] if preconditioner_lr is None else preconditioner_lr,
+            update=update,
+            max_dense_size=max_dense_size,
+            max_dense_bytes=max_dense_bytes,
+            rank=rank,
+            span=span,
+            affine_pairs=(),
+            initial_scale=initial_scale,
+            damping=damping,
+            bound_decay=bound_decay,
+            max_rms=max_rms,
+            max_step=max_step,
+            min_update_probability=min_update_probability,
+            update_hold_steps=update_hold_steps,
+            update_decay=update_decay,
+            seed=seed,
+            maximize=maximize,
+            stabilize=stabilize,
+        )
+        if self._unplaced_pairs:
+            raise ValueError(
+                "affine_pairs names parameters that the optimizer was not given: leave those pairs out"
+            )
+
+    def complete_group(self, group: dict[str, Any]) -> None:
+        """Store pairs as positions in the group, which a checkpoint can hold."""
+        group["affine_pairs"] = tuple(self._pair_positions(group))
+
+    def _pair_positions(self, group: dict[str, Any]) -> Iterator[tuple[int, int]]:
+        for pair in as_pairs(group["affine_pairs"]):
+            if (positions := positions_of(pair, group["params"])) is None:
+                raise ValueError("a group's affine_pairs must be parameters of that group")
+            yield positions
+        shared, self._unplaced_pairs = getattr(self, "_unplaced_pairs", []), []
+        for pair in shared:
+            if (positions := positions_of(pair, group["params"])) is None:
+                self._unplaced_pairs.append(pair)
+            else:
+                yield positions

@@ -1,0 +1,43 @@
+"""What the inverse-free update needs of a dense factor: its norm, and a pull toward symmetry."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Randomness
+
+_STARTS = 32
+_LONGEST_TURN = 1 / 8
+
+
+def spectral_norm_from_below(matrix: Tensor, randomness: Randomness) -> Tensor:
+    """A close lower bound for a batch of symmetric or skew matrices, by subspace iteration."""
+    tiny = torch.finfo(matrix.dtype).tiny
+    shortest = torch.finfo(matrix.dtype).eps ** 2  # the norm of a shorter row may underflow
+    largest = matrix.abs().amax((1, 2))
+    matrix = matrix / largest.clamp_min(tiny)[:, None, None]
+    rows = matrix
+    if matrix.shape[1] > _STARTS:  # or else its own rows are the better start
+        index = torch.linalg.vector_norm(matrix, dim=2, keepdim=True).argmax(1, keepdim=True)
+        longest = matrix.take_along_dim(index, 1)
+        noise = randomness.normal(matrix, (len(matrix), _STARTS, matrix.shape[2]))
+        rows = torch.addcmul(longest, noise, (noise @ longest.mT).sign())
+    for _ in range(2):
+        rows = rows @ matrix
+        rows = (rows / torch.linalg.vector_norm(rows, dim=2, keepdim=True).clamp_min(shortest)) @ matrix
+    return largest * torch.linalg.vector_norm(rows, dim=2).amax(1)
+
+
+def turn_toward_symmetry(q: Tensor, randomness: Randomness) -> Tensor:
+    """Rotate Q so as to raise its trace, which leaves Q'Q all but unchanged.
+
+    The inverse-free update is a descent direction only while Q is near its symmetric form.
+    """
+    skew = q.mT - q
+    skew = (
+        skew / spectral_norm_from_below(skew, randomness).clamp_min(torch.finfo(q.dtype).tiny)[:, None, None]
+    )
+    once = skew @ q
+    twice = skew @ once
+    slope, bend = (m.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] for m in (once, twice))
+    angle = torch.where(bend < 0, -slope / bend, _LONGEST_TURN).clamp_max(_LONGEST_TURN)
+    return torch.addcmul(q, angle, torch.addcmul(once, angle, twice, value=0.5))
