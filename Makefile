@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-psgd
 
 demo: $(VENV)/.package
 	$(BIN)/riemtorch embed --dataset mammals --dim 10 --seed 0 --out mammals.npz
@@ -17,6 +17,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/adam_step.py
+
+bench-psgd: $(VENV)/.package
+	$(BIN)/python benchmarks/psgd.py
+	$(BIN)/python benchmarks/psgd_transformer.py
 
 $(VENV)/.package: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "riemtorch needs Python 3.11 or later: set PYTHON=")'

@@ -54,11 +54,17 @@ def tensor_decomposition(seed: int) -> Problem:
     return Problem(factors, lambda: (build(*factors) - truth).square().sum())
 
 
-def delayed_xor(seed: int, length: int = 50, batch: int = 128) -> Problem:
-    """An LSTM of 30 units gives the XOR of two marked ±1 inputs: one in the first 10%, one in 10-50%."""
+def delayed_xor(seed: int, long_memory: bool = False, length: int = 50, batch: int = 128) -> Problem:
+    """An LSTM of 30 units gives the XOR of two marked ±1 inputs: one in the first 10%, one in 10-50%.
+
+    It starts from torch's weights and a forget-gate bias of 1, so that an early input has all but
+    faded by the end. With `long_memory` that bias is 3, and input weights have variance 1/inputs.
+    """
     torch.manual_seed(seed)
     lstm, head = nn.LSTM(2, 30), nn.Linear(30, 1)
-    lstm.bias_hh_l0.data[30:60] += 1  # the usual forget-gate bias
+    lstm.bias_hh_l0.data[30:60] += 3 if long_memory else 1
+    if long_memory:
+        nn.init.normal_(lstm.weight_ih_l0, std=0.5**0.5)
     model, columns = nn.ModuleList([lstm, head]), torch.arange(batch)
 
     def loss() -> Tensor:

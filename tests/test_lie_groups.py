@@ -50,7 +50,7 @@ CASES = {
         {"max_dense_bytes": 100, "update": "triangular"},
         lambda: torch.kron(positive(3), diagonal(5)),
     ),
-    "lra": ("lra", {"rank": 4}, low_rank),
+    "lra": ("lra", {"rank": 1}, low_rank),
     "xmat": ("xmat", {}, x_shaped),
 }
 every_group = pytest.mark.parametrize(("name", "settings", "make_matrix"), CASES.values(), ids=CASES)
@@ -170,3 +170,26 @@ def test_a_preconditioner_checks_its_input():
         psgd.Preconditioner(3).fit(torch.ones(3), torch.ones(4))
     with pytest.raises(ValueError, match="preconditioner must be"):
         psgd.Preconditioner(3, "cholesky")
+
+
+@pytest.mark.parametrize("moved", ["u", "v"])
+def test_a_low_rank_fit_matches_its_equations_in_full_matrices(moved, monkeypatch):
+    monkeypatch.setattr(Randomness, "coin", lambda *_: moved == "u")
+    group = psgd.LowRank(Layout((6,), DOUBLE), psgd.Settings(rank=3))
+    # With U'U = V'V there is nothing to balance.
+    u, v = 0.5 * rt.Stiefel().random(2, 6, 3, dtype=DOUBLE).detach()
+    d, probe, h = 1 + torch.rand(3, 6, dtype=DOUBLE)
+    state = group.initialize(torch.ones(1, dtype=DOUBLE), Randomness())
+    state |= {"u": u[None], "v": v[None], "d": d[None, :, None]}
+    fitted = group.fit(state, probe[None], h[None], psgd.Step(0.3, 0.9, Randomness()))
+
+    wide = torch.eye(6) + u @ v.T
+    q = wide * d
+    a, b = q @ h, q.T.inverse() @ probe
+    y, z = h * (q.T @ a), probe * (q.inverse() @ b)
+    assert_close(group.apply(state, h[None])[0], q.T @ a)
+    assert_close(fitted["d"].flatten(), d - 0.3 * (y - z) * d / (y.abs().max() + z.abs().max()))
+    other, difference = v if moved == "u" else u, a.outer(a) - b.outer(b)
+    size = 0.3 / sum(w.norm() * (other @ other.T @ w).norm() for w in (a, b))
+    change = difference @ v @ (torch.eye(3) + v.T @ u) if moved == "u" else wide.T @ difference @ u
+    assert_close(fitted[moved], state[moved] - size * change)
