@@ -57,7 +57,7 @@ CASES = {
         problems.brockett, 1e-3, 2000, [psgd(0.01, lr=0.03), newton(0.2, lr=70)], (0.01, 0.03, 0.1, 0.3, 1)
     ),
     "pca": Case(
-        problems.pca, 1e-6, 1000, [psgd(1e-6, lr=0.03), newton(lr=1, momentum=0.8)], (0.03, 0.1, 0.3, 1, 3)
+        problems.pca, 1e-6, 1000, [psgd(1e-6, lr=0.1), newton(lr=3, momentum=0.8)], (0.03, 0.1, 0.3, 1, 3)
     ),
     "rosenbrock": Case(
         problems.rosenbrock,

@@ -62,7 +62,7 @@ def test_a_step_leaves_gradients_and_strides_alone(make, space):
         rt.ManifoldParameter(values.transpose(0, 1), space.manifold),
     ]
     strides, gradients = [param.stride() for param in params], noise(params)
-    optimizer = make(params, weight_decay=0.1, maximize=True, stabilize=2)
+    optimizer = make(params, weight_decay=0.1, decoupled_weight_decay=False, maximize=True, stabilize=2)
     for _ in range(3):
         step_with(optimizer, params, gradients)
         assert all(
@@ -77,7 +77,7 @@ def test_a_step_leaves_gradients_and_strides_alone(make, space):
 @every_space
 def test_a_sparse_step_touches_only_its_rows(make, space):
     param = space.parameter(7)
-    optimizer = make([param], weight_decay=0.1, stabilize=1)
+    optimizer = make([param], weight_decay=0.1, decoupled_weight_decay=False, stabilize=1)
     step_with(optimizer, [param], [torch.randn_like(param).to_sparse(1)])
     watched = {"point": param} | {
         n: v for n, v in state_tensors(optimizer, param).items() if v.shape[:1] == (7,)
@@ -226,7 +226,7 @@ class CountOperations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@every_optimizer
+@every_sparse_optimizer  # a preconditioner that spans parameters moves each by itself
 def test_equal_parameters_share_their_operations(make):
     counts = []
     for many in (2, 40):
@@ -245,7 +245,8 @@ def test_a_dense_step_reads_nothing_back_from_the_device(make):
     optimizer = make(params, weight_decay=0.1)
     for _ in range(2):
         step_with(optimizer, params, noise(params))
-    assert all(optimizer.state[param]["step"] == 2 for param in params)
+    assert optimizer.state[params[0]]["step"] == 2
+    assert all(value.is_meta for param in params for value in state_tensors(optimizer, param).values())
 
 
 @every_optimizer

@@ -6,6 +6,7 @@ import pytest
 import torch
 from catalogue import SPACES, assert_close, every_space, sparse_rows, state_tensors, step_with, twin
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import riemtorch as rt
 from riemtorch.optim import PSGD, psgd
@@ -374,3 +375,62 @@ def test_exploding_gradients_leave_the_preconditioner_finite_and_it_adapts(name,
         assert x.abs().max() <= 10
     assert x.square().mean().sqrt() > 0.3
     assert all(value.isfinite().all() for value in state_tensors(optimizer, x).values())
+
+
+def test_a_hessian_that_is_not_finite_falls_back_to_differences():
+    x = nn.Parameter(torch.zeros(3))
+    with pytest.warns(UserWarning, match="not finite"):
+        PSGD([x], fit="newton").step(lambda: (x - 1).square().sum() + 0.1 * x.norm())
+    assert (x > 0).all()
+
+
+@pytest.mark.parametrize("value", [0.0, math.inf, math.nan])
+def test_a_sample_without_information_fits_nothing(value):
+    preconditioner = psgd.Preconditioner(3)
+    for _ in range(2):
+        before = preconditioner.matrix()
+        preconditioner.whiten(torch.full((3,), value))
+        assert torch.equal(preconditioner.matrix(), before)
+        preconditioner.whiten(torch.randn(3))
+        assert not torch.equal(preconditioner.matrix(), before)
+
+
+def test_a_replay_leaves_running_statistics_as_one_run_does():
+    model, batch = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(8, 3)
+    once = copy.deepcopy(model)
+    once(batch)
+    minimise(PSGD(model.parameters(), fit="newton"), lambda: model(batch).sin().sum(), 1, calls_backward=True)
+    assert_close(list(model.buffers()), list(once.buffers()), 0)
+
+
+def test_closures_that_would_mislead_are_named():
+    model, batch = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), torch.randn(8, 3, requires_grad=True)
+    optimizer = PSGD(model.parameters(), fit="newton")
+    with pytest.raises(ValueError, match="autocast"):
+        minimise(
+            optimizer, torch.autocast("cpu")(lambda: model(batch).square().sum()), 1, calls_backward=True
+        )
+    with pytest.raises(ValueError, match="use_reentrant"):
+        minimise(optimizer, lambda: model[1](checkpoint(model[0], batch, use_reentrant=True)).sum(), 1)
+    with pytest.warns(UserWarning, match="return the loss"):
+        optimizer.step(lambda: None)
+
+
+def test_whitening_takes_a_loss_that_was_differentiated_before_the_step():
+    x = nn.Parameter(torch.ones(2))
+    loss = x.square().sum()
+    loss.backward()
+    x.grad[0] = 0
+    assert PSGD([x], preconditioner="diag").step(lambda: loss) is loss
+    assert x[0] == 1
+    assert x[1] < 1
+
+
+def test_a_default_may_serve_only_some_groups():
+    a, b = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    optimizer = PSGD(
+        [{"params": [a], "preconditioner": "diag"}, {"params": [b]}], max_dense_size=2, momentum=0
+    )
+    assert shapes(optimizer, b) == {"q0": (3,)}
+    with pytest.raises(ValueError, match="no use for rank"):
+        PSGD([{"params": [a], "rank": 2}, {"params": [b], "preconditioner": "lra"}])

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +53,14 @@ def differentiate(closure: Closure | None, groups: list[Group], table: StateTabl
     params = [member.param for member in members]
     directions = {member: v for group in second_order for member, v in _draw_directions(group, table).items()}
     replay = Replay(params) if directions else None
-    loss, loss_only = _run(closure, params)
+    with nullcontext() if replay is None else replay.recording():
+        loss, loss_only = _run(closure, params)
+    if not second_order and any(param.grad is not None for param in params):
+        loss_only = False  # as in torch, `backward` may have come before `step`
     gradients = _gradients(loss, params, loss_only, keep_graph=bool(directions))
     _refuse_sparse(second_order, gradients)
+    if params and not gradients and all(group.next_step(table) == 1 for group in groups):
+        warnings.warn("the closure returned nothing and gave no gradient: return the loss", stacklevel=2)
 
     directions = {member: v for member, v in directions.items() if member.param in gradients}
     probes = None
@@ -89,12 +94,27 @@ def _gradients(loss: Any, params: list[Tensor], loss_only: bool, keep_graph: boo
     found: Any = [param.grad for param in params]
     if loss_only and params:
         found = torch.autograd.grad(loss, params, create_graph=keep_graph, allow_unused=True)
+        if any(gradient is None for gradient in found) and _has_reentrant_checkpoint(loss):
+            raise ValueError(
+                "a checkpoint with use_reentrant=True hides parameters from a closure that only returns "
+                "the loss: use use_reentrant=False, or call backward() in the closure"
+            )
     elif loss is not None and params and all(gradient is None for gradient in found):
         raise ValueError(
             "the closure gave no gradient: return the loss as a tensor that requires grad, "
             "without item() or detach(), or call backward() in the closure"
         )
     return {param: gradient for param, gradient in zip(params, found, strict=True) if gradient is not None}
+
+
+def _has_reentrant_checkpoint(loss: Tensor) -> bool:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return any(node.name() == "CheckpointFunctionBackward" for node in seen)
 
 
 def _refuse_sparse(groups: list[Group], gradients: Gradients) -> None:
@@ -136,7 +156,7 @@ def _exact_probes(directions: dict[Member, Tensor], gradients: Gradients) -> dic
     tangents = [
         _tangent(m, directions[m]).to(output.dtype) for m, output in zip(curved, outputs, strict=True)
     ]
-    responses: Any = map(torch.zeros_like, params)
+    responses: Any = list(map(torch.zeros_like, params))
     try:
         if curved:
             responses = torch.autograd.grad(outputs, params, tangents, materialize_grads=True)
@@ -144,6 +164,11 @@ def _exact_probes(directions: dict[Member, Tensor], gradients: Gradients) -> dic
         raise
     except RuntimeError as error:
         warnings.warn(f"using gradient differences, since double backward failed: {error}", stacklevel=2)
+        return None
+    if not torch.stack([response.sum().isfinite().cpu() for response in responses]).all():
+        warnings.warn(
+            "using gradient differences, since double backward failed: it is not finite", stacklevel=2
+        )
         return None
     return {
         m.param: Probe(v, response.detach())
@@ -160,10 +185,10 @@ def _differenced_probes(
 ) -> dict[Tensor, Probe]:
     """By running the closure again a short way along the directions."""
     for member in directions:
-        if member.has_master:
+        if member.has_master or replay.saw_autocast:
             raise ValueError(
-                f"{member.label} is {member.param.dtype}, too coarse for gradient differences: use float32, "
-                "or a closure that returns the loss without calling backward"
+                f"{member.label} is computed with in half precision, too coarse for gradient differences: use "
+                "float32 without autocast, or a closure that returns the loss without calling backward"
             )
     length = max(math.sqrt(torch.finfo(member.dtype).eps) for member in directions)
     first = {member: gradients[member.param].detach().clone() for member in directions}

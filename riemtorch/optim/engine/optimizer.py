@@ -42,6 +42,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         check_values(defaults, ENGINE_CHECKS | self.rule.checks, type(self).__name__)
         self._groups: list[Group] = []
         super().__init__(params, defaults)
+        first, *others = (self.rule.unused_options(group.options) for group in self._groups)
+        for name, complaint in first.items():
+            if all(name in unused for unused in others):
+                raise ValueError(complaint)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -58,6 +62,9 @@ class RuleOptimizer(torch.optim.Optimizer):
             check_names(param_group, group.checks, group.label)
             group.refresh(param_group, self.state)
             self.rule.check_combination(group.options)
+            for name, complaint in self.rule.unused_options(group.options).items():
+                if group.options[name] != self.defaults[name]:  # a default may be meant for another group
+                    raise ValueError(f"{group.label}: {complaint}")
         except BaseException:
             self.param_groups.pop()
             raise

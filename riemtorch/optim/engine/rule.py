@@ -116,6 +116,10 @@ class Rule(ABC):
         """Raise ValueError if options that are each valid contradict each other."""
         return None
 
+    def unused_options(self, options: Options) -> dict[str, str]:
+        """Options that were set although the others leave them no effect, each with the complaint."""
+        return {}
+
     def joints(self, layouts: Sequence[Layout], options: Options) -> list[Joint]:
         """Which of a group's parameters are to be treated as one."""
         return []

@@ -104,10 +104,11 @@ def make_group(layout: Layout, options: Options) -> LieGroup:
     return group
 
 
-def check_settings_used(options: Options) -> None:
+def unused_settings(options: Options) -> dict[str, str]:
+    """The settings that were changed though the group does not read them, each with the complaint."""
     name = options["preconditioner"]
-    for field, default in Settings._field_defaults.items():
-        if options[field] != default and field not in GROUPS[name].settings_used:
-            raise ValueError(
-                f"preconditioner={name!r} has no use for {field}={options[field]!r}: leave it out"
-            )
+    return {
+        field: f"preconditioner={name!r} has no use for {field}={options[field]!r}: leave it out"
+        for field, default in Settings._field_defaults.items()
+        if options[field] != default and field not in GROUPS[name].settings_used
+    }

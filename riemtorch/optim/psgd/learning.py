@@ -5,6 +5,7 @@ apart, factors stay near 1 whatever the size of the gradients, and rows that a s
 not yet touched need no initialising. A gain of 0 means that no h so far was nonzero, and counts as 1.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -51,22 +52,26 @@ def fit(
     noise = randomness.normal(h) if project is None else project(randomness.normal(h))
     if v is None and (group.needs_probe or project is not None):
         v = noise  # whitening against the identity would blow P up where h is always zero
-    gain = torch.where(state[GAIN] == 0, _starting_gain(v, h, options["damping"]), state[GAIN])
-    damped = torch.addcmul(h, noise, h.abs().mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
+    magnitude = h.abs()
+    peak = magnitude.reshape(len(h), -1).amax(1)
+    # An h of zeros, as from a masked loss, would only drive P toward 1/damping.
+    informative = (peak > 0) & (peak < math.inf)
+    starting = informative & (state[GAIN] == 0)
+    gain = torch.where(starting, _starting_gain(v, h, peak, options["damping"]), state[GAIN])
+    damped = torch.addcmul(h, noise, magnitude.mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
     step = Step(options["preconditioner_lr"], options["bound_decay"], randomness)
     fitted = group.fit(state, v, damped.mul_(per_block(gain, h)), step)  # type: ignore[arg-type]
     # An exploding h overflows the fit's squares. Then the factors stay, and the gain makes room.
     finite = torch.stack([new.reshape(len(h), -1).sum(1) for new in fitted.values()]).isfinite().all(0)
-    accepted = finite & (gain != 0)
+    accepted = finite & informative
     kept = {name: torch.where(per_block(accepted, new), new, state[name]) for name, new in fitted.items()}
-    return state | kept | {GAIN: torch.where(finite, gain, gain * _RETREAT)}
+    return state | kept | {GAIN: torch.where(informative & ~finite, gain * _RETREAT, gain)}
 
 
-def _starting_gain(v: Tensor | None, h: Tensor, damping: float) -> Tensor:
-    """mean(v²)^(1/2)·(mean(h⁴) + damping⁴)^(-1/4), or 0 where h is all zero."""
+def _starting_gain(v: Tensor | None, h: Tensor, peak: Tensor, damping: float) -> Tensor:
+    """mean(v²)^(1/2)·(mean(h⁴) + damping⁴)^(-1/4)."""
     h = h.reshape(len(h), -1)
-    peak = h.abs().amax(1)
     unit = peak.clamp_min(damping)  # fourth powers would overflow or vanish without it
     spread = ((h / unit[:, None]).square_().square_().mean(1) + (damping / unit) ** 4) ** 0.25 * unit
     probe = 1 if v is None else v.reshape(len(v), -1).square().mean(1).sqrt()
-    return torch.where(peak == 0, 0, probe / spread)
+    return probe / spread

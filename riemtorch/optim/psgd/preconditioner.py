@@ -10,7 +10,7 @@ from torch import Tensor
 from riemtorch.optim.engine import Layout, Randomness
 from riemtorch.optim.engine.options import check_values, whole_number
 from riemtorch.optim.psgd import learning
-from riemtorch.optim.psgd.group import Settings, check_settings_used, make_group
+from riemtorch.optim.psgd.group import Settings, make_group, unused_settings
 
 
 class Preconditioner:
@@ -45,7 +45,8 @@ class Preconditioner:
             "seed": seed,
         }
         self._checked_options(0.0)
-        check_settings_used(self._options)
+        for complaint in unused_settings(self._options).values():
+            raise ValueError(complaint)
         self.group = make_group(Layout(self.shape, self._like.dtype), self._options)
         self.state = learning.initialize(self.group, self._like, self._options, Randomness(seed))
         self.steps = 0

@@ -21,7 +21,7 @@ from riemtorch.optim.engine.options import (
     whole_number,
 )
 from riemtorch.optim.psgd import learning
-from riemtorch.optim.psgd.group import GROUPS, SETTING_CHECKS, check_settings_used, make_group
+from riemtorch.optim.psgd.group import GROUPS, SETTING_CHECKS, make_group, unused_settings
 from riemtorch.optim.psgd.learning import per_block
 
 MOMENTUM = "momentum_buffer"
@@ -61,10 +61,11 @@ class PSGDRule(Rule):
         "seed": whole_number(0),
     }
 
-    def check_combination(self, options: Options) -> None:
-        check_settings_used(options)
+    def unused_options(self, options: Options) -> dict[str, str]:
+        unused = unused_settings(options)
         if options["fit"] == "newton" and options["whiten"] is not None:
-            raise ValueError('fit="newton" whitens nothing: leave whiten= out')
+            unused["whiten"] = 'fit="newton" whitens nothing: leave whiten= out'
+        return unused
 
     def joints(self, layouts: Sequence[Layout], options: Options) -> list[Joint]:
         name, pairs = options["preconditioner"], options["affine_pairs"]
