@@ -54,10 +54,14 @@ def psgd(decay: float = 1.0, **options: Any) -> Contender:
 newton = partial(psgd, fit="newton")
 CASES = {
     "brockett": Case(
-        problems.brockett, 1e-3, 2000, [psgd(0.01, lr=0.03), newton(0.2, lr=70)], (0.01, 0.03, 0.1, 0.3, 1)
+        problems.brockett,
+        1e-3,
+        2000,
+        [psgd(0.01, lr=0.03), newton(0.2, lr=70)],
+        (0.01, 0.03, 0.1, 0.3, 1, 3, 10),
     ),
     "pca": Case(
-        problems.pca, 1e-6, 1000, [psgd(1e-6, lr=0.1), newton(lr=3, momentum=0.8)], (0.03, 0.1, 0.3, 1, 3)
+        problems.pca, 1e-6, 1000, [psgd(1e-6, lr=0.1), newton(lr=3, momentum=0.8)], (0.03, 0.1, 0.3, 1, 3, 10)
     ),
     "rosenbrock": Case(
         problems.rosenbrock,
@@ -70,15 +74,15 @@ CASES = {
         problems.tensor_decomposition,
         1e-4,
         1500,
-        [newton(preconditioner="lra", lr=0.5, momentum=0.8, preconditioner_lr=0.2, max_step=5)],
-        (0.01, 0.03, 0.1, 0.3, 1),
+        [newton(preconditioner="lra", lr=1, momentum=0.7, preconditioner_lr=0.2, max_step=3)],
+        (0.01, 0.03, 0.1, 0.3, 1, 3, 10),
     ),
     "xor": Case(
         partial(problems.delayed_xor, long_memory=True),
         0.1,
         1500,
         [psgd(lr=0.01)],
-        (0.003, 0.01, 0.03, 0.1),
+        (0.001, 0.003, 0.01, 0.03, 0.1),
         (1.0,),
     ),
     "xor-fading": Case(

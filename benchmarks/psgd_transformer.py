@@ -1,7 +1,7 @@
 """PSGD with every default, against AdamW tuned on a fourth seed, on a character-level transformer.
 
 Both use one schedule: 50 steps of warm-up, and linear decay over the second half. PSGD also gets a
-run that is a third shorter, with the schedule shortened to match.
+run that is a fifth shorter, with the schedule shortened to match.
 """
 
 import math
@@ -45,7 +45,7 @@ def main() -> None:
     print(f"{machine()}\n\n| Optimizer | Steps | Validation loss | Seconds |\n|---|---|---|---|")
     for name, make, steps in (
         (f"AdamW {tuned}", partial(torch.optim.AdamW, **tuned), STEPS),
-        ("PSGD", rt.optim.PSGD, STEPS * 2 // 3),
+        ("PSGD", rt.optim.PSGD, STEPS * 4 // 5),
         ("PSGD", rt.optim.PSGD, STEPS),
     ):
         losses, seconds = zip(*(train(make, steps, seed) for seed in SEEDS), strict=True)
