@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-psgd
+.PHONY: demo test lint bench bench-psgd bench-convergence
 
 demo: $(VENV)/.package
 	$(BIN)/riemtorch embed --dataset mammals --dim 10 --seed 0 --out mammals.npz
@@ -21,6 +21,9 @@ bench: $(VENV)/.peers
 bench-psgd: $(VENV)/.package
 	$(BIN)/python benchmarks/psgd.py
 	$(BIN)/python benchmarks/psgd_transformer.py
+
+bench-convergence: $(VENV)/.peers
+	$(BIN)/python benchmarks/convergence.py --out docs/convergence.png
 
 $(VENV)/.package: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "riemtorch needs Python 3.11 or later: set PYTHON=")'

@@ -18,20 +18,113 @@ class Problem:
     model: nn.Module | None = None
 
 
-def brockett(seed: int, sign: int = 1) -> Problem:
-    """±tr(X'AXN) over 100×10 orthonormal X, with A of condition 1e4. The error is the relative gap."""
+def brockett(seed: int, sign: int = 1, columns: int = 10) -> Problem:
+    """±tr(X'AXN) over orthonormal X of 100 rows, with A of condition 1e4. The error is the relative gap."""
     torch.manual_seed(seed)
     eigenvalues = sign * torch.logspace(0, 4, 100, dtype=torch.float64)
     basis = rt.Stiefel().random(100, 100, dtype=torch.float64)
-    matrix, weights = basis * eigenvalues @ basis.T, torch.arange(10, 0, -1, dtype=torch.float64) / 10
-    x = rt.ManifoldParameter(rt.EuclideanStiefel().random(100, 10, dtype=torch.float64))
-    best = float(eigenvalues.sort().values[:10] @ weights)
+    matrix, weights = (
+        basis * eigenvalues @ basis.T,
+        torch.arange(columns, 0, -1, dtype=torch.float64) / columns,
+    )
+    manifold, shape = (rt.EuclideanStiefel(), (100, columns)) if columns > 1 else (rt.Sphere(), (100,))
+    x = rt.ManifoldParameter(manifold.random(shape, dtype=torch.float64))
+    best = float(eigenvalues.sort().values[:columns] @ weights)
     return Problem([x], lambda: (x * (matrix @ x) * weights).sum(), lambda value: (value - best) / abs(best))
+
+
+def rayleigh(seed: int) -> Problem:
+    """Brockett's smallest eigenvalue, on the sphere."""
+    return brockett(seed, columns=1)
 
 
 def pca(seed: int) -> Problem:
     """Brockett's largest eigenvalues, which are well separated."""
     return brockett(seed, sign=-1)
+
+
+class PositiveDefinite(rt.Manifold):
+    """The affine-invariant metric, with a second-order retraction and Cholesky frames."""
+
+    ndim = 2
+
+    def projx(self, x: Tensor) -> Tensor:
+        return rt.linalg.sym(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return rt.linalg.sym(u)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return x @ rt.linalg.sym(u) @ x
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return (self.to_frame(x, u) * self.to_frame(x, u if v is None else v)).sum((-2, -1), keepdim=keepdim)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return rt.linalg.sym(x + u + self.acc(x, u) / 2)
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return u @ torch.linalg.solve(x, u)
+
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        inverse = torch.linalg.cholesky(x).inverse()
+        return inverse @ u @ inverse.mT
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        lower = torch.linalg.cholesky(x)
+        return lower @ rt.linalg.sym(z) @ lower.mT
+
+
+def karcher(seed: int) -> Problem:
+    """The mean of 20 matrices S·expm(±W)·S of size 10, which is S², of condition 1e4. It starts at I."""
+    torch.manual_seed(seed)
+    basis = rt.Stiefel().random(10, 10, dtype=torch.float64)
+    root = basis * torch.logspace(0, 2, 10, dtype=torch.float64) @ basis.T
+    spread = 0.5 * rt.linalg.sym(torch.randn(10, 10, 10, dtype=torch.float64))
+    whiteners = torch.linalg.cholesky(root @ torch.matrix_exp(torch.cat([spread, -spread])) @ root).inverse()
+    x = rt.ManifoldParameter(torch.eye(10, dtype=torch.float64), PositiveDefinite())
+    best = float(spread.square().sum((1, 2)).mean())
+    return Problem(
+        [x],
+        lambda: torch.linalg.eigvalsh(whiteners @ x @ whiteners.mT).log().square().sum(1).mean(),
+        lambda value: (value - best) / best,
+    )
+
+
+def tree(seed: int, model: str = "ball") -> Problem:
+    """Embed a ternary tree of depth 3 in 5 dimensions, from 128 pairs a step. The error covers all pairs."""
+    torch.manual_seed(seed)
+    lineage = torch.eye(40, dtype=torch.float64)
+    for node in range(1, 40):
+        lineage[node] += lineage[(node - 1) // 3]
+    first, second = torch.triu_indices(40, 40, 1)
+    hops = (lineage[first] - lineage[second]).abs().sum(1)
+    manifold, size = (rt.PoincareBall(), 5) if model == "ball" else (rt.Lorentz(), 6)
+    origin = manifold.origin(40, size, dtype=torch.float64)
+    start = manifold.from_frame(origin, 0.1 * torch.randn(40, 5, dtype=torch.float64))
+    x = rt.ManifoldParameter(manifold.expmap(origin, start), manifold)
+
+    def distortion(pairs: Tensor | slice) -> Tensor:
+        return (manifold.dist(x[first[pairs]], x[second[pairs]]) / hops[pairs] - 1).square().mean()
+
+    return Problem(
+        [x], lambda: distortion(torch.randint(len(hops), (128,))), lambda _: distortion(slice(None)).item()
+    )
+
+
+def network(seed: int) -> Problem:
+    """Fit a tanh network 32-16-4 with one of 32-32-4, on batches of 128 inputs of condition 1e4."""
+    torch.manual_seed(seed)
+    teacher, model = (nn.Sequential(nn.Linear(32, n), nn.Tanh(), nn.Linear(n, 4)) for n in (16, 32))
+    mixing = torch.logspace(0, -2, 32)[:, None] * rt.Stiefel().random(32, 32)
+
+    def loss() -> Tensor:
+        causes = torch.randn(128, 32)
+        with torch.no_grad():
+            targets = teacher(causes)
+        return (model(causes @ mixing) - targets).square().mean()
+
+    return Problem(list(model.parameters()), loss, model=model)
 
 
 def rosenbrock(seed: int) -> Problem:

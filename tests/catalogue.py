@@ -1,10 +1,14 @@
 """What the shared suites run over. A new manifold or optimizer is one line here."""
 
+import itertools
+from collections import ChainMap
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import riemtorch as rt
 
@@ -72,6 +76,15 @@ BUILT_IN = {
 }
 SPACES = BUILT_IN | {"user-defined": Space(WeightedSphere(), (4,))}
 
+
+def kfac(params, **options):
+    """KFAC on a model, or on bare parameters or groups as the other optimizers take them."""
+    if isinstance(params, nn.Module):
+        return rt.optim.KFAC(params, **options)
+    return rt.optim.KFAC(nn.Module(), params=params, **options)
+
+
+# A name with no dash is an optimizer, and one with a dash a variant of its options.
 OPTIMIZERS = {
     "sgd": partial(rt.optim.RiemannianSGD, lr=0.1),
     "sgd-nesterov": partial(rt.optim.SparseRiemannianSGD, lr=0.02, momentum=0.8, nesterov=True),
@@ -81,6 +94,11 @@ OPTIMIZERS = {
     "psgd": partial(rt.optim.PSGD, lr=0.03),
     "psgd-diag": partial(rt.optim.PSGD, lr=0.03, preconditioner="diag", whiten="momentum"),
     "psgd-triangular": partial(rt.optim.PSGD, lr=0.03, update="triangular", momentum=0.5),
+    "lamb": partial(rt.optim.LAMB, lr=0.01),
+    "muon": partial(rt.optim.Muon, lr=0.03, weight_decay=0.0),
+    "shampoo": partial(rt.optim.Shampoo, lr=0.1),
+    "soap": partial(rt.optim.SOAP, lr=0.03, weight_decay=0.0),
+    "kfac": partial(kfac, lr=0.3),
 }
 # These couple all rows, so they take no sparse gradient.
 DENSE_ONLY = {
@@ -120,3 +138,26 @@ def step_with(optimizer, params, gradients):
 
 def state_tensors(optimizer, param):
     return {name: value for name, value in optimizer.state[param].items() if torch.is_tensor(value)}
+
+
+def every_combination(**choices):
+    """Parametrize `options` over the product. A tuple of dicts lists options that go together."""
+    axes = [
+        values if isinstance(values, tuple) else [{name: v} for v in values]
+        for name, values in choices.items()
+    ]
+    combinations = [dict(ChainMap(*parts)) for parts in itertools.product(*axes)]
+    return pytest.mark.parametrize("options", combinations, ids=lambda o: "-".join(map(str, o.values())))
+
+
+class Operations(TorchDispatchMode):
+    """The names of the operations that are dispatched, but for those that only make views."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view:
+            self.names.append(operation.overloadpacket.__name__)
+        return operation(*args, **(kwargs or {}))

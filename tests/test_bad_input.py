@@ -77,8 +77,6 @@ def test_unfit_parameters_are_named():
         Adam([plain(), foreign])
     with pytest.raises(ValueError, match=r"twice"), pytest.warns(UserWarning, match="duplicate"):
         Adam([plain()] * 2)
-    with pytest.raises(ValueError, match=r"decoupled.*logmap"):
-        Adam([SPACES["user-defined"].parameter(2)], weight_decay=0.1, decoupled_weight_decay=True)
 
 
 def cut_points(optimizer, param):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from catalogue import (
     SPACES,
+    Operations,
     assert_close,
     every_optimizer,
     every_space,
@@ -17,7 +18,6 @@ from catalogue import (
     twin,
 )
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import riemtorch as rt
 
@@ -25,6 +25,14 @@ import riemtorch as rt
 def mixed_parameters(dtype=torch.float64):
     plain = nn.Parameter(torch.randn(4, 3, dtype=dtype))
     return [plain, *(SPACES[name].parameter(4, dtype=dtype) for name in ("sphere", "lorentz", "stiefel"))]
+
+
+def started(optimizer):
+    """SOAP's first step moves nothing, so a test of a single step takes that one beforehand."""
+    if isinstance(optimizer, rt.optim.SOAP):
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        step_with(optimizer, params, list(map(torch.zeros_like, params)))
+    return optimizer
 
 
 def noise(params):
@@ -110,7 +118,10 @@ def test_decoupled_decay_shrinks_the_distance_to_the_origin(make, name):
     space = SPACES[name]
     param, origin = space.parameter(3), space.manifold.origin(space.point, dtype=torch.float64)
     start = param.detach().clone()
-    step_with(make([param], lr=0.5, weight_decay=0.2, decoupled_weight_decay=True), [param], [0 * start])
+    optimizer = started(make([param], lr=0.5, weight_decay=0.2, decoupled_weight_decay=True))
+    if isinstance(optimizer, rt.optim.LAMB):  # its step is lr times the distance, whatever the decay
+        optimizer.param_groups[0].update(lr=0.1, min_radius=0.0)
+    step_with(optimizer, [param], [0 * start])
     if space.manifold.compact:
         assert_close(param, start)
     else:
@@ -123,7 +134,7 @@ def test_groups_have_their_own_options(make):
     optimizer = make([{"params": [first]}, {"params": [second], "lr": 0.0, "name": "frozen"}])
     optimizer.add_param_group({"params": [late], "lr": 0.0})
     starts = [param.detach().clone() for param in (first, second, late)]
-    step_with(optimizer, [first, second, late], noise(starts))
+    step_with(started(optimizer), [first, second, late], noise(starts))
     assert (first - starts[0]).abs().max() > 1e-4
     assert_close([second, late], starts[1:])
     optimizer.param_groups[2]["lr"] = 0.1
@@ -166,6 +177,8 @@ def test_half_precision_accumulates_steps_below_its_resolution(make):
         params[2].detach().clone()
     )  # a linear cost has a minimum on the hyperboloid only if timelike
     narrow_optimizer, wide_optimizer = make(params, lr=5e-4), make(wide, lr=5e-4)
+    for optimizer in (narrow_optimizer, wide_optimizer):
+        optimizer.param_groups[0]["lr"] /= optimizer.defaults.get("adam_lr_ratio", 1)
     for _ in range(200):
         step_with(narrow_optimizer, params, gradients)
         step_with(wide_optimizer, wide, [gradient.float() for gradient in gradients])
@@ -178,8 +191,8 @@ def test_a_step_inside_autocast_keeps_full_precision(make):
     param = SPACES["stiefel"].parameter(2, dtype=torch.float32)
     other, gradient = twin(param), torch.randn_like(param)
     with torch.autocast("cpu"):
-        step_with(make([param]), [param], [gradient])
-    step_with(make([other]), [other], [gradient])
+        step_with(started(make([param])), [param], [gradient])
+    step_with(started(make([other])), [other], [gradient])
     assert torch.equal(param, other)
 
 
@@ -187,7 +200,7 @@ def test_a_step_inside_autocast_keeps_full_precision(make):
 def test_autograd_notices_a_step(make):
     param = SPACES["sphere"].parameter(2)
     loss = param.square().sum()
-    step_with(make([param]), [param], noise([param]))
+    step_with(started(make([param])), [param], noise([param]))
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
 
@@ -199,7 +212,9 @@ def test_scalars_empty_tensors_and_missing_gradients(make):
     params, start = [scalar, empty, idle, table, no_points], table.detach().clone()
     nothing = sparse_rows([], torch.empty(0, 5, dtype=torch.float64), table.shape)
     step_with(
-        make(params), params, [torch.ones(()), torch.ones(0, 3), None, nothing, torch.ones_like(no_points)]
+        started(make(params)),
+        params,
+        [torch.ones(()), torch.ones(0, 3), None, nothing, torch.ones_like(no_points)],
     )
     assert scalar < 1
     assert torch.equal(idle, torch.ones(2))
@@ -218,12 +233,47 @@ def test_state_follows_a_parameter_that_is_cast_or_constrained_later(make):
     assert all(value.dtype == torch.float64 for value in state_tensors(optimizer, layer.weight).values())
 
 
-class CountOperations(TorchDispatchMode):
-    count = 0
+@pytest.mark.parametrize("kind", [rt.optim.Shampoo, rt.optim.SOAP, rt.optim.Muon, rt.optim.LAMB])
+@pytest.mark.parametrize("shape", [(1000, 5), (30, 30, 5)])
+def test_a_large_table_of_points_gets_no_dense_factor_along_them(kind, shape):
+    table = rt.ManifoldParameter(rt.Sphere().random(shape))
+    optimizer = kind([table])
+    step_with(optimizer, [table], noise([table]))
+    for value in state_tensors(optimizer, table).values():
+        assert value.shape == shape or value.shape[-2:].numel() in (1, 5 * 5, shape[0])
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += 1
-        return operation(*args, **(kwargs or {}))
+
+@every_optimizer
+@pytest.mark.parametrize("scheduler", ["OneCycleLR", "CyclicLR"])
+def test_schedulers_that_cycle_momentum(make, scheduler):
+    params = mixed_parameters()
+    optimizer = make(params)
+    arguments = (0.01, 6) if scheduler == "OneCycleLR" else (0.001, 0.01, 2)
+    schedule = getattr(torch.optim.lr_scheduler, scheduler)(optimizer, *arguments)
+    others = [twin(param) for param in params]
+    by_hand = make(others)
+    for _ in range(5):
+        gradients = noise(params)
+        by_hand.param_groups[0].update(optimizer.param_groups[0] | {"params": others})
+        step_with(optimizer, params, gradients)
+        step_with(by_hand, others, gradients)
+        schedule.step()
+    assert_close(params, others, 0)
+
+
+def test_decay_without_a_logmap_descends_the_ambient_norm():
+    class Stretched(rt.Manifold):
+        ndim = 1
+        projx, retr = staticmethod(lambda x: x), staticmethod(torch.add)
+        proju, egrad2rgrad = staticmethod(lambda x, u: u), staticmethod(lambda x, u: u / 4)
+
+        def inner(self, x, u, v=None, *, keepdim=False):
+            return 4 * (u * (u if v is None else v)).sum(-1, keepdim=keepdim)
+
+    param = rt.ManifoldParameter(torch.ones(3), Stretched())
+    optimizer = rt.optim.RiemannianSGD([param], lr=0.5, weight_decay=0.8, decoupled_weight_decay=True)
+    step_with(optimizer, [param], [torch.zeros(3)])
+    assert_close(param, torch.full((3,), 0.9), 1e-7)
 
 
 @every_sparse_optimizer  # a preconditioner that spans parameters moves each by itself
@@ -233,9 +283,9 @@ def test_equal_parameters_share_their_operations(make):
         params = [rt.ManifoldParameter(rt.Stiefel().random(6, 3)) for _ in range(many)]
         optimizer = make(params)
         step_with(optimizer, params, noise(params))
-        with CountOperations() as counter:
+        with Operations() as operations:
             optimizer.step()
-        counts.append(counter.count)
+        counts.append(len(operations.names))
     assert counts[0] == counts[1]
 
 
@@ -243,6 +293,8 @@ def test_equal_parameters_share_their_operations(make):
 def test_a_dense_step_reads_nothing_back_from_the_device(make):
     params = [rt.ManifoldParameter(p.detach().to("meta"), rt.manifold_of(p)) for p in mixed_parameters()]
     optimizer = make(params, weight_decay=0.1)
+    if isinstance(optimizer, rt.optim.Shampoo):  # a refresh of its roots asks whether they failed
+        optimizer.param_groups[0]["start_preconditioning_step"] = 2
     for _ in range(2):
         step_with(optimizer, params, noise(params))
     assert optimizer.state[params[0]]["step"] == 2
@@ -253,8 +305,9 @@ def test_a_dense_step_reads_nothing_back_from_the_device(make):
 def test_a_compiled_step_respects_the_manifold(make):
     params = mixed_parameters()
     others, gradients = [twin(param) for param in params], noise(params)
-    step_with(make(params), params, gradients)
+    step_with(started(make(params)), params, gradients)
+    optimizer = started(make(others))
     for param, gradient in zip(others, gradients, strict=True):
         param.grad = gradient
-    torch.compile(make(others).step, backend="eager")()
+    torch.compile(optimizer.step, backend="eager")()
     assert_close(others, params, 0)

@@ -82,9 +82,14 @@ class Manifold(Checks, nn.Module):
         return torch.func.grad(lambda w: (egrad * self.acc(x, self.from_frame(x, w))).sum() / 2)(z)
 
     def toward_origin(self, x: Tensor) -> Tensor:
-        """logmap(x, origin), along which decoupled weight decay moves. Zero if compact."""
+        """logmap(x, origin), along which decoupled weight decay moves. Zero if compact.
+
+        With no `logmap` it is minus the Riemannian gradient of the ambient |x|²/2.
+        """
         if self.compact:
             return torch.zeros_like(x)
+        if not self.overrides(Manifold, "logmap"):
+            return -self.egrad2rgrad(x, x)
         origin = self.origin(x.shape[x.ndim - self.ndim :], dtype=x.dtype, device=x.device)
         return self.logmap(x, origin.expand_as(x))
 
@@ -102,14 +107,14 @@ class Manifold(Checks, nn.Module):
 
     def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         """The gradient in frame coordinates: the transpose of `from_frame` applied to u."""
-        if self.overrides(Manifold, "from_frame"):
+        if self.has_frame:
             return self.to_frame(x, self.egrad2rgrad(x, u))
         transposed = torch.func.vjp(lambda z: self.proju(x, z), torch.zeros_like(u))[1]
         return transposed(u)[0]
 
     def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         """Project a plain array onto those that `egrad2frame` can return at x."""
-        if self.overrides(Manifold, "from_frame"):
+        if self.has_frame:
             return self.to_frame(x, self.from_frame(x, z))
         return self.egrad2frame(x, z)
 
@@ -149,6 +154,16 @@ class Manifold(Checks, nn.Module):
     def flat(self) -> bool:
         """Whether this is no constraint at all, so that every entry is a point of its own."""
         return False
+
+    @property
+    def has_frame(self) -> bool:
+        """Whether `to_frame` is known to be an isometry."""
+        return self.overrides(Manifold, "from_frame")
+
+    @property
+    def has_origin(self) -> bool:
+        """Whether the length of `toward_origin` is the distance to an origin."""
+        return not self.compact and self.overrides(Manifold, "logmap", "toward_origin")
 
     @property
     def geometry(self) -> Hashable:

@@ -41,6 +41,14 @@ class Reshaped(Manifold):
     def geometry(self) -> Hashable:
         return Reshaped, self.base.geometry, self.outer, self.transposed
 
+    @property
+    def has_frame(self) -> bool:
+        return self.base.has_frame
+
+    @property
+    def has_origin(self) -> bool:
+        return self.base.has_origin
+
     def __repr__(self) -> str:
         return f"{self.base!r} stored {'transposed, ' if self.transposed else ''}as {self.outer}"
 

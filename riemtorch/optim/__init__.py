@@ -1,7 +1,23 @@
 """The optimizers. Each is an update rule run by one engine, on any manifold."""
 
 from riemtorch.optim.adam import RiemannianAdam, SparseRiemannianAdam
+from riemtorch.optim.kfac import KFAC
+from riemtorch.optim.lamb import LAMB
+from riemtorch.optim.muon import Muon
 from riemtorch.optim.psgd import PSGD
 from riemtorch.optim.sgd import RiemannianSGD, SparseRiemannianSGD
+from riemtorch.optim.shampoo import Shampoo
+from riemtorch.optim.soap import SOAP
 
-__all__ = ["PSGD", "RiemannianAdam", "RiemannianSGD", "SparseRiemannianAdam", "SparseRiemannianSGD"]
+__all__ = [
+    "KFAC",
+    "LAMB",
+    "PSGD",
+    "SOAP",
+    "Muon",
+    "RiemannianAdam",
+    "RiemannianSGD",
+    "Shampoo",
+    "SparseRiemannianAdam",
+    "SparseRiemannianSGD",
+]

@@ -1,6 +1,5 @@
 """Adam."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
@@ -8,14 +7,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
-from riemtorch.optim.engine.options import DECAY_RATE, FLAG, NON_NEGATIVE, pair_of
+from riemtorch.optim.engine.options import DECAY_RATE, FLAG, NON_NEGATIVE, given_options, pair_of
 from riemtorch.optim.kernels import RowRule
+from riemtorch.optim.moments import adam_direction, denominator
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class AdamRule(Rule):
     name = "Adam"
+    entrywise = True
     checks: ClassVar = {"betas": pair_of(DECAY_RATE), "eps": NON_NEGATIVE, "amsgrad": FLAG}
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
@@ -29,20 +30,21 @@ class AdamRule(Rule):
         changed = {"exp_avg": mean, "exp_avg_sq": square}
         if options["amsgrad"]:
             square = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
-        scale, floor = _denominator(inputs.step, options)
-        return mean / square.sqrt().mul_(scale).add_(floor), changed
+        return adam_direction(mean, square, inputs.step, (beta1, beta2), options["eps"]), changed
 
     def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
         beta1, beta2 = options["betas"]
         slots = _SLOTS if options["amsgrad"] else _SLOTS[:2]
-        return RowRule(slots, beta1, 1 - beta1, 1.0, 0.0, beta2, 1 - beta2, *_denominator(step, options))
-
-
-def _denominator(step: int, options: Options) -> tuple[float, float]:
-    """(a, b) with both bias corrections folded in, so that the direction is m/(a√v + b)."""
-    beta1, beta2 = options["betas"]
-    correction = 1 - beta1**step
-    return correction / math.sqrt(1 - beta2**step), correction * options["eps"]
+        return RowRule(
+            slots,
+            beta1,
+            1 - beta1,
+            1.0,
+            0.0,
+            beta2,
+            1 - beta2,
+            *denominator(step, (beta1, beta2), options["eps"]),
+        )
 
 
 class RiemannianAdam(RuleOptimizer):
@@ -75,18 +77,7 @@ class RiemannianAdam(RuleOptimizer):
         decoupled_weight_decay: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            stabilize=stabilize,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-            fused=fused,
-        )
+        super().__init__(params, **given_options(locals()))
 
 
 class SparseRiemannianAdam(RiemannianAdam):

@@ -6,12 +6,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
-from riemtorch.optim.engine.options import FLAG, FRACTION, NON_NEGATIVE
+from riemtorch.optim.engine.options import FLAG, FRACTION, NON_NEGATIVE, given_options
 from riemtorch.optim.kernels import RowRule
 
 
 class SGDRule(Rule):
     name = "SGD"
+    entrywise = True
     checks: ClassVar = {"momentum": NON_NEGATIVE, "dampening": FRACTION, "nesterov": FLAG}
 
     def check_combination(self, options: Options) -> None:
@@ -70,18 +71,7 @@ class RiemannianSGD(RuleOptimizer):
         decoupled_weight_decay: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            stabilize=stabilize,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-            fused=fused,
-        )
+        super().__init__(params, **given_options(locals()))
 
 
 class SparseRiemannianSGD(RiemannianSGD):

@@ -2,9 +2,12 @@
 
 from riemtorch.optim.engine.optimizer import RuleOptimizer
 from riemtorch.optim.engine.randomness import Randomness
-from riemtorch.optim.engine.rule import Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
+from riemtorch.optim.engine.rule import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
+from riemtorch.optim.engine.worker import Call
 
 __all__ = [
+    "Call",
+    "Geometry",
     "Inputs",
     "Joint",
     "Kind",

@@ -1,9 +1,11 @@
-"""How a step reads and writes parameters and state: stacked whole, or by the rows of a gradient."""
+"""How a step reads and writes parameters and state: stacked, packed, or by the rows of a gradient."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from riemtorch.optim.engine.member import as_real
 
 
 class Whole:
@@ -15,12 +17,44 @@ class Whole:
     def write(self, tensors: Sequence[Tensor], stacked: Tensor) -> None:
         torch._foreach_copy_(list(tensors), stacked.unbind())
 
+    def read_gradients(self, gradients: Sequence[Tensor]) -> Tensor:
+        return self.read([as_real(gradient) for gradient in gradients])
 
-class Rows:
+    def norms(self, stacked: Tensor) -> Tensor:
+        """One for each tensor that was read."""
+        return torch.linalg.vector_norm(stacked.reshape(len(stacked), -1), dim=1)
+
+    def scale(self, stacked: Tensor, factors: Tensor) -> Tensor:
+        """Multiply each tensor that was read by its own factor."""
+        return stacked * factors.view(-1, *[1] * (stacked.ndim - 1))
+
+
+class Packed(Whole):
+    """Lays tensors of any shapes end to end, under a first axis of size 1."""
+
+    def __init__(self, shapes: Sequence[torch.Size]) -> None:
+        self.sizes = tuple(shape.numel() for shape in shapes)
+
+    def read(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])[None]
+
+    def write(self, tensors: Sequence[Tensor], stacked: Tensor) -> None:
+        pieces = zip(stacked[0].split(self.sizes), tensors, strict=True)
+        torch._foreach_copy_(list(tensors), [piece.view(tensor.shape) for piece, tensor in pieces])
+
+    def norms(self, stacked: Tensor) -> Tensor:
+        return torch.stack(torch._foreach_norm(stacked[0].split(self.sizes)))
+
+    def scale(self, stacked: Tensor, factors: Tensor) -> Tensor:
+        repeated = [factor.expand(size) for factor, size in zip(factors.unbind(), self.sizes, strict=True)]
+        return torch.cat(repeated)[None].mul_(stacked)
+
+
+class Rows(Whole):
     """Selects distinct rows of one tensor, under a first axis of size 1."""
 
-    def __init__(self, indices: Tensor) -> None:
-        self.indices = tuple(indices)
+    def __init__(self, indices: Tensor, values: Tensor) -> None:
+        self.indices, self.values = tuple(indices), values
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0][self.indices][None]
@@ -28,6 +62,8 @@ class Rows:
     def write(self, tensors: Sequence[Tensor], stacked: Tensor) -> None:
         tensors[0].index_put_(self.indices, stacked[0].to(tensors[0].dtype))
 
+    def read_gradients(self, gradients: Sequence[Tensor]) -> Tensor:
+        return as_real(self.values)[None]
 
-Access = Whole | Rows
+
 WHOLE = Whole()

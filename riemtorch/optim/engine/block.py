@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.member import Member
-from riemtorch.optim.engine.rule import Kind, Layout, Options, Rule, Slot
+from riemtorch.optim.engine.rule import Joint, Kind, Layout, Options, Rule, Slot
 
 StateTable = MutableMapping[Tensor, dict[str, Any]]
 MASTER = "master"
@@ -30,10 +30,11 @@ class Block:
     first member, as are `step`, `fresh` (no slot has been written) and `sparse` (see `Layout`).
     """
 
-    def __init__(self, members: list[Member], rows: int | None, place: tuple[int, int]) -> None:
+    def __init__(self, members: list[Member], joint: Joint, place: tuple[int, int]) -> None:
         self.place = place
         """The group's index, and the first member's position in it."""
-        self.members, self.rows, self.lead = members, rows, members[0]
+        self.members, self.rows, self.role, self.lead = members, joint.rows, joint.role, members[0]
+        self.label = self.lead.label
         if any((m.dtype, m.device) != (self.lead.dtype, self.lead.device) for m in members):
             raise ValueError(
                 f"{self.lead.label} is preconditioned together with parameters of another dtype or "
@@ -44,6 +45,8 @@ class Block:
         self.layout = Layout(())
         self.slots: dict[str, Slot] = {}
         self.entries: list[Entry] = []
+        self.size = 0
+        """The numbers in its parameters and state."""
 
     def lay_out(self, rule: Rule, options: Options, sparse: bool) -> None:
         """Ask the rule what state it needs."""
@@ -52,9 +55,10 @@ class Block:
                 f"{self.lead.label} is preconditioned together with other parameters, which a sparse "
                 "gradient does not allow: give the sparse parameter a group of its own"
             )
-        layout = Layout(
-            self._frame_shape() if rule.uses_frames else tuple(self.lead.shape), self.lead.dtype, sparse
-        )
+        lead, alone = self.lead, len(self.members) == 1
+        shape = self._frame_shape() if rule.uses_frames else tuple(lead.shape)
+        batch_axes = lead.batch_axes if alone and not lead.flat else 0
+        layout = Layout(shape, lead.dtype, sparse, batch_axes, alone and lead.param.is_complex(), self.role)
         try:
             self.slots = rule.slots(layout, options)
         except ValueError as error:
@@ -69,6 +73,7 @@ class Block:
         self.entries += [
             Entry(i, MASTER, m.shape, math.nan) for i, m in enumerate(self.members) if m.has_master
         ]
+        self.size = sum(m.shape.numel() for m in self.members) + sum(e.shape.numel() for e in self.entries)
 
     def fit_state(self, table: StateTable) -> list[dict[str, Any]]:
         """Return the members' state, allocated and on their device. Raises if history would be lost."""
@@ -77,18 +82,20 @@ class Block:
         if "step" not in lead:
             lead.update(step=0, fresh=True, sparse=False)
         dtype, device = self.lead.dtype, self.lead.device
-        if lead["fresh"] and lead["sparse"] != self.layout.sparse:
-            for owner, name, _, fill in self.entries:
-                if fill:  # it may have been allocated for the other layout, with zeros
-                    states[owner].pop(name, None)
+        switched = lead["sparse"] != self.layout.sparse
+        if switched and lead["fresh"]:  # it was allocated for the other layout
+            for name in [
+                name for name, value in lead.items() if isinstance(value, Tensor) and name != MASTER
+            ]:
+                del lead[name]
         for owner, name, shape, fill in self.entries:
             value = states[owner].get(name)
             if value is None or value.shape != shape:
-                if value is not None and not lead["fresh"]:
+                if (value is not None or switched) and not lead["fresh"]:
                     raise ValueError(
                         f"{self.members[owner].label} needs {name} of shape {tuple(shape)}, but has "
-                        f"{tuple(value.shape)}: its shape, manifold, sparsity or options changed during the "
-                        "run. Make a new optimizer, or delete optimizer.state[parameter]"
+                        f"{None if value is None else tuple(value.shape)}: its shape, manifold, sparsity or "
+                        "options changed during the run. Make a new optimizer, or delete optimizer.state[parameter]"
                     )
                 states[owner][name] = torch.full(shape, fill, dtype=dtype, device=device)
             elif value.dtype != dtype or value.device != device or not value.is_contiguous():
@@ -105,7 +112,7 @@ class Block:
                 return [self.lead.shape]
             case Kind.POINT:
                 return [self.lead.point_shape]
-            case Kind.FRAME:
+            case Kind.FRAME | Kind.DIRECTION:
                 return [member.frame_shape for member in self.members]
         return [torch.Size(slot.shape)]
 

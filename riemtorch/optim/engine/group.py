@@ -69,18 +69,18 @@ class Group:
         ]
 
     def _lay_out(self, members: list[Member], options: dict[str, Any], table: StateTable) -> None:
-        if options["decoupled_weight_decay"] and options["weight_decay"]:
-            for member in members:
-                member.check_decay()
         layouts = [Layout(tuple(m.frame_shape), m.dtype) for m in members] if self.rule.uses_frames else []
         try:
             joints = self.rule.joints(layouts, options)
         except ValueError as error:
             raise ValueError(f"{self.label}: {error}") from None
         joined = {position for joint in joints for position in joint.positions}
-        joints = sorted([*joints, *(Joint((i,)) for i in range(len(members)) if i not in joined)])
+        joints = sorted(
+            [*joints, *(Joint((i,)) for i in range(len(members)) if i not in joined)],
+            key=lambda j: j.positions,
+        )
         blocks = [
-            Block([members[i] for i in joint.positions], joint.rows, (self.index, joint.positions[0]))
+            Block([members[i] for i in joint.positions], joint, (self.index, joint.positions[0]))
             for joint in joints
         ]
         twins: Counter[int] = Counter()

@@ -47,8 +47,7 @@ class Member:
             row_space(self.manifold, self.shape, self.dtype) if param.is_cpu else None
         )
         self._traits = _traits(param)
-        self._batch_axes = len(self.shape) - self.manifold.ndim
-        self._can_decay = self.flat
+        self.batch_axes = len(self.shape) - self.manifold.ndim
 
     def describes(self, param: Tensor) -> bool:
         return param is self.param and _traits(param) == self._traits
@@ -91,7 +90,7 @@ class Member:
         sparse_axes = gradient.sparse_dim() if layout is torch.sparse_coo else 0
         if sparse_axes == 0:
             raise ValueError(f"{self.label} has a sparse gradient that lists no rows: use to_sparse(1)")
-        if sparse_axes > self._batch_axes:
+        if sparse_axes > self.batch_axes:
             raise ValueError(
                 f"{self.label} has a sparse gradient that cuts through its points: a point of "
                 f"{self.manifold!r} fills the last {self.manifold.ndim} axes, which must be dense. "
@@ -102,18 +101,6 @@ class Member:
                 f"{self.label} has a gradient that is sparse in {sparse_axes} axes, but this "
                 "optimizer needs whole rows: use a gradient that is sparse in the first axis only"
             )
-
-    def check_decay(self) -> None:
-        if self._can_decay:
-            return
-        try:
-            self.manifold.toward_origin(self._first_point())
-        except NotImplementedError as error:
-            raise ValueError(
-                f"{self.label}: decoupled weight decay needs the way to the origin, but {error}. "
-                "Define logmap, or set weight_decay=0 or decoupled_weight_decay=False for this parameter"
-            ) from None
-        self._can_decay = True
 
     def is_off_manifold(self) -> bool:
         """Whether the parameter needs projecting before its first step; warns if so."""
@@ -156,11 +143,11 @@ class Member:
     def _first_point(self) -> Tensor:
         """A batch of one point, or of none if the parameter is empty."""
         x = as_real(self.param.detach())
-        first = x[(slice(0, 1),) * self._batch_axes].reshape(-1, *x.shape[self._batch_axes :])
+        first = x[(slice(0, 1),) * self.batch_axes].reshape(-1, *x.shape[self.batch_axes :])
         return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
 
     def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
-        return self.shape[: self._batch_axes] + of_first_point.shape[1:]
+        return self.shape[: self.batch_axes] + of_first_point.shape[1:]
 
 
 @torch.no_grad()

@@ -1,9 +1,11 @@
 """The step loop."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import checkpoint, fused, stacked
@@ -12,8 +14,10 @@ from riemtorch.optim.engine.closure import NO_CLOSURE, Evaluation, differentiate
 from riemtorch.optim.engine.group import Group
 from riemtorch.optim.engine.member import Member, settle_on_manifolds
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
-from riemtorch.optim.engine.rule import Rule
+from riemtorch.optim.engine.rule import Rule, State
+from riemtorch.optim.engine.services import Problems
 from riemtorch.optim.engine.task import Task
+from riemtorch.optim.engine.worker import Worker
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -22,7 +26,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     Options that every optimizer has:
 
     - `weight_decay` adds weight_decay·x to the Euclidean gradient. With `decoupled_weight_decay`
-      it adds lr·weight_decay·logmap(x, origin) to the step, and nothing on a compact manifold.
+      it adds lr·weight_decay·toward_origin(x) to the step, which is nothing on a compact manifold.
     - `maximize` ascends.
     - `stabilize=n` projects points and momentum again at every n-th step of a parameter.
     - `fused` is None to use the fused CPU kernels where they apply, True to insist, False to avoid.
@@ -41,6 +45,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         } | defaults
         check_values(defaults, ENGINE_CHECKS | self.rule.checks, type(self).__name__)
         self._groups: list[Group] = []
+        self._hire_worker()
         super().__init__(params, defaults)
         first, *others = (self.rule.unused_options(group.options) for group in self._groups)
         for name, complaint in first.items():
@@ -51,6 +56,18 @@ class RuleOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
         self._groups = []
+        if "_worker" not in vars(self):
+            self._hire_worker()
+
+    def close(self) -> None:
+        """Release threads and hooks now. That also happens when the optimizer is garbage-collected."""
+        self._worker.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @torch.no_grad()
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -76,6 +93,13 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def complete_group(self, group: dict[str, Any]) -> None:
         """Turn a new group's options into plain data, where a subclass accepts other forms."""
+
+    def observe(self, param: Tensor) -> State:
+        """Tensors that the rule needs besides the gradient, for the block that this parameter leads."""
+        return {}
+
+    def forget_observations(self) -> None:
+        """Called when a step has been taken."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's result. Bad input raises before anything changes."""
@@ -110,16 +134,24 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         evaluation = self._evaluate(closure)
         unchecked: list[Member] = []
+        problems = Problems()
         updates = [
             update
             for group in self._current_groups()
-            for update in self._prepare(group, evaluation, unchecked)
+            for update in self._prepare(group, evaluation, unchecked, problems)
         ]
         if unchecked:
             settle_on_manifolds(unchecked)
         for update in updates:
             update()
+        self.forget_observations()
+        if problems.found:
+            problems.announce()
         return evaluation.loss
+
+    def _hire_worker(self) -> None:
+        self._worker = Worker()
+        weakref.finalize(self, self._worker.stop)
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Evaluation:
         if self.rule.differentiates_closure:
@@ -137,7 +169,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         return self._groups
 
     def _prepare(
-        self, group: Group, evaluation: Evaluation, unchecked: list[Member]
+        self, group: Group, evaluation: Evaluation, unchecked: list[Member], problems: Problems
     ) -> list[Callable[[], None]]:
         """Check a group's gradients, and return the calls that will update it."""
         updates, leftover = [], []
@@ -150,8 +182,11 @@ class RuleOptimizer(torch.optim.Optimizer):
             elif update := fused.prepare(self.rule, task, group.options):
                 updates.append(update)
             else:
+                task.observed = self.observe(block.lead.param)
                 leftover.append(task)
-        return updates + stacked.prepare(self.rule, leftover, group.options) if leftover else updates
+        if leftover:
+            updates += stacked.prepare(self.rule, leftover, group.options, self._worker, problems)
+        return updates
 
     def _task(
         self, group: Group, block: Block, evaluation: Evaluation, unchecked: list[Member]

@@ -66,7 +66,7 @@ ENGINE_CHECKS = {
 # torch lets a group carry labels of the user's own, so only what is surely meant as an option is refused.
 _OPTIONS_ELSEWHERE = frozenset(
     {"momentum", "dampening", "nesterov", "betas", "beta1", "beta2", "eps", "amsgrad", "learning_rate"}
-    | {"foreach", "capturable", "differentiable", "preconditioner", "fit"}
+    | {"foreach", "capturable", "differentiable", "preconditioner", "fit", "graft", "damping"}
     | {"maximise", "learningrate", "epsilon", "wd", "decoupled"}
 )
 
@@ -97,3 +97,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, Tensor | np.generic):
         return value.item()
     return tuple(map(plain, value)) if isinstance(value, tuple | list) else value
+
+
+def given_options(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """A constructor's options, from its `locals()`: all but the parameters and the named others."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name not in ("self", "__class__", "params", *others)
+    }

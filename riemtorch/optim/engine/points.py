@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.access import Access
+from riemtorch.optim.engine.access import Whole
 from riemtorch.optim.engine.block import MASTER
 from riemtorch.optim.engine.member import as_real
 from riemtorch.optim.engine.task import Task
@@ -12,7 +12,7 @@ from riemtorch.optim.engine.task import Task
 class Part:
     """The members at one position of a bucket's blocks. They share a geometry, shape and dtype."""
 
-    def __init__(self, tasks: list[Task], position: int, access: Access) -> None:
+    def __init__(self, tasks: list[Task], position: int, access: Whole) -> None:
         members = [task.block.members[position] for task in tasks]
         self.member, self.manifold, self.access = members[0], members[0].manifold, access
         self.params = [as_real(member.param) for member in members]
@@ -26,6 +26,14 @@ class Part:
 
     def zero_frame(self) -> Tensor:
         return self.x.new_zeros(len(self.x), *self.member.frame_shape)
+
+    def project_direction(self, x: Tensor, z: Tensor) -> Tensor:
+        manifold = self.manifold
+        return (
+            manifold.project_frame(x, z)
+            if manifold.has_frame
+            else manifold.to_frame(x, manifold.from_frame(x, z))
+        )
 
     def read(self, name: str) -> Tensor:
         return self.access.read([state[name] for state in self.states])
@@ -43,9 +51,10 @@ class Part:
 class Points:
     """All parts of a bucket. It is the `Geometry` that the rule is handed."""
 
-    def __init__(self, tasks: list[Task], access: Access) -> None:
+    def __init__(self, tasks: list[Task], access: Whole) -> None:
         block = tasks[0].block
         self.parts = [Part(tasks, position, access) for position in range(len(block.members))]
+        self.access = access
         self.flat = all(part.member.flat and part.moves for part in self.parts)
         self._leading = (len(tasks),) if block.rows is None else (len(tasks), block.rows)
 
@@ -73,5 +82,39 @@ class Points:
             [
                 part.manifold.project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)
                 for part, piece in zip(self.parts, self.split(frame), strict=True)
+            ]
+        )
+
+    def project_direction(self, frame: Tensor) -> Tensor:
+        (part,) = self.parts
+        return frame if self.flat else part.project_direction(part.x, frame)
+
+    def norms(self, frame: Tensor) -> Tensor:
+        return self.access.norms(frame)
+
+    def scale(self, frame: Tensor, factors: Tensor) -> Tensor:
+        return self.access.scale(frame, factors)
+
+    def radii(self) -> Tensor:
+        (part,) = self.parts
+        manifold, x = part.manifold, part.x
+        measured = manifold.has_origin and not self.flat
+        return self.norms(manifold.norm(x, manifold.toward_origin(x)) if measured else x)
+
+    def outward(self) -> Tensor:
+        (part,) = self.parts
+        return part.x if self.flat else part.manifold.to_frame(part.x, -part.manifold.toward_origin(part.x))
+
+    def lift(self, frame: Tensor) -> list[Tensor]:
+        return [
+            part.manifold.from_frame(part.x, piece) if part.moves else torch.zeros_like(part.x)
+            for part, piece in zip(self.parts, self.split(frame), strict=True)
+        ]
+
+    def lower(self, arrays: list[Tensor]) -> Tensor:
+        return self.join(
+            [
+                part.manifold.egrad2frame(part.x, array) if part.moves else part.zero_frame()
+                for part, array in zip(self.parts, arrays, strict=True)
             ]
         )

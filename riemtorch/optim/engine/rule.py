@@ -1,7 +1,7 @@
 """What an update rule is, and all that it may know of the parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from riemtorch.optim.engine.options import Check
 from riemtorch.optim.engine.randomness import Randomness
+from riemtorch.optim.engine.services import Services
 from riemtorch.optim.kernels import RowRule
 
 Options = Mapping[str, Any]
@@ -23,13 +24,18 @@ class Kind(Enum):
     TANGENT = auto()
     """A tangent at each point, carried along by `retr_transp`."""
     FRAME = auto()
-    """An array in frame coordinates, projected again at each new point."""
+    """A gradient in frame coordinates, projected again at each new point."""
+    DIRECTION = auto()
+    """The same for a direction. The two projections differ only where `proju` is oblique."""
     POINT = auto()
     """One number for each point, or for each entry on flat space: the shape of `component_inner`."""
     ROW = auto()
     """Of a given shape, whose first axis follows the rows that a sparse gradient selects."""
     TENSOR = auto()
     """Of a given shape, and read whole."""
+
+
+IN_FRAMES = (Kind.FRAME, Kind.DIRECTION)
 
 
 class Slot(NamedTuple):
@@ -45,6 +51,12 @@ class Layout(NamedTuple):
     dtype: torch.dtype = torch.float32
     sparse: bool = False
     """Whether a step may bring only some of the rows."""
+    batch_axes: int = 0
+    """How many leading axes only index points. A plain parameter has none: it is one array."""
+    complex: bool = False
+    """Whether the last axis holds real and imaginary parts."""
+    role: Hashable = None
+    """What the rule said of it in a `Joint`."""
 
 
 class Joint(NamedTuple):
@@ -55,6 +67,7 @@ class Joint(NamedTuple):
 
     positions: tuple[int, ...]
     rows: int | None = None
+    role: Hashable = None
 
 
 class Geometry(Protocol):
@@ -68,6 +81,27 @@ class Geometry(Protocol):
 
     def project(self, frame: Tensor) -> Tensor:
         """Remove from a frame array the directions in which no point can move."""
+
+    def project_direction(self, frame: Tensor) -> Tensor:
+        """The same, for an array that is to be stepped along: the step stays what it was."""
+
+    def norms(self, frame: Tensor) -> Tensor:
+        """The Frobenius norm of each parameter's share: a vector, as are `radii` and the factors of `scale`."""
+
+    def scale(self, frame: Tensor, factors: Tensor) -> Tensor:
+        """Multiply each parameter's share by its factor."""
+
+    def radii(self) -> Tensor:
+        """Each parameter's distance from the origin, or its ambient norm where there is no origin."""
+
+    def outward(self) -> Tensor:
+        """The frame array that decoupled weight decay moves against: x itself on flat space."""
+
+    def lift(self, frame: Tensor) -> list[Tensor]:
+        """A frame array as tangents, one in the shape of each of the joined parameters."""
+
+    def lower(self, arrays: list[Tensor]) -> Tensor:
+        """The transpose of `lift`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +120,9 @@ class Inputs:
     """Decided by the option `seed`, the step and the parameter's position."""
     curvature: tuple[Tensor, Tensor] | None
     """A random frame array v and the Riemannian Hessian's product with it, if `wants_curvature`."""
+    observed: State
+    """What the optimizer's `observe` gave for this step."""
+    services: Services
 
 
 class Rule(ABC):
@@ -101,6 +138,10 @@ class Rule(ABC):
     """The rule's own options."""
     uses_frames: ClassVar[bool] = False
     """Whether it works on whole tensors in frame coordinates, or on one point's tangents at a time."""
+    entrywise: ClassVar[bool] = False
+    """Whether it ignores the shape of a plain parameter, so that those of any shapes can be laid end to end."""
+    applies_decay: ClassVar[bool] = False
+    """Whether its direction includes decoupled weight decay, which the engine then leaves out."""
     differentiates_closure: ClassVar[bool] = False
     """Whether a closure may return the loss without calling `backward`. `wants_curvature` needs this."""
 
@@ -109,8 +150,8 @@ class Rule(ABC):
         """The state that it needs. Raises ValueError, with the remedy, if it cannot serve this layout."""
 
     @abstractmethod
-    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
-        """The direction, and the slots that changed. No argument is modified."""
+    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor | None, State]:
+        """The direction, or None to stay put, and the slots that changed. No argument is modified."""
 
     def check_combination(self, options: Options) -> None:
         """Raise ValueError if options that are each valid contradict each other."""
@@ -123,6 +164,10 @@ class Rule(ABC):
     def joints(self, layouts: Sequence[Layout], options: Options) -> list[Joint]:
         """Which of a group's parameters are to be treated as one."""
         return []
+
+    def gradient_scale(self, options: Options) -> float:
+        """What the loss's gradient is multiplied by, before coupled weight decay is added."""
+        return 1.0
 
     def needs_closure(self, options: Options) -> bool:
         return False

@@ -11,7 +11,17 @@ from riemtorch.optim.engine.closure import Probe
 class Task:
     """`gradients` are Euclidean, one for each member; a member without one stays where it is."""
 
-    __slots__ = ("block", "empty", "fresh", "gradients", "probes", "sparse_gradient", "states", "step")
+    __slots__ = (
+        "block",
+        "empty",
+        "fresh",
+        "gradients",
+        "observed",
+        "probes",
+        "sparse_gradient",
+        "states",
+        "step",
+    )
 
     def __init__(
         self,
@@ -27,6 +37,7 @@ class Task:
             sparse_gradient,
         )
         self.probes: list[Probe | None] | None = None
+        self.observed: dict[str, Tensor] = {}
         self.step: int = states[0]["step"] + 1
         self.fresh: bool = states[0]["fresh"]
         self.empty = 0 in block.layout.shape or (sparse_gradient is not None and not sparse_gradient._nnz())

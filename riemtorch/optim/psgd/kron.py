@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.modes import fibres, from_fibres, multiply
 from riemtorch.optim.engine import Layout, Randomness, State
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
@@ -52,14 +53,14 @@ class Kronecker(LieGroup):
         factors, a, b = self._factors(state), self._squeezed(h), None if v is None else self._squeezed(v)
         if self.triangular and b is not None:
             for axis, q in enumerate(factors):
-                a, b = _multiply(q, a, axis), _divide_by_transpose(q, b, axis)
+                a, b = multiply(q, a, axis), _divide_by_transpose(q, b, axis)
         else:
             a = _precondition(factors, a)
         fitted = {}
         for axis, q in enumerate(factors):
             fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
-            fibres = _fibres(a, axis), None if b is None else _fibres(b, axis)
-            fitted[f"q{axis}"], fitted[f"bound{axis}"] = fit_factor(q, state[f"bound{axis}"], *fibres, step)
+            rows = fibres(a, axis), None if b is None else fibres(b, axis)
+            fitted[f"q{axis}"], fitted[f"bound{axis}"] = fit_factor(q, state[f"bound{axis}"], *rows, step)
         if step.randomness.coin(_BALANCE_PROBABILITY):
             fitted |= _balanced({f"q{i}": fitted[f"q{i}"] for i in range(len(self.row_state), len(factors))})
         return fitted
@@ -103,33 +104,16 @@ def _balanced(factors: State) -> State:
 def _precondition(factors: list[Tensor], array: Tensor) -> Tensor:
     for axis, q in enumerate(factors):
         if q.ndim == 2:
-            array = _multiply(q.square(), array, axis)
+            array = multiply(q.square(), array, axis)
         elif q.shape[1] ** 2 < array.shape[1:].numel():
-            array = _multiply(q.mT @ q, array, axis)
+            array = multiply(q.mT @ q, array, axis)
         else:
-            array = _multiply(q.mT, _multiply(q, array, axis), axis)
+            array = multiply(q.mT, multiply(q, array, axis), axis)
     return array
-
-
-def _fibres(array: Tensor, axis: int) -> Tensor:
-    """The vectors along an axis, as the rows of a matrix."""
-    return array.movedim(axis + 1, -1).reshape(len(array), -1, array.shape[axis + 1])
-
-
-def _from_fibres(fibres: Tensor, like: Tensor, axis: int) -> Tensor:
-    return fibres.reshape(like.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
-
-
-def _multiply(factor: Tensor, array: Tensor, axis: int) -> Tensor:
-    if factor.ndim == 2:
-        return array * factor.view(len(array), *[1] * axis, -1, *[1] * (array.ndim - axis - 2))
-    if axis == 0:  # as a product from the left, the result is contiguous
-        return (factor @ array.reshape(*array.shape[:2], -1)).view(array.shape)
-    return _from_fibres(_fibres(array, axis) @ factor.mT, array, axis)
 
 
 def _divide_by_transpose(factor: Tensor, array: Tensor, axis: int) -> Tensor:
     if factor.ndim == 2:
-        return _multiply(factor.reciprocal(), array, axis)
-    solved = torch.linalg.solve_triangular(factor, _fibres(array, axis), upper=True, left=False)
-    return _from_fibres(solved, array, axis)
+        return multiply(factor.reciprocal(), array, axis)
+    solved = torch.linalg.solve_triangular(factor, fibres(array, axis), upper=True, left=False)
+    return from_fibres(solved, array, axis)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import RuleOptimizer
+from riemtorch.optim.engine.options import given_options
 from riemtorch.optim.psgd.affine import as_pairs, positions_of
 from riemtorch.optim.psgd.group import Settings
 from riemtorch.optim.psgd.rule import DEFAULTS_BY_FIT, PSGDRule
@@ -83,36 +84,13 @@ class PSGD(RuleOptimizer):
         maximize: bool = False,
         stabilize: int | None = None,
     ) -> None:
-        self._unplaced_pairs = as_pairs(affine_pairs)
+        options = given_options(locals()) | {"affine_pairs": ()}
         usual = DEFAULTS_BY_FIT["newton" if fit == "newton" else "whiten"]
-        super().__init__(
-            params,
-            lr=usual["lr"] if lr is None else lr,
-            preconditioner=preconditioner,
-            fit=fit,
-            momentum=usual["momentum"] if momentum is None else momentum,
-            whiten=whiten,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=decoupled_weight_decay,
-            preconditioner_lr=usual["preconditioner_lr"] if preconditioner_lr is None else preconditioner_lr,
-            update=update,
-            max_dense_size=max_dense_size,
-            max_dense_bytes=max_dense_bytes,
-            rank=rank,
-            span=span,
-            affine_pairs=(),
-            initial_scale=initial_scale,
-            damping=damping,
-            bound_decay=bound_decay,
-            max_rms=max_rms,
-            max_step=max_step,
-            min_update_probability=min_update_probability,
-            update_hold_steps=update_hold_steps,
-            update_decay=update_decay,
-            seed=seed,
-            maximize=maximize,
-            stabilize=stabilize,
-        )
+        options |= {
+            name: usual[name] for name in ("lr", "momentum", "preconditioner_lr") if options[name] is None
+        }
+        self._unplaced_pairs = as_pairs(affine_pairs)
+        super().__init__(params, **options)
         if self._unplaced_pairs:
             raise ValueError(
                 "affine_pairs names parameters that the optimizer was not given: leave those pairs out"

@@ -1,0 +1,27 @@
+"""Products along one axis of a stack of arrays. Axis 0 is the first after the stacking axis."""
+
+from torch import Tensor
+
+
+def fibres(array: Tensor, axis: int) -> Tensor:
+    """The vectors along an axis, as the rows of a matrix."""
+    return array.movedim(axis + 1, -1).reshape(len(array), -1, array.shape[axis + 1])
+
+
+def from_fibres(rows: Tensor, like: Tensor, axis: int) -> Tensor:
+    return rows.reshape(like.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
+
+
+def gram(array: Tensor, axis: int) -> Tensor:
+    """The array contracted with itself over every other axis."""
+    rows = fibres(array, axis)
+    return rows.mT @ rows
+
+
+def multiply(factor: Tensor, array: Tensor, axis: int) -> Tensor:
+    """Multiply each vector along the axis by a matrix, or by a diagonal one given as a vector."""
+    if factor.ndim == 2:
+        return array * factor.reshape(len(array), *[1] * axis, -1, *[1] * (array.ndim - axis - 2))
+    if axis == 0:  # as a product from the left, the result is contiguous
+        return (factor @ array.reshape(*array.shape[:2], -1)).view(array.shape)
+    return from_fibres(fibres(array, axis) @ factor.mT, array, axis)

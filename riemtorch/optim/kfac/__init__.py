@@ -1,0 +1,5 @@
+"""Kronecker-factored approximate curvature."""
+
+from riemtorch.optim.kfac.optimizer import KFAC
+
+__all__ = ["KFAC"]

@@ -1,0 +1,176 @@
+"""The KFAC optimizer."""
+
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+from torch.utils.hooks import RemovableHandle
+
+from riemtorch.optim.engine import RuleOptimizer, State
+from riemtorch.optim.engine.options import given_options
+from riemtorch.optim.kfac.layers import Layer, covered_layers, groups_of
+from riemtorch.optim.kfac.recorder import Recorder, Request
+from riemtorch.optim.kfac.rule import KFACRule
+
+
+class KFAC(RuleOptimizer):
+    """Kronecker-factored curvature for Linear and Conv2d layers (Martens and Grosse 2015,
+    arXiv:1503.05671; Grosse and Martens 2016, arXiv:1602.01407), from the loss's own gradients.
+
+    Hooks record each layer's inputs a, with a 1 appended for the bias, and its output gradients e.
+    The loss must be a mean over the B items along the inputs' first axis. With g the gradient of [W | b]:
+
+        A ← average of aa' over items and positions,   G ← B·Σ ee',   as bias-corrected moving averages
+        F = (G + √damping/π·I) ⊗ (A + √damping·π·I),   π² = mean(diag A)/mean(diag G)
+        m ← momentum·m + (1 - momentum)·g,   d = F⁻¹·m̂,   m̂ = m/(1 - momentumᵗ)
+        x ← retr(x, -lr·from_frame(d)·min(1, √(kl_clip/(lr²·d·m̂))))
+
+    For a constrained weight, d solves (T'FT + damping·I)·d = m̂ in frame coordinates, T being
+    `from_frame`, by `cg_steps` of conjugate gradients. All other parameters, dense or sparse, take
+    Adam for each entry of the frame, with a learning rate of adam_lr_ratio·lr.
+
+    `close()`, the end of a `with` block or garbage collection removes the hooks.
+
+    Args:
+        params: Parameters or groups, by default all of the model's. A bias joins its weight only
+            if they are in one group.
+        exclude: Modules whose layers are left to Adam.
+        factor_decay, factor_frequency: The averages' decay, and the steps between their updates.
+        inverse_frequency: Steps between inversions.
+        kl_clip: Bounds each layer's step in the metric F; None for no bound.
+        max_dense_size: A larger factor keeps only its diagonal.
+        grad_scaler: The `GradScaler` in use, if any: the hooks see gradients before it unscales them.
+
+    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    """
+
+    rule = KFACRule()
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        params: ParamsT | None = None,
+        exclude: Iterable[nn.Module] = (),
+        damping: float = 1e-3,
+        factor_decay: float = 0.95,
+        factor_frequency: int = 1,
+        inverse_frequency: int = 10,
+        kl_clip: float | None = 1e-3,
+        cg_steps: int = 8,
+        max_dense_size: int = 4096,
+        adam_betas: tuple[float, float] = (0.9, 0.999),
+        adam_eps: float = 1e-8,
+        adam_lr_ratio: float = 0.1,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        decoupled_weight_decay: bool = True,
+        maximize: bool = False,
+        stabilize: int | None = None,
+    ) -> None:
+        options = given_options(locals(), "model", "exclude", "grad_scaler")
+        if not isinstance(model, nn.Module):
+            raise TypeError("KFAC watches layers, so it takes the model itself: KFAC(model, params=...)")
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            warnings.warn(
+                "KFAC's factors are not averaged over processes, so replicas drift apart", stacklevel=2
+            )
+        self._layers, self._grad_scaler = covered_layers(model, exclude), grad_scaler
+        self._start_recording()
+        try:
+            super().__init__(model.parameters() if params is None else params, layers=(), **options)
+        except BaseException:
+            self._remove_hooks()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_layers": self._layers, "_grad_scaler": self._grad_scaler}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_layers" in state:  # a copy, and not a loaded checkpoint
+            self._start_recording()
+        self._watch_layers()
+        self.forget_observations()
+
+    def complete_group(self, group: dict[str, Any]) -> None:
+        """List the group's layers as plain data, which a checkpoint can hold."""
+        positions = {param: position for position, param in enumerate(group["params"])}
+        entries = []
+        for weight, position in positions.items():
+            if (layer := self._layers.get(weight)) is not None and not nn.parameter.is_lazy(weight):
+                bias: Any = layer.bias
+                joined = bias in positions and (bias.requires_grad, bias.dtype) == (
+                    weight.requires_grad,
+                    weight.dtype,
+                )
+                groups, inputs = groups_of(layer), weight.shape[1:].numel() + joined
+                entries.append(
+                    (groups, len(weight) // groups, inputs, position, *([positions[bias]] if joined else []))
+                )
+        group["layers"] = tuple(entries)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._watch_layers()
+
+    def observe(self, param: Tensor) -> State:
+        if param not in self._recorders:
+            return {}
+        if not self._remove_hooks.alive:
+            raise RuntimeError("this KFAC is closed, and sees no more passes: make a new one")
+        return self._recorders[param].factors()
+
+    def forget_observations(self) -> None:
+        for recorder in self._recorders.values():
+            recorder.clear()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drop what the hooks have recorded since the last step."""
+        super().zero_grad(set_to_none)
+        self.forget_observations()
+
+    def close(self) -> None:
+        super().close()
+        self._remove_hooks()
+
+    def _start_recording(self) -> None:
+        self._recorders: dict[Tensor, Recorder] = {}
+        self._places: dict[Layer, tuple[Tensor, int, bool]] = {}
+        self._handles: list[RemovableHandle] = []
+        self._remove_hooks = weakref.finalize(self, _remove, self._handles)
+
+    def _watch_layers(self) -> None:
+        for index, group in enumerate(self.param_groups):
+            for _, _, _, position, *bias in group["layers"]:
+                weight = group["params"][position]
+                layer = self._layers[weight]
+                self._places[layer] = weight, index, bool(bias)
+                if weight not in self._recorders and self._remove_hooks.alive:
+                    self._recorders[weight] = Recorder(self._request)
+                    # First, so that no other hook has changed the output.
+                    handle = layer.register_forward_hook(
+                        self._recorders[weight], prepend=True, with_kwargs=True
+                    )
+                    self._handles.append(handle)
+
+    def _request(self, layer: Layer) -> Request | None:
+        weight, index, with_bias = self._places[layer]
+        group, state = self.param_groups[index], self.state.get(weight, {})
+        due = state.get("fresh", True) or state["step"] % group["factor_frequency"] == 0
+        return (
+            Request(with_bias, group["max_dense_size"], self._grad_scaler)
+            if due and weight.requires_grad
+            else None
+        )
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()

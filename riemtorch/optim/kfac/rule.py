@@ -1,0 +1,205 @@
+"""KFAC as a rule of the engine."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.modes import multiply
+from riemtorch.linalg.roots import inverse_root, is_finite
+from riemtorch.optim.engine import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
+from riemtorch.optim.engine.options import (
+    BOUND,
+    DECAY_RATE,
+    NON_NEGATIVE,
+    POSITIVE,
+    Check,
+    pair_of,
+    whole_number,
+)
+from riemtorch.optim.moments import adam_update, moment_slots
+
+MOMENTUM = "momentum_buffer"
+_SIDES = ("outputs", "inputs")
+
+
+class Sizes(NamedTuple):
+    """A layer's [W | b], as a matrix for each group of a convolution."""
+
+    groups: int
+    outputs: int
+    inputs: int
+
+
+def _is_layer(entry: Any) -> bool:
+    """Its sizes, the weight's position in the parameter group, and the bias's if that is joined."""
+    return (
+        isinstance(entry, tuple | list) and len(entry) in (4, 5) and all(map(whole_number(0).accepts, entry))
+    )
+
+
+class KFACRule(Rule):
+    name = "KFAC"
+    uses_frames = True
+    checks: ClassVar = {
+        "momentum": DECAY_RATE,
+        "damping": POSITIVE,
+        "factor_decay": DECAY_RATE,
+        "factor_frequency": whole_number(1),
+        "inverse_frequency": whole_number(1),
+        "kl_clip": BOUND.or_none(),
+        "cg_steps": whole_number(1),
+        "max_dense_size": whole_number(0),
+        "adam_betas": pair_of(DECAY_RATE),
+        "adam_eps": POSITIVE,
+        "adam_lr_ratio": NON_NEGATIVE,
+        "layers": Check(
+            lambda value: isinstance(value, tuple | list) and all(map(_is_layer, value)), "as KFAC set it"
+        ),
+    }
+
+    def joints(self, layouts: Sequence[Layout], options: Options) -> list[Joint]:
+        return [Joint(tuple(entry[3:]), role=Sizes(*entry[:3])) for entry in options["layers"]]
+
+    def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
+        if not isinstance(layout.role, Sizes):
+            return moment_slots(layout)
+        if layout.sparse:
+            raise ValueError(
+                "a layer's factors couple all rows, so it takes no sparse gradient: list it in exclude"
+            )
+        slots = {MOMENTUM: Slot(Kind.FRAME), "factor_weight": Slot(Kind.TENSOR)}
+        for side, size in zip(_SIDES, layout.role[1:], strict=True):
+            shape = (layout.role.groups, size, size)[: 3 if size <= options["max_dense_size"] else 2]
+            slots |= {f"{side}_{name}": Slot(Kind.TENSOR, shape) for name in ("factor", "damped", "inverse")}
+        return slots
+
+    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
+        sizes, geometry = inputs.layout.role, inputs.geometry
+        if not isinstance(sizes, Sizes):
+            update, moments = adam_update(
+                state, inputs.gradient, inputs.step, options["adam_betas"], options["adam_eps"]
+            )
+            return update.mul_(options["adam_lr_ratio"]), moments
+
+        changed = _averaged_factors(state, inputs.observed, options["factor_decay"])
+        if inputs.fresh or (inputs.step - 1) % options["inverse_frequency"] == 0:
+            changed |= _inverses(inputs, state | changed, options["damping"])
+        state = state | changed
+
+        def times(name: str) -> Callable[[Tensor], Tensor]:
+            return lambda frame: _kronecker(
+                state[f"outputs_{name}"], state[f"inputs_{name}"], frame, geometry
+            )
+
+        momentum = options["momentum"]
+        changed[MOMENTUM] = inputs.gradient.lerp(state[MOMENTUM], momentum)
+        mean = changed[MOMENTUM] / (1 - momentum**inputs.step)
+        if geometry.flat:
+            update = times("inverse")(mean)
+        else:
+            update = _conjugate_gradients(times("damped"), times("inverse"), mean, geometry, options)
+        if options["kl_clip"] is not None and options["lr"]:
+            change = options["lr"] ** 2 * _dots(update, mean)
+            update = geometry.scale(update, (change / options["kl_clip"]).clamp_min(1).rsqrt())
+        return update, changed
+
+
+def _averaged_factors(state: State, observed: State, decay: float) -> State:
+    """Moving sums, which `factor_weight` turns into averages."""
+    if not observed:
+        return {}
+    intake = (1 - decay) * observed["weight"]
+    changed = {"factor_weight": state["factor_weight"].lerp(torch.ones_like(intake), intake)}
+    for side in _SIDES:
+        new = observed[side]
+        changed[f"{side}_factor"] = state[f"{side}_factor"].lerp(new, intake.view(-1, *[1] * (new.ndim - 1)))
+    return changed
+
+
+def _inverses(inputs: Inputs, state: State, damping: float) -> State:
+    weight = state["factor_weight"]
+    for index in (weight == 0).nonzero()[:, 0].tolist() if inputs.fresh and not inputs.observed else ():
+        inputs.services.report(
+            index,
+            UserWarning,
+            "it has a gradient, but KFAC saw no pass through its layer, and takes plain gradient steps "
+            "until it does. If the model uses the weight without calling the layer, list that in exclude",
+        )
+    factors, means = {}, {}
+    for side in _SIDES:
+        total = state[f"{side}_factor"]
+        dense = total.ndim == 4
+        ones = total.new_ones(total.shape[-1])
+        seen = weight.view(-1, *[1] * (total.ndim - 1))
+        factors[side] = torch.where(seen > 0, total / seen, ones.diag() if dense else ones)
+        means[side] = (factors[side].diagonal(dim1=2, dim2=3) if dense else factors[side]).mean(2)
+    balance = (means["inputs"] / means["outputs"]).sqrt()
+    balance = torch.where((balance > 0) & (balance < math.inf), balance, 1)[..., None]
+    changed: State = {}
+    for side, ridge in zip(_SIDES, (math.sqrt(damping) / balance, math.sqrt(damping) * balance), strict=True):
+        factor = factors[side]
+        if factor.ndim == 3:
+            damped = factor + ridge
+            inverse = damped.reciprocal()
+        else:
+            damped = factor + ridge.expand(factor.shape[:3]).diag_embed()
+            inverse = _inverse(damped)
+        changed |= {f"{side}_damped": damped, f"{side}_inverse": inverse}
+    return changed
+
+
+def _inverse(a: Tensor) -> Tensor:
+    lower, info = torch.linalg.cholesky_ex(a)
+    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+    half = torch.linalg.solve_triangular(lower, identity, upper=False)
+    inverse = half.mT @ half
+    failed = (info != 0) | ~is_finite(inverse)  # rounding error can outweigh a small damping
+    if failed.any():
+        inverse[failed] = inverse_root(a[failed], 1, 0.0)
+    return inverse
+
+
+def _kronecker(outputs: Tensor, inputs: Tensor, frame: Tensor, geometry: Geometry) -> Tensor:
+    """The frame array as [W | b], multiplied by a factor on each side, and back."""
+    arrays = geometry.lift(frame)
+    outputs, inputs = outputs.flatten(0, 1), inputs.flatten(0, 1)
+    columns = [array.reshape(*outputs.shape[:2], -1) for array in arrays]
+    product = multiply(inputs, multiply(outputs, torch.cat(columns, 2), 0), 1)
+    pieces = product.split([column.shape[2] for column in columns], 2)
+    return geometry.lower([piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)])
+
+
+def _dots(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).reshape(len(a), -1).sum(1)
+
+
+def _conjugate_gradients(
+    curvature: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    residual: Tensor,
+    geometry: Geometry,
+    options: Options,
+) -> Tensor:
+    """Solve (curvature + damping)·d = residual within the tangent space.
+
+    Projecting the unconstrained solution would move amplified flat directions into steep ones.
+    """
+    scale = geometry.norms(residual).clamp_min(torch.finfo(residual.dtype).tiny)
+    residual = geometry.scale(residual, 1 / scale)  # so that no product overflows or vanishes
+    solution, search = torch.zeros_like(residual), precondition(residual)
+    alignment = _dots(residual, search)
+    # Once converged, further steps would only divide rounding errors by each other.
+    noise = alignment * (64 * torch.finfo(residual.dtype).eps) ** 2
+    for remaining in reversed(range(options["cg_steps"])):
+        image = curvature(search) + options["damping"] * search
+        length = torch.where(alignment <= noise, 0, alignment / _dots(search, image))
+        solution = solution + geometry.scale(search, length)
+        if remaining:
+            residual = residual - geometry.scale(image, length)
+            turned = precondition(residual)
+            alignment, previous = _dots(residual, turned), alignment
+            search = turned + geometry.scale(search, torch.where(previous <= noise, 0, alignment / previous))
+    return geometry.scale(solution, scale)

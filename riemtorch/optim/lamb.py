@@ -1,0 +1,113 @@
+"""LAMB."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from riemtorch.optim.engine import Inputs, Layout, Options, Rule, RuleOptimizer, Slot, State
+from riemtorch.optim.engine.options import (
+    BOUND,
+    DECAY_RATE,
+    FLAG,
+    NON_NEGATIVE,
+    POSITIVE,
+    given_options,
+    pair_of,
+)
+from riemtorch.optim.moments import MEAN, SQUARE, moment_slots, next_moments
+
+
+class LAMBRule(Rule):
+    name = "LAMB"
+    uses_frames = True
+    entrywise = True
+    applies_decay = True
+    checks: ClassVar = {
+        "betas": pair_of(DECAY_RATE),
+        "eps": POSITIVE,
+        "bias_correction": FLAG,
+        "lower_bound": NON_NEGATIVE.or_none(),
+        "upper_bound": BOUND.or_none(),
+        "rescale_grad": POSITIVE,
+        "clip_gradient": BOUND.or_none(),
+        "min_radius": NON_NEGATIVE,
+    }
+
+    def check_combination(self, options: Options) -> None:
+        if (options["lower_bound"] or 0) > (options["upper_bound"] or math.inf):
+            raise ValueError("lower_bound must not exceed upper_bound")
+
+    def unused_options(self, options: Options) -> dict[str, str]:
+        return {
+            name: f"with bias_correction=True the weight's norm is not bounded: leave {name} out, "
+            "or set bias_correction=False"
+            for name in ("lower_bound", "upper_bound")
+            if options["bias_correction"] and options[name] is not None
+        }
+
+    def gradient_scale(self, options: Options) -> float:
+        return options["rescale_grad"]
+
+    def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
+        return moment_slots(layout)
+
+    def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
+        geometry, gradient, (beta1, beta2) = inputs.geometry, inputs.gradient, options["betas"]
+        if (clip := options["clip_gradient"]) is not None:
+            gradient = gradient.clamp(-clip, clip)
+        moments = next_moments(state, gradient, (beta1, beta2))
+        radii = geometry.radii() if geometry.flat else geometry.radii().clamp_min(options["min_radius"])
+        if options["bias_correction"]:
+            # The first correction is folded into the root.
+            first, second = (1 - beta1**inputs.step) ** 2, 1 - beta2**inputs.step
+            spread = (moments[SQUARE] * (first / second)).add_(first * options["eps"]).sqrt_()
+        else:
+            spread = moments[SQUARE].sqrt().add_(options["eps"])
+            radii = radii.clamp(options["lower_bound"] or 0, options["upper_bound"])
+        update = geometry.project_direction(moments[MEAN] / spread)
+        if options["weight_decay"] and options["decoupled_weight_decay"]:
+            update = update.add(geometry.outward(), alpha=options["weight_decay"])
+        norms = geometry.norms(update)
+        return geometry.scale(update, torch.where((radii == 0) | (norms == 0), 1, radii / norms)), moments
+
+
+class LAMB(RuleOptimizer):
+    """Adam with a step in proportion to each tensor's norm (You et al. 2020, arXiv:1904.00962).
+
+    With g the Riemannian gradient of rescale_grad·loss in frame coordinates, clamped to ±clip_gradient:
+
+        m ← β₁·m + (1 - β₁)·g,   v ← β₂·v + (1 - β₂)·g²
+        bias_correction:   u = m/(1 - β₁ᵗ) / √(v/(1 - β₂ᵗ) + eps) + weight_decay·x,   r = |x|
+        otherwise:         u = m/(√v + eps) + weight_decay·x,   r = clamp(|x|, lower_bound, upper_bound)
+        x ← retr(x, -lr·from_frame(u)·r/|u|),   with 1 for the ratio if either norm is 0
+
+    On a manifold u is projected onto the tangent space, the x in u is -toward_origin(x), and |x| is
+    the distance from the origin, as a root sum of squares over points and at least `min_radius`.
+    With no origin, as on a sphere, it is the ambient norm. Under a sparse gradient both norms cover
+    its rows alone. See `RuleOptimizer` for the options that all optimizers share.
+    """
+
+    rule = LAMBRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        bias_correction: bool = True,
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+        rescale_grad: float = 1.0,
+        clip_gradient: float | None = None,
+        min_radius: float = 1.0,
+        decoupled_weight_decay: bool = True,
+        maximize: bool = False,
+        stabilize: int | None = None,
+    ) -> None:
+        super().__init__(params, **given_options(locals()))

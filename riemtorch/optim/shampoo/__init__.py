@@ -1,0 +1,5 @@
+"""Shampoo."""
+
+from riemtorch.optim.shampoo.optimizer import Shampoo
+
+__all__ = ["Shampoo"]

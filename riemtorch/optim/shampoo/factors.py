@@ -1,0 +1,126 @@
+"""Shampoo's statistics and their inverse roots: when each is computed, and what a failure does.
+
+The slots of batch b and axis i end in `{b}_{i}`. Dense ones have shape (blocks, n, n). A diagonal
+one has shape (n, blocks), so that its first axis can follow the rows of a sparse gradient.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.modes import fibres, gram, multiply
+from riemtorch.linalg.roots import inverse_root, is_finite
+from riemtorch.optim.engine import Call, Inputs, Kind, Layout, Options, Slot, State
+from riemtorch.optim.shampoo.partition import Partition
+
+FAILURES = "failures"
+
+
+def factor_slots(parts: Partition, layout: Layout, options: Options) -> dict[str, Slot]:
+    slots = {FAILURES: Slot(Kind.TENSOR)}
+    for index, batch in enumerate(parts.batches):
+        for axis, run in enumerate(batch.runs):
+            if parts.axes[axis].dense:
+                names = ["statistics", "root", *(["submitted"] if options["async_delay"] else [])]
+                slot = Slot(Kind.TENSOR, (batch.blocks, run.size, run.size))
+            else:
+                names = ["statistics"]
+                slot = Slot(
+                    Kind.ROW if layout.sparse and axis == 0 else Kind.TENSOR, (run.size, batch.blocks)
+                )
+            slots |= {f"{name}{index}_{axis}": slot for name in names}
+    return slots
+
+
+class Factors:
+    """One step's work on the factors of a stack. `changed` collects the new state."""
+
+    def __init__(self, parts: Partition, inputs: Inputs, state: State, options: Options) -> None:
+        self.parts, self.inputs, self.state, self.options = parts, inputs, dict(state), options
+        self.changed: State = {}
+        self.blocks = [batch.read(parts.merged(inputs.gradient)) for batch in parts.batches]
+        self.degree = 2 * len(parts.axes) / options["exponent_multiplier"]
+        settings = options["matrix_eps"], options["root_method"], bool(options["roots_in_float64"])
+        self.root = Call(inverse_root, (self.degree, *settings))
+
+    def accumulate(self) -> None:
+        beta, stack = self.options["statistics_beta"], len(self.inputs.gradient)
+        due = self.inputs.fresh or (self.inputs.step - 1) % self.options["statistics_frequency"] == 0
+        for index, blocks in enumerate(self.blocks):
+            for axis, (_, dense) in enumerate(self.parts.axes):
+                if dense and not due:
+                    continue
+                name = f"statistics{index}_{axis}"
+                if dense:
+                    new = gram(blocks, axis).unflatten(0, (stack, -1))
+                else:  # at every step: it is cheap, and a row must not be divided by statistics that lack it
+                    new = fibres(blocks, axis).square().sum(1).unflatten(0, (stack, -1)).mT
+                self._set(name, new + self.state[name] if beta == 1 else new.lerp(self.state[name], beta))
+
+    def refresh_roots(self) -> None:
+        """Install the roots that are due, and submit the statistics that are."""
+        delay, frequency = self.options["async_delay"], self.options["precondition_frequency"]
+        since_start = self.inputs.step - 1 - self.options["start_preconditioning_step"]
+        if since_start >= delay and (since_start - delay) % frequency == 0:
+            self._install(
+                {key: self._finished(key) if delay else self._computed(key) for key in self._dense()}
+            )
+        if delay and since_start >= 0 and since_start % frequency == 0:
+            for key in self._dense():
+                self._set(f"submitted{key}", self._unbiased(key))
+                self.inputs.services.start(key, self.root, self.state[f"submitted{key}"])
+
+    def precondition(self) -> Tensor:
+        """The gradient times the roots. It is zero for a block that has no roots yet."""
+        results = []
+        for index, blocks in enumerate(self.blocks):
+            for axis, (_, dense) in enumerate(self.parts.axes):
+                key = f"{index}_{axis}"
+                if dense:
+                    root = self.state[f"root{key}"]
+                else:
+                    root = (self._unbiased(key).mT + self.options["matrix_eps"]) ** (-1 / self.degree)
+                blocks = multiply(root.flatten(0, 1), blocks, axis)
+            results.append(blocks)
+        return self.parts.assemble(results, self.inputs.gradient)
+
+    def _dense(self) -> Iterator[str]:
+        for index in range(len(self.blocks)):
+            yield from (f"{index}_{axis}" for axis, (_, dense) in enumerate(self.parts.axes) if dense)
+
+    def _set(self, name: str, value: Tensor) -> None:
+        self.state[name] = self.changed[name] = value
+
+    def _unbiased(self, key: str) -> Tensor:
+        beta, statistics = self.options["statistics_beta"], self.state[f"statistics{key}"]
+        frequency = self.options["statistics_frequency"] if f"root{key}" in self.state else 1
+        return (
+            statistics if beta == 1 else statistics / (1 - beta ** ((self.inputs.step - 1) // frequency + 1))
+        )
+
+    def _computed(self, key: str) -> Tensor:
+        return self.root.function(self._unbiased(key), *self.root.settings)
+
+    def _finished(self, key: str) -> Tensor:
+        results = self.inputs.services.finish(key, self.root, self.state[f"submitted{key}"])
+        old = self.state[f"root{key}"]
+        return torch.stack(
+            [last if new is None else new.to(old) for new, last in zip(results, old, strict=True)]
+        )
+
+    def _install(self, roots: State) -> None:
+        all_found = torch.ones_like(self.state[FAILURES], dtype=torch.bool)
+        for key, root in roots.items():
+            found = is_finite(root)
+            all_found &= found.all(1)
+            self._set(f"root{key}", torch.where(found[..., None, None], root, self.state[f"root{key}"]))
+        self._set(FAILURES, (self.state[FAILURES] + 1).masked_fill(all_found, 0))
+        for index, failures in enumerate(self.state[FAILURES].tolist()):
+            if failures:
+                self.inputs.services.report(
+                    index,
+                    RuntimeError if failures > self.options["max_root_failures"] else RuntimeWarning,
+                    f"an inverse root failed in float64 too (failure {failures:.0f} in a row), so the step "
+                    "was taken with the last good one. Look for gradients that are huge or not finite",
+                )

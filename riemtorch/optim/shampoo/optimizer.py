@@ -1,0 +1,83 @@
+"""The Shampoo optimizer."""
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from riemtorch.optim.engine import RuleOptimizer
+from riemtorch.optim.engine.options import given_options
+from riemtorch.optim.shampoo.graft import GRAFT_BETA
+from riemtorch.optim.shampoo.rule import ShampooRule
+
+
+class Shampoo(RuleOptimizer):
+    """A full-matrix AdaGrad factor for each axis (Gupta et al. 2018, arXiv:1802.09568), in the form of
+    Anil et al. 2021, arXiv:2002.09018.
+
+    With G the Riemannian gradient in frame coordinates, for each block of it and each of its k axes:
+
+        Sᵢ ← Sᵢ + gramᵢ(G),   or if statistics_beta < 1 its bias-corrected moving average
+        U = G multiplied along each axis by (Sᵢ + matrix_eps·I)^(-exponent_multiplier/2k)
+        M ← momentum·M + (1 - momentum)·U,   D = the graft's direction, averaged in the same way
+        d = w·M·|D|/|M| + (1 - w)·D,   w = clamp((t - start_preconditioning_step)/warmup_steps, 0, 1)
+        x ← retr(x, -lr·from_frame(d))
+
+    The norms cover the whole tensor, or the rows of a sparse gradient, and only tangent directions.
+
+    Args:
+        graft: "adagrad", "rmsprop", "adam", "sgd", or "none" for no rescaling.
+        graft_beta, graft_eps, initial_accumulator_value: Of the graft's second moment v. It divides by
+            √v + graft_eps, which by default is √(v + 1e-30) for AdaGrad and √v + 1e-8 otherwise.
+        statistics_frequency, precondition_frequency: Steps between updates of Sᵢ, and of the roots.
+        async_delay: If not 0, roots are computed on a background thread and installed this many steps
+            later, at most `precondition_frequency`. The graft steps alone until the first are.
+        warmup_steps: By default equal to `start_preconditioning_step`.
+        root_method: "eigh", or "newton" for the coupled Newton iteration.
+        roots_in_float64: Otherwise float64 is only for a second try, when a root fails.
+        max_root_failures: If that fails too, the last root is kept with a warning. After this many
+            in a row, `step` raises once it is complete.
+        block_size, block_threshold: An axis longer than both is cut into blocks and a remainder.
+        merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
+        max_dense_size: A longer axis gets a diagonal factor. So do the rows of a sparse gradient.
+        max_coupled_points: And the axes that index a manifold's points, if there are more than this.
+        max_any_size: A tensor with a longer axis is left to the graft, as is one with no dense factor.
+        precondition_vectors: If False, so is a tensor with only one axis longer than 1.
+
+    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    """
+
+    rule = ShampooRule()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        graft: str = "adagrad",
+        graft_beta: float = GRAFT_BETA,
+        graft_eps: float | None = None,
+        initial_accumulator_value: float = 0.0,
+        statistics_beta: float = 1.0,
+        statistics_frequency: int = 1,
+        precondition_frequency: int = 1,
+        async_delay: int = 0,
+        start_preconditioning_step: int = 0,
+        warmup_steps: int | None = None,
+        matrix_eps: float = 1e-12,
+        exponent_multiplier: float = 1.0,
+        root_method: str = "eigh",
+        roots_in_float64: bool = False,
+        max_root_failures: int = 3,
+        block_size: int = 1024,
+        block_threshold: int = 0,
+        merge_size: int = 0,
+        max_dense_size: int = 4096,
+        max_coupled_points: int = 256,
+        max_any_size: int | None = None,
+        precondition_vectors: bool = True,
+        decoupled_weight_decay: bool = True,
+        maximize: bool = False,
+        stabilize: int | None = None,
+    ) -> None:
+        super().__init__(params, **given_options(locals()))
