@@ -6,11 +6,13 @@ decays a hundredfold over the budget, are tuned on a fourth seed.
 
 import argparse
 import itertools
+import json
 import math
 import statistics
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import problems
@@ -38,7 +40,7 @@ CASES = {
     "Rosenbrock": Case(problems.rosenbrock, 1e-8, 2000),
     "Decomposition": Case(problems.tensor_decomposition, 1e-4, 800),
     "Delayed XOR": Case(partial(problems.delayed_xor, long_memory=True), 0.1, 400),
-    "Network": Case(problems.network, 3e-4, 1000),
+    "Network": Case(problems.network, 1e-3, 800),
 }
 # Each with the lr that its search starts from.
 OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
@@ -105,6 +107,19 @@ def tune(case: Case, name: str) -> tuple[float, float]:
     return choice
 
 
+def tuned_runs(title: str, name: str, folder: Path | None) -> list[Run]:
+    """Best first."""
+    file = None if folder is None else folder / f"{title}, {name}.json"
+    if file is not None and file.exists():
+        return [Run(*fields) for fields in json.loads(file.read_text())["runs"]]
+    lr, decay = tune(CASES[title], name)
+    runs = sorted(run(CASES[title], name, lr, decay, seed) for seed in SEEDS)
+    if file is not None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"lr": lr, "decay": decay, "runs": runs}))
+    return runs
+
+
 def summary(runs: list[Run]) -> str:
     """The median's steps, or a dash and its best error. A star marks a miss on one seed."""
     steps = statistics.median(each.steps for each in runs)
@@ -117,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="problems to run")
     parser.add_argument("--out", default="convergence.png", help="where to draw the median runs")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps finished runs, to go on from later")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # these problems are too small to share
     torch.set_flush_denormal(True)
@@ -135,8 +151,7 @@ def main() -> None:
             if name == "KFAC" and case.make(0).model is None:  # it needs layers
                 cells.append("")
                 continue
-            lr, decay = tune(case, name)
-            runs = sorted(run(case, name, lr, decay, seed) for seed in SEEDS)
+            runs = tuned_runs(title, name, arguments.keep)
             (lines[name],) = panel.semilogy(
                 list(itertools.accumulate(runs[1].errors, min)), color=f"C{index}"
             )
