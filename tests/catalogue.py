@@ -2,6 +2,7 @@
 
 import itertools
 from collections import ChainMap
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -41,16 +42,31 @@ class WeightedSphere(rt.Manifold):
 class Space(NamedTuple):
     manifold: rt.Manifold
     point: tuple[int, ...]
+    complex: bool = False
+    invariant: Callable = lambda x: x
+    """On a quotient: a map that is equal on stored points exactly if they are the same point."""
 
     def random(self, *batch, dtype=torch.float64):
+        dtype = dtype.to_complex() if self.complex else dtype
         return self.manifold.random(*batch, *self.point, dtype=dtype).detach()
 
     def parameter(self, *batch, dtype=torch.float64):
         return rt.ManifoldParameter(self.random(*batch, dtype=dtype), self.manifold)
 
+    @torch.no_grad()
     def tangent(self, x, length=0.5):
         u = self.manifold.proju(x, torch.randn_like(x))
         return u * (length / self.manifold.norm(x, u, keepdim=True))
+
+    def defines(self, *methods):
+        """Whether the optional methods among these work."""
+        x = self.random()
+        try:
+            for name in {"expmap", "logmap", "dist", "dist2"}.intersection(methods):
+                getattr(self.manifold, name)(x, 0 * x if name == "expmap" else x)
+        except NotImplementedError:
+            return False
+        return True
 
 
 def weight_space(manifold, *shape):
@@ -58,7 +74,8 @@ def weight_space(manifold, *shape):
     return Space(fitted, shape[len(shape) - fitted.ndim :])
 
 
-BUILT_IN = {
+# The longer tests of optimizers run on these, and on the user's manifold.
+CORE = {
     "euclidean": Space(rt.Euclidean(), ()),
     "euclidean-vectors": Space(rt.Euclidean(1), (4,)),
     "sphere": Space(rt.Sphere(), (5,)),
@@ -74,7 +91,9 @@ BUILT_IN = {
     "stiefel-square-exp": Space(rt.Stiefel(retraction="exp"), (3, 3)),
     "stiefel-wide-filters": weight_space(rt.Stiefel(), 2, 3, 2),
 }
-SPACES = BUILT_IN | {"user-defined": Space(WeightedSphere(), (4,))}
+BUILT_IN = CORE | {}
+USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
+SPACES = BUILT_IN | USER_DEFINED
 
 
 def kfac(params, **options):
@@ -113,9 +132,14 @@ def each(name, table):
 
 
 every_space = each("space", SPACES)
+every_core_space = each("space", CORE | USER_DEFINED)
 every_built_in_space = each("space", BUILT_IN)
 every_optimizer = each("make", OPTIMIZERS | DENSE_ONLY)
 every_sparse_optimizer = each("make", OPTIMIZERS)
+
+
+def every_space_with(*methods):
+    return each("space", {name: space for name, space in SPACES.items() if space.defines(*methods)})
 
 
 def assert_close(actual, expected, tolerance=1e-11):

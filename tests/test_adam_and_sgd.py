@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from catalogue import SPACES, assert_close, every_space, sparse_rows, state_tensors, step_with, twin
+from catalogue import SPACES, assert_close, every_core_space, sparse_rows, state_tensors, step_with, twin
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -106,7 +106,7 @@ def test_a_tensor_learning_rate_is_read_at_every_step():
 
 
 @both_paths
-@every_space
+@every_core_space
 def test_adam_follows_its_equations(space, fused):
     manifold = space.manifold
     params = [space.parameter(3), space.parameter(3)]
@@ -135,7 +135,7 @@ def test_adam_keeps_one_tangent_and_one_number_a_point():
 
 
 @both_paths
-@every_space
+@every_core_space
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

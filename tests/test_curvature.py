@@ -6,11 +6,12 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from catalogue import SPACES, WeightedSphere, assert_close, every_built_in_space
+from catalogue import SPACES, WeightedSphere, assert_close, every_built_in_space, every_space_with
 from torch import nn
 
 import riemtorch as rt
 from riemtorch.optim.engine import Rule, RuleOptimizer
+from riemtorch.optim.engine.member import Member, as_real
 
 both_closures = pytest.mark.parametrize("calls_backward", [False, True], ids=["exact", "differences"])
 
@@ -62,13 +63,14 @@ def hessian_form(cost, geodesic, u, w, step=1e-3):
     return (along(u + w) - along(u - w)) / 4
 
 
-@every_built_in_space
+@every_space_with("expmap")
 @both_closures
 def test_product_matches_differences_along_geodesics(space, calls_backward):
-    manifold, param = space.manifold, space.parameter(3)
-    x, cost = param.detach().clone(), bumpy(param.shape)
+    param = space.parameter(3)
+    manifold, x = Member(param, "x").manifold, as_real(param.detach().clone())
+    cost = bumpy(x.shape)
     ((_, v, product),) = measure(
-        [param], lambda: cost(param), calls_backward, weight_decay=0.3, maximize=True
+        [param], lambda: cost(as_real(param)), calls_backward, weight_decay=0.3, maximize=True
     )
     assert_close(manifold.project_frame(x, v[0]), v[0])
     for w in torch.randn(3, *v.shape[1:], dtype=torch.float64):

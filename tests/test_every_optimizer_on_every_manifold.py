@@ -12,7 +12,7 @@ CONTENDERS = OPTIMIZERS | DENSE_ONLY
 
 def layer_holding(space):
     """A layer whose weight is points of the space, so that optimizers that watch layers see one."""
-    if len(space.point) > 2 or space.random().is_complex():
+    if len(space.point) > 2 or space.complex:
         return None
     weight = space.parameter(*(4, 3)[: 2 - len(space.point)], dtype=torch.float32)
     layer = nn.Linear(*weight.shape[::-1], bias=False)
@@ -25,13 +25,13 @@ def layer_holding(space):
 def test_the_loss_halves_and_points_stay_on_the_manifold(name, space):
     kind, lr, layer = CONTENDERS[name].func, CONTENDERS[name].keywords["lr"], layer_holding(space)
     param = space.parameter(3, dtype=torch.float32) if layer is None else layer.weight
-    target = space.manifold.retr(param.detach(), space.tangent(param.detach(), 0.8))
-    inputs = torch.randn(32, param.shape[-1])
+    target = space.manifold.retr(param.detach(), space.tangent(param.detach(), 0.8)).detach()
+    inputs = torch.eye(param.shape[-1])
     optimizer = kind(layer if kind is kfac and layer else [param], lr=lr)
 
     def loss():
-        miss = param - target if layer is None else layer(inputs) - inputs @ target.T
-        return miss.abs().square().sum(-1).mean()
+        miss = space.invariant(param if layer is None else layer(inputs).T) - space.invariant(target)
+        return miss.abs().square().sum()
 
     first = loss().item()
     for _ in range(150):

@@ -5,11 +5,12 @@ import pickle
 
 import pytest
 import torch
-from catalogue import assert_close, every_built_in_space, every_space
-from hypothesis import given
+from catalogue import assert_close, every_built_in_space, every_space, every_space_with
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riemtorch as rt
+from riemtorch.optim.engine.member import as_real
 
 draws = given(seed=st.integers(0, 2**31), batch=st.sampled_from([(), (3,), (2, 2)]))
 
@@ -21,156 +22,157 @@ def draw(space, seed, batch):
 
 
 @every_space
+@settings(max_examples=4)
 @draws
-def test_projections_are_idempotent_and_linear(space, seed, batch):
+def test_passes_check_manifold(space, seed, batch):
+    rt.check_manifold(space.manifold, (*batch, *space.point), dtype=space.random().dtype, seed=seed)
+
+
+@every_space
+@draws
+def test_projection_reaches_the_manifold_from_afar(space, seed, batch):
     manifold, x, u, _ = draw(space, seed, batch)
-    a, b = torch.randn_like(x), torch.randn_like(x)
-    y = manifold.projx(x + 3 * a)
+    y = manifold.projx(x + 3 * torch.randn_like(x))
     manifold.assert_check_point_on_manifold(y)
-    assert_close(manifold.projx(y), y)
-    assert_close(manifold.proju(x, u), u)
-    assert_close(manifold.proju(x, a - 2 * b), manifold.proju(x, a) - 2 * manifold.proju(x, b))
-    manifold.assert_check_vector_on_tangent(x, manifold.proju(x, a))
+    assert_close(manifold.projx(y), y, 1e-9)
+    assert manifold.component_inner(x, u).expand_as(u).min() >= 0
 
 
-@every_space
-@draws
-def test_riemannian_gradient_is_dual_to_the_euclidean_one(space, seed, batch):
-    manifold, x, u, _ = draw(space, seed, batch)
-    egrad = torch.randn_like(x)
-    rgrad = manifold.egrad2rgrad(x, egrad)
-    manifold.assert_check_vector_on_tangent(x, rgrad)
-    assert_close(manifold.inner(x, rgrad, u), (egrad * u).reshape(*batch, -1).sum(-1))
-    assert_close(manifold.component_inner(x, u).sum(), manifold.inner(x, u).sum())
-
-
-@every_space
-@draws
-def test_retraction_starts_along_its_tangent_and_transport_lands(space, seed, batch):
-    manifold, x, u, v = draw(space, seed, batch)
-    assert_close(manifold.retr(x, 0 * u), x)
-    assert_close((manifold.retr(x, 1e-6 * u) - manifold.retr(x, -1e-6 * u)) / 2e-6, u, 1e-7)
-    y, carried = manifold.retr_transp(x, u, v)
-    assert_close(y, manifold.retr(x, u))
-    manifold.assert_check_vector_on_tangent(y, carried)
-    manifold.assert_check_vector_on_tangent(y, manifold.transp(x, y, v))
-    assert_close(manifold.transp(x, x, v), v)
-
-
-@every_built_in_space
+@every_space_with("expmap", "logmap")
 @draws
 def test_logmap_inverts_expmap(space, seed, batch):
     manifold, x, u, _ = draw(space, seed, batch)
     y = manifold.expmap(x, u)
     manifold.assert_check_point_on_manifold(y)
     assert_close(manifold.logmap(x, y), u, 1e-9)
-    assert_close(manifold.dist(x, y), manifold.norm(x, u), 1e-9)
-    assert_close(manifold.dist(y, x), manifold.norm(x, u), 1e-9)
+    for distance in (manifold.dist(x, y), manifold.dist(y, x), manifold.dist2(x, y).sqrt()):
+        assert_close(distance, manifold.norm(x, u), 1e-9)
 
 
-@every_built_in_space
+@every_space_with("expmap")
 @draws
 def test_expmap_follows_a_geodesic(space, seed, batch):
     """Restarting halfway, with the velocity found there, ends at the same point and speed."""
-    manifold, x, _, u = draw(space, seed, batch)
-    middle = manifold.expmap(x, u / 2)
-    velocity = (manifold.expmap(x, (0.5 + 1e-5) * u) - manifold.expmap(x, (0.5 - 1e-5) * u)) / 2e-5
-    assert_close(manifold.norm(middle, velocity), manifold.norm(x, u), 1e-6)
-    assert_close(manifold.expmap(middle, velocity / 2), manifold.expmap(x, u), 1e-6)
+    manifold, x, u, _ = draw(space, seed, batch)
+    middle, u = manifold.expmap(x, u), 2 * u
+    rate = (manifold.expmap(x, (0.5 + 1e-5) * u) - manifold.expmap(x, (0.5 - 1e-5) * u)) / 2e-5
+    tangent = rate / manifold.velocity(middle, torch.ones_like(rate)).real
+    assert_close(manifold.norm(middle, tangent), manifold.norm(x, u), 1e-6)
+    assert_close(manifold.expmap(middle, tangent / 2), manifold.expmap(x, u), 1e-6)
 
 
-@every_built_in_space
-@draws
-def test_frames_are_isometries(space, seed, batch):
-    manifold, x, u, v = draw(space, seed, batch)
-    a, b = manifold.to_frame(x, u), manifold.to_frame(x, v)
-    z = torch.randn_like(a)
-    assert_close((a * b).sum(), manifold.inner(x, u, v).sum())
-    assert_close(manifold.from_frame(x, a), u)
-    assert_close(manifold.inner(x, manifold.from_frame(x, z), u).sum(), (z * a).sum())
-    assert_close(manifold.project_frame(x, z), manifold.to_frame(x, manifold.from_frame(x, z)))
-
-
-@every_space
-@draws
-def test_frame_gradient_is_the_transpose_of_from_frame(space, seed, batch):
-    manifold, x, _, _ = draw(space, seed, batch)
-    egrad = torch.randn_like(x)
-    framed = manifold.egrad2frame(x, egrad)
-    z = torch.randn_like(framed)
-    assert_close((framed * z).sum(), (egrad * manifold.from_frame(x, z)).sum())
-    assert_close(manifold.project_frame(x, framed), framed)
-
-
-def operations(manifold, x, y, u, v):
-    return {
-        "projx": lambda: manifold.projx(x + v),
-        "proju": lambda: manifold.proju(x, y),
-        "egrad2rgrad": lambda: manifold.egrad2rgrad(x, y),
-        "inner": lambda: manifold.inner(x, u, v),
-        "norm": lambda: manifold.norm(x, u, keepdim=True),
-        "retr": lambda: manifold.retr(x, u),
-        "retr_transp": lambda: manifold.retr_transp(x, u, v)[1],
-        "transp": lambda: manifold.transp(x, y, v),
-        "expmap": lambda: manifold.expmap(x, u),
-        "logmap": lambda: manifold.logmap(x, y),
-        "dist": lambda: manifold.dist(x, y),
-        "to_frame": lambda: manifold.to_frame(x, u),
+def operations(space, manifold=None):
+    """Functions of two points and two tangents at the first."""
+    manifold = manifold or space.manifold
+    table = {
+        "projx": lambda x, y, u, v: manifold.projx(x + v / 4),
+        "proju": lambda x, y, u, v: manifold.proju(x, y),
+        "egrad2rgrad": lambda x, y, u, v: manifold.egrad2rgrad(x, y),
+        "inner": lambda x, y, u, v: manifold.inner(x, u, v),
+        "norm": lambda x, y, u, v: manifold.norm(x, u, keepdim=True),
+        "retr": lambda x, y, u, v: manifold.retr(x, u),
+        "retr_transp": lambda x, y, u, v: manifold.retr_transp(x, u, v)[1],
+        "transp": lambda x, y, u, v: manifold.transp(x, y, v),
+        "expmap": lambda x, y, u, v: manifold.expmap(x, u),
+        "logmap": lambda x, y, u, v: manifold.logmap(x, y),
+        "dist": lambda x, y, u, v: manifold.dist(x, y),
+        "dist2": lambda x, y, u, v: manifold.dist2(x, y),
+        "to_frame": lambda x, y, u, v: manifold.to_frame(x, u),
     }
+    return {name: operation for name, operation in table.items() if space.defines(name)}
+
+
+def arguments(space, x):
+    u = space.tangent(x)
+    return x, space.manifold.retr(x, u).detach(), u, space.tangent(x)
 
 
 @every_built_in_space
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_batches_agree_with_a_loop_and_inputs_stay(space, dtype):
-    manifold, x = space.manifold, space.random(3, dtype=dtype)
-    u, v = space.tangent(x), space.tangent(x)
-    arguments = (x, manifold.expmap(x, u), u, v)
-    before = [a.clone() for a in arguments]
-    for name, operation in operations(manifold, *arguments).items():
-        looped = torch.stack([operations(manifold, *(a[i] for a in arguments))[name]() for i in range(3)])
-        assert looped.dtype == dtype
-        assert_close(operation(), looped, 200 * torch.finfo(dtype).eps)
-        assert len(operations(manifold, *(a[:0] for a in arguments))[name]()) == 0
-    assert all(map(torch.equal, arguments, before))
+def test_batches_agree_with_a_loop_and_may_be_empty(space, dtype):
+    given = arguments(space, space.random(3, dtype=dtype))
+    for name, operation in operations(space).items():
+        looped = torch.stack([operation(*(a[i] for a in given)) for i in range(3)])
+        assert looped.dtype.to_real() == dtype, name
+        assert_close(operation(*given), looped, 200 * torch.finfo(dtype).eps)
+        assert operation(*(a[:0] for a in given)).shape == looped[:0].shape, name
 
 
 @every_built_in_space
 def test_one_point_broadcasts_against_many(space):
-    manifold, x = space.manifold, space.random()
-    many = x.expand(3, *x.shape)
-    u, v = space.tangent(many), space.tangent(many)
-    y = manifold.expmap(many, u)
-    for name, operation in operations(manifold, x, y, u, v).items():
-        assert_close(operation(), operations(manifold, many, y, u, v)[name]())
+    x = space.random()
+    many, *others = arguments(space, x.expand(3, *x.shape))
+    for operation in operations(space).values():
+        assert_close(operation(x, *others), operation(many, *others))
 
 
 @every_built_in_space
-def test_operations_stay_on_the_device(space):
+def test_operations_read_nothing_back_from_the_device(space):
     x = space.random(3).to("meta")
-    for name, operation in operations(space.manifold, x, x, x, x).items():
-        if name not in ("logmap", "dist") or space.manifold.ndim < 2:  # Stiefel's iterate until they converge
-            assert operation().is_meta
+    for name, operation in operations(space, copy.deepcopy(space.manifold).to("meta")).items():
+        assert operation(x, x, x, x).is_meta, name
 
 
 @every_built_in_space
-@pytest.mark.parametrize("at_origin", [False, True])
-def test_derivatives_are_right_at_zero_length(space, at_origin):
-    manifold = space.manifold
-    x = manifold.origin(space.point, dtype=torch.float64).detach() if at_origin else space.random()
-    u, zero = space.tangent(x), torch.zeros((), dtype=torch.float64)
+def test_operations_trace_as_one_graph(space):
+    given, table = arguments(space, space.random(2)), list(operations(space).values())
 
-    def velocity(curve):
-        return torch.autograd.functional.jacobian(curve, zero)
+    def all_operations(*tensors):
+        return [operation(*tensors) for operation in table]
 
-    assert_close(velocity(lambda t: manifold.expmap(x, t * u)), u)
-    assert_close(velocity(lambda t: manifold.logmap(x, manifold.retr(x, t * u))), u, 1e-9)
-    assert velocity(lambda t: manifold.transp(x, manifold.retr(x, t * u), u)).isfinite().all()
-    assert velocity(lambda t: manifold.dist(x, manifold.retr(x, t * u))).isfinite()
-    assert velocity(lambda t: manifold.norm(x, t * u)) == 0
-    assert manifold.dist(x, x) < 1e-15
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_close(
+            torch.compile(all_operations, fullgraph=True, backend="eager")(*given), all_operations(*given)
+        )
+
+
+def along_the_manifold(space, x, apart):
+    """Points and tangents that vary smoothly with t, so that no derivative leaves the manifold."""
+    manifold, (a, b, c, d, e) = space.manifold, (space.tangent(x) for _ in range(5))
+    far = manifold.retr(x, apart * e).detach()
+
+    def at(t):
+        first, second = manifold.retr(x, t[0] * a), manifold.retr(far, t[1] * manifold.proju(far, b))
+        return first, second, manifold.proju(first, (apart + t[2]) * c), manifold.proju(first, d)
+
+    return at
 
 
 @every_built_in_space
+@pytest.mark.parametrize(
+    ("at_origin", "apart"), [(False, 1), (False, 0), (True, 0)], ids=["apart", "equal", "origin"]
+)
+def test_first_and_second_derivatives(space, at_origin, apart):
+    """Also at x = y and u = 0, where only the norm and the distance have none, and must give finite ones."""
+    x = space.random()
+    x = space.manifold.origin(space.point, dtype=x.dtype).detach() if at_origin else x
+    at, t = along_the_manifold(space, x, apart), torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    table = operations(space)
+    for name in {"norm", "dist"}.intersection(() if apart else table):
+        value = table.pop(name)(*at(t)).sum()
+        assert value < 1e-7
+        assert torch.autograd.grad(value, t)[0].isfinite().all(), name
+
+    def all_operations(t):
+        given = at(t)
+        return torch.cat([as_real(operation(*given)).flatten() for operation in table.values()])
+
+    weights = torch.randn_like(all_operations(t))
+    assert torch.autograd.gradcheck(lambda t: all_operations(t) @ weights, t)
+    assert torch.autograd.gradgradcheck(lambda t: all_operations(t) @ weights, t)
+
+
+@every_space_with("dist")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_point_is_at_no_distance_from_itself(space, dtype):
+    x = space.random(5, dtype=dtype).requires_grad_()
+    distances = space.manifold.dist(x, x.clone())
+    assert not distances.any()
+    assert torch.autograd.grad(distances.sum(), x)[0].isfinite().all()
+
+
+@every_space_with("expmap", "dist")
 def test_gradient_of_squared_distance_is_the_logarithm(space):
     manifold, x = space.manifold, space.random(3).requires_grad_()
     u = space.tangent(x.detach())
@@ -183,12 +185,15 @@ def test_toward_origin(space):
     manifold, x = space.manifold, space.random(3)
     origin = manifold.origin(x.shape, dtype=x.dtype)
     manifold.assert_check_point_on_manifold(origin)
-    assert_close(manifold.toward_origin(x), 0 * x if manifold.compact else manifold.logmap(x, origin))
+    manifold.assert_check_vector_on_tangent(x, manifold.toward_origin(x))
+    if manifold.compact or manifold.has_origin:
+        assert_close(manifold.toward_origin(x), 0 * x if manifold.compact else manifold.logmap(x, origin))
 
 
 @every_built_in_space
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_random_points_carry_their_manifold(space, dtype):
+    dtype = torch.promote_types(dtype, torch.complex64) if space.complex else dtype
     first, second = (
         space.manifold.random((50, *space.point), dtype=dtype, generator=torch.Generator().manual_seed(1))
         for _ in range(2)
@@ -200,10 +205,12 @@ def test_random_points_carry_their_manifold(space, dtype):
 
 
 @every_built_in_space
-def test_copies_and_casts_keep_the_geometry(space):
-    manifold = space.manifold
-    for other in (copy.deepcopy(manifold).half(), pickle.loads(pickle.dumps(manifold))):
-        assert other.geometry == manifold.geometry
+def test_copies_keep_the_geometry(space):
+    manifold, (x, _, u, _) = space.manifold, arguments(space, space.random(2))
+    for other in (copy.deepcopy(manifold), pickle.loads(pickle.dumps(manifold))):
+        assert torch.equal(other.retr(x, u), manifold.retr(x, u))
+        if manifold.dtype is None:  # one that holds tensors is equal only to itself
+            assert other.half().geometry == manifold.geometry
 
 
 @every_built_in_space

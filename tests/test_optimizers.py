@@ -9,8 +9,8 @@ from catalogue import (
     SPACES,
     Operations,
     assert_close,
+    every_core_space,
     every_optimizer,
-    every_space,
     every_sparse_optimizer,
     sparse_rows,
     state_tensors,
@@ -40,7 +40,7 @@ def noise(params):
 
 
 @every_optimizer
-@every_space
+@every_core_space
 def test_reaches_a_known_optimum(make, space):
     manifold, param = space.manifold, space.parameter(3)
     target = manifold.retr(param.detach(), space.tangent(param.detach(), 0.4))
@@ -62,7 +62,7 @@ def test_reaches_a_known_optimum(make, space):
 
 
 @every_optimizer
-@every_space
+@every_core_space
 def test_a_step_leaves_gradients_and_strides_alone(make, space):
     values = space.random(3, 2)
     params = [
@@ -82,7 +82,7 @@ def test_a_step_leaves_gradients_and_strides_alone(make, space):
 
 
 @every_sparse_optimizer
-@every_space
+@every_core_space
 def test_a_sparse_step_touches_only_its_rows(make, space):
     param = space.parameter(7)
     optimizer = make([param], weight_decay=0.1, decoupled_weight_decay=False, stabilize=1)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from catalogue import SPACES, assert_close, every_space, sparse_rows, state_tensors, step_with, twin
+from catalogue import SPACES, assert_close, every_core_space, sparse_rows, state_tensors, step_with, twin
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -53,7 +53,7 @@ def test_newton_solves_a_least_squares_problem(name, calls_backward):
     assert torch.equal(unused, torch.ones(2, dtype=DOUBLE))
 
 
-@every_space
+@every_core_space
 def test_newton_reaches_a_known_optimum_on_every_manifold(space):
     manifold, param = space.manifold, space.parameter(2)
     target = manifold.retr(param.detach(), space.tangent(param.detach(), 0.4))

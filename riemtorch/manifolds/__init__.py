@@ -1,6 +1,7 @@
 """The manifolds. Leading axes are batch axes, and no method changes its arguments."""
 
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.poincare import PoincareBall
@@ -11,6 +12,7 @@ from riemtorch.tensors import ManifoldTensor
 ManifoldTensor.default_manifold = Euclidean
 
 __all__ = [
+    "BrokenLaw",
     "CanonicalStiefel",
     "Euclidean",
     "EuclideanStiefel",
@@ -19,4 +21,5 @@ __all__ = [
     "PoincareBall",
     "Sphere",
     "Stiefel",
+    "check_manifold",
 ]

@@ -11,6 +11,8 @@ from riemtorch.linalg import safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.connection import geodesic_acceleration
+from riemtorch.manifolds.following import follow
+from riemtorch.manifolds.pairwise import pairwise_distances
 from riemtorch.tensors import ManifoldTensor
 
 Device = torch.device | str | int | None
@@ -28,6 +30,10 @@ class Manifold(Checks, nn.Module):
     """On a compact manifold there is no origin to decay toward."""
     settings: ClassVar[tuple[str, ...]] = ()
     """The attributes that tell instances of this very class apart; see `geometry`."""
+    reversible = False
+    """Whether retracting along u, and then along minus the carried u, returns to the start."""
+    revision: ClassVar[int] = 0
+    """Counts the times that loading has changed any manifold's fixed settings, which optimizers then read again."""
 
     @abstractmethod
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
@@ -50,6 +56,17 @@ class Manifold(Checks, nn.Module):
         y = self.retr(x, u)
         return y, self.transp(x, y, v)
 
+    def expmap_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`retr_transp` with the exponential map."""
+        y = self.expmap(x, u)
+        return y, self.transp(x, y, v)
+
+    def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return self.retr_transp(x, u, v, **options)[1]
+
+    def transp_follow_expmap(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return self.expmap_transp(x, u, v, **options)[1]
+
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
         """The metric for each factor of a product, broadcastable against u: Adam's second moment."""
         return self.inner(x, u, u if v is None else v, keepdim=True)
@@ -70,6 +87,21 @@ class Manifold(Checks, nn.Module):
         """The geodesic distance."""
         return self.norm(x, self.logmap(x, y), keepdim=keepdim)
 
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The squared distance, which unlike the square of `dist` is smooth at x = y."""
+        if not self.overrides(Manifold, "logmap"):
+            return self.dist(x, y, keepdim=keepdim).square()
+        u = self.logmap(x, y)
+        return self.inner(x, u, u, keepdim=keepdim)
+
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """(…, N, M) distances between (…, N) and (…, M) points, with no temporary of N×M points."""
+        return pairwise_distances(self, x, y)
+
+    def velocity(self, x: Tensor, u: Tensor) -> Tensor:
+        """The derivative at 0 of retr(x, t·u): u itself, unless tangents have units of their own."""
+        return u
+
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         """The second derivative at 0 of expmap(x, t·u). The default differentiates `proju` and `inner`."""
         return geodesic_acceleration(self, x, u)
@@ -79,7 +111,9 @@ class Manifold(Checks, nn.Module):
 
         Along a geodesic, f'' = Hess(u, u) + <egrad, acc(u)>. This is half the second term's gradient in z.
         """
-        return torch.func.grad(lambda w: (egrad * self.acc(x, self.from_frame(x, w))).sum() / 2)(z)
+        return torch.func.grad(lambda w: (egrad.conj() * self.acc(x, self.from_frame(x, w))).real.sum() / 2)(
+            z
+        )
 
     def toward_origin(self, x: Tensor) -> Tensor:
         """logmap(x, origin), along which decoupled weight decay moves. Zero if compact.
@@ -136,19 +170,57 @@ class Manifold(Checks, nn.Module):
         self._fill_origin(points, seed)
         return ManifoldTensor(points, self)
 
+    def pack_point(self, *tensors: Tensor) -> Tensor:
+        """The tensor that stores a point given by its parts. Most points have one part."""
+        if len(tensors) != 1:
+            raise ValueError(f"a point of {self!r} is one tensor; got {len(tensors)}")
+        return tensors[0]
+
+    def unpack_tensor(self, tensor: Tensor) -> Any:
+        """The inverse of `pack_point`."""
+        return tensor
+
+    def adopt(self, param: Tensor) -> None:
+        """Hear of a parameter on this manifold, which must follow it if that is learned."""
+        if self.learnable:
+            follow(param)
+
+    def refit(self, x: Tensor) -> Tensor:
+        """Put points back on the manifold after its own parameters have moved."""
+        return self.projx(x)
+
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Round points to a narrower dtype, in which they must remain usable."""
         return x.to(dtype)
 
     def for_weight(self, shape: torch.Size) -> "Manifold":
         """This manifold, or a view of it that holds a layer's weight as `constrain` describes."""
-        from riemtorch.manifolds.reshaped import fit_to_weight  # a subclass of this class
+        from riemtorch.manifolds.views import fit_to_weight  # a subclass of this class
 
         return fit_to_weight(self, shape)
 
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def learnable(self) -> bool:
+        """Whether the manifold has parameters of its own, such as its curvature."""
+        return next(self.parameters(), None) is not None
+
+    @property
+    def device(self) -> torch.device | None:
+        """That of the manifold's own tensors, or None if it has none."""
+        return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return next((tensor.dtype for tensor in (*self.parameters(), *self.buffers())), None)
+
+    @property
+    def retraction_order(self) -> float:
+        """To which order `retr` agrees with `expmap`: 1, 2, or inf if they are the same."""
+        return 1
 
     @property
     def flat(self) -> bool:
@@ -171,7 +243,7 @@ class Manifold(Checks, nn.Module):
 
         A class that does not list its own `settings` may hide some, so its instances all differ.
         """
-        if "settings" not in vars(type(self)):
+        if "settings" not in vars(type(self)) or self.learnable:
             return self
         return (type(self), *(getattr(self, name) for name in self.settings))
 
@@ -180,7 +252,9 @@ class Manifold(Checks, nn.Module):
         return self.flat or (type(self) is type(other) and repr(self) == repr(other))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.settings and name in vars(self):
+        if name in self.settings and (
+            name in vars(self) or isinstance(getattr(type(self), name, None), property)
+        ):
             raise AttributeError(
                 f"{name} is fixed, since points and optimizer state depend on it: make a new {self.name}"
             )
@@ -194,13 +268,19 @@ class Manifold(Checks, nn.Module):
         return any(getattr(type(self), name) is not getattr(parent, name) for name in methods)
 
     def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
-        zeros = torch.zeros(as_shape(size), dtype=dtype, device=device)
+        if dtype is None and not self.allows_real:
+            dtype = torch.get_default_dtype().to_complex()
+        zeros = torch.zeros(as_shape(size), dtype=dtype, device=self.device if device is None else device)
         self.assert_check_point(zeros)
         return zeros
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        noise = torch.randn(zeros.shape[zeros.ndim - self.ndim :], generator=generator, dtype=torch.float64)
+        noise = torch.randn(
+            zeros.shape[zeros.ndim - self.ndim :],
+            generator=generator,
+            dtype=torch.promote_types(zeros.dtype, torch.float64),
+        )
         zeros.copy_(self.projx(noise.to(zeros)))
 
 

@@ -15,7 +15,7 @@ class Checks(ABC):
     """
 
     ndim: int
-    allows_complex = False
+    allows_real, allows_complex = True, False
 
     @abstractmethod
     def projx(self, x: Tensor) -> Tensor:
@@ -95,9 +95,10 @@ class Checks(ABC):
         return a.abs().amax(tuple(range(-self.ndim, 0)), keepdim=True) if self.ndim else a.abs()
 
     def _dtype_problem(self, x: Tensor) -> str | None:
-        if x.is_floating_point() or (x.is_complex() and self.allows_complex):
+        if (x.is_floating_point() and self.allows_real) or (x.is_complex() and self.allows_complex):
             return None
-        return f"{self!r} cannot hold {x.dtype} values: use a real floating-point tensor, such as float32"
+        wanted = "a real floating-point tensor, such as float32" if self.allows_real else "a complex tensor"
+        return f"{self!r} cannot hold {x.dtype} values: use {wanted}"
 
     def _form_problem(self, x: Tensor) -> str | None:
         if problem := self.shape_problem(x.shape):

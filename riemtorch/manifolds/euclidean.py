@@ -1,5 +1,7 @@
 """Flat space."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,8 @@ class Euclidean(Manifold):
     entry on its own whatever it is, as `torch.optim` does.
     """
 
-    allows_complex = True
+    allows_complex = reversible = True
+    retraction_order = math.inf
     settings = ("ndim",)
 
     def __init__(self, ndim: int = 0) -> None:
@@ -78,6 +81,8 @@ class Euclidean(Manifold):
         return ManifoldTensor(
             self._blank(size, dtype, device).normal_(generator=generator) * std + mean, self
         )
+
+    random_normal = random
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         pass

@@ -14,7 +14,8 @@ def constrain(module: nn.Module, name: str, manifold: ManifoldLike) -> nn.Module
     each row (filter, embedding) is a point. On Stiefel the matrix is one point, with orthonormal
     columns if it is tall and orthonormal rows if it is wide.
 
-    The parameter object is kept, with its shape and strides, so tied weights stay tied.
+    The parameter object is kept, with its shape and strides, so tied weights stay tied. A manifold
+    with parameters that `module` lacks becomes the submodule `<name>_manifold`, so that they are trained.
     """
     require_manifold(manifold)
     label = f"{type(module).__name__}.{name}"
@@ -40,6 +41,10 @@ def constrain(module: nn.Module, name: str, manifold: ManifoldLike) -> nn.Module
         weight.copy_(fitted.projx(weight))
     weight.__class__ = ManifoldParameter
     vars(weight)["manifold"] = fitted
+    fitted.adopt(weight)
+    if isinstance(manifold, nn.Module) and not set(manifold.parameters()) <= set(parameters.values()):
+        owner, _, own_name = name.rpartition(".")
+        module.get_submodule(owner).add_module(f"{own_name}_manifold", manifold)
     return module
 
 

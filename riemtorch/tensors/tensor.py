@@ -22,6 +22,14 @@ def _keeping_manifold(cast: Any) -> Any:
     return method
 
 
+def _at_self(name: str) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.manifold, name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"The manifold's `{name}` at this point."
+    return method
+
+
 class ManifoldTensor(Tensor):
     """A tensor labelled with the manifold of its points. It shares memory with `data`.
 
@@ -36,6 +44,10 @@ class ManifoldTensor(Tensor):
     to, cpu, cuda = map(_keeping_manifold, (Tensor.to, Tensor.cpu, Tensor.cuda))
     half, bfloat16 = map(_keeping_manifold, (Tensor.half, Tensor.bfloat16))
     float, double = map(_keeping_manifold, (Tensor.float, Tensor.double))
+    proju, inner, expmap, logmap = map(_at_self, ("proju", "inner", "expmap", "logmap"))
+    retr, transp, unpack_tensor = map(_at_self, ("retr", "transp", "unpack_tensor"))
+    retr_transp, transp_follow_retr = map(_at_self, ("retr_transp", "transp_follow_retr"))
+    expmap_transp, transp_follow_expmap = map(_at_self, ("expmap_transp", "transp_follow_expmap"))
 
     def __new__(
         cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False
@@ -55,6 +67,10 @@ class ManifoldTensor(Tensor):
         with torch.no_grad():
             self.copy_(self.manifold.projx(self))
         return self
+
+    def dist(self, other: Any, p: Any = 2, **kwargs: Any) -> Tensor:
+        """The manifold's distance if p is 2, and otherwise torch's p-norm of the difference."""
+        return self.manifold.dist(self, other, **kwargs) if p == 2 else torch.dist(self, other, p, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         values = self.detach().requires_grad_(self.requires_grad)
@@ -84,7 +100,9 @@ class ManifoldParameter(ManifoldTensor, nn.Parameter):
     def __new__(
         cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = True
     ) -> Self:
-        return super().__new__(cls, data, manifold, requires_grad)
+        self = super().__new__(cls, data, manifold, requires_grad)
+        self.manifold.adopt(self)
+        return self
 
 
 def _choose_manifold(data: Any, given: ManifoldLike | None) -> ManifoldLike:

@@ -34,7 +34,7 @@ class Block:
         self.place = place
         """The group's index, and the first member's position in it."""
         self.members, self.rows, self.role, self.lead = members, joint.rows, joint.role, members[0]
-        self.label = self.lead.label
+        self.label, self.learnable = self.lead.label, any(member.learnable for member in members)
         if any((m.dtype, m.device) != (self.lead.dtype, self.lead.device) for m in members):
             raise ValueError(
                 f"{self.lead.label} is preconditioned together with parameters of another dtype or "

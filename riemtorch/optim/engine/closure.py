@@ -142,9 +142,10 @@ def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
 
 
 @torch.no_grad()
-def _tangent(member: Member, v: Tensor) -> Tensor:
+def _velocity(member: Member, v: Tensor) -> Tensor:
     with member.without_autocast():
-        return member.manifold.from_frame(member.point(), v)
+        x = member.point()
+        return member.manifold.velocity(x, member.manifold.from_frame(x, v))
 
 
 @torch.enable_grad()
@@ -154,7 +155,7 @@ def _exact_probes(directions: dict[Member, Tensor], gradients: Gradients) -> dic
     curved = [member for member in directions if gradients[member.param].requires_grad]
     outputs = [as_real(gradients[member.param]) for member in curved]
     tangents = [
-        _tangent(m, directions[m]).to(output.dtype) for m, output in zip(curved, outputs, strict=True)
+        _velocity(m, directions[m]).to(output.dtype) for m, output in zip(curved, outputs, strict=True)
     ]
     responses: Any = list(map(torch.zeros_like, params))
     try:
@@ -196,7 +197,7 @@ def _differenced_probes(
     for member, v in directions.items():
         with torch.no_grad(), member.without_autocast():
             x = member.point()
-            y = member.manifold.retr(x, length * _tangent(member, v))
+            y = member.manifold.retr(x, length * member.manifold.from_frame(x, v))
         # Large entries round the step, and the response belongs to the step that was really taken.
         taken[member] = (y - x) / length if member.flat else v
         moved_to[member.param] = torch.view_as_complex(y.contiguous()) if member.param.is_complex() else y

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.manifolds import Euclidean, Manifold
+from riemtorch.manifolds.views import RealPairs
 from riemtorch.optim.kernels import RowSpace, row_space
 from riemtorch.tensors import ManifoldParameter, ManifoldTensor, manifold_of
 
@@ -23,7 +24,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def _traits(param: Tensor) -> tuple[Any, ...]:
-    return getattr(param, "manifold", None), param.shape, param.dtype, param.device
+    return getattr(param, "manifold", None), param.shape, param.dtype, param.device, Manifold.revision
 
 
 class Member:
@@ -36,7 +37,10 @@ class Member:
         self.label = f"{name} (shape {tuple(param.shape)})"
         manifold = self._checked_manifold()
         self.flat = manifold.flat
-        self.manifold: Manifold = _PLAIN if self.flat else manifold
+        self.manifold: Manifold = (
+            _PLAIN if self.flat else RealPairs(manifold) if param.is_complex() else manifold
+        )
+        self.learnable = manifold.learnable
         self.shape = as_real(param.detach()).shape
         self.dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
         self.device = param.device
@@ -44,7 +48,7 @@ class Member:
         """Half precision would round small steps away, so the true point is kept in float32."""
         self.needs_point_check = not self.flat and not param.is_meta
         self.row_space: RowSpace | None = (
-            row_space(self.manifold, self.shape, self.dtype) if param.is_cpu else None
+            row_space(self.manifold, self.shape, self.dtype) if param.is_cpu and not self.learnable else None
         )
         self._traits = _traits(param)
         self.batch_axes = len(self.shape) - self.manifold.ndim
@@ -105,7 +109,7 @@ class Member:
     def is_off_manifold(self) -> bool:
         """Whether the parameter needs projecting before its first step; warns if so."""
         with self.without_autocast():
-            on_manifold, reason = self.manifold.check_point_on_manifold(self.param, explain=True)  # type: ignore[misc]
+            on_manifold, reason = self.manifold.check_point_on_manifold(as_real(self.param), explain=True)  # type: ignore[misc]
         if on_manifold:
             return False
         if not self.param.isfinite().all():
@@ -144,7 +148,8 @@ class Member:
         """A batch of one point, or of none if the parameter is empty."""
         x = as_real(self.param.detach())
         first = x[(slice(0, 1),) * self.batch_axes].reshape(-1, *x.shape[self.batch_axes :])
-        return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
+        with torch.no_grad():
+            return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
 
     def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
         return self.shape[: self.batch_axes] + of_first_point.shape[1:]
@@ -155,6 +160,7 @@ def settle_on_manifolds(members: list[Member]) -> None:
     """Project those that start off their manifold. All are checked before any changes."""
     for member in [member for member in members if member.is_off_manifold()]:
         with member.without_autocast():
-            member.param.copy_(member.manifold.projx(member.param))
+            point = as_real(member.param)
+            point.copy_(member.manifold.projx(point))
     for member in members:
         member.needs_point_check = False

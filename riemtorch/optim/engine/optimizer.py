@@ -135,11 +135,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         evaluation = self._evaluate(closure)
         unchecked: list[Member] = []
         problems = Problems()
-        updates = [
-            update
-            for group in self._current_groups()
-            for update in self._prepare(group, evaluation, unchecked, problems)
-        ]
+        updates: list[Callable[[], None]] = []
+        for group in self._current_groups():
+            self._prepare(group, evaluation, unchecked, problems, updates)
         if unchecked:
             settle_on_manifolds(unchecked)
         for update in updates:
@@ -169,10 +167,16 @@ class RuleOptimizer(torch.optim.Optimizer):
         return self._groups
 
     def _prepare(
-        self, group: Group, evaluation: Evaluation, unchecked: list[Member], problems: Problems
-    ) -> list[Callable[[], None]]:
-        """Check a group's gradients, and return the calls that will update it."""
-        updates, leftover = [], []
+        self,
+        group: Group,
+        evaluation: Evaluation,
+        unchecked: list[Member],
+        problems: Problems,
+        updates: list[Callable[[], None]],
+    ) -> None:
+        """Check a group's gradients, and add the calls that will update it."""
+        leftover: list[Task] = []
+        early: list[Task] = []
         for block in group.blocks:
             task = self._task(group, block, evaluation, unchecked)
             if task is None:
@@ -183,10 +187,11 @@ class RuleOptimizer(torch.optim.Optimizer):
                 updates.append(update)
             else:
                 task.observed = self.observe(block.lead.param)
-                leftover.append(task)
+                (early if block.learnable else leftover).append(task)
         if leftover:
             updates += stacked.prepare(self.rule, leftover, group.options, self._worker, problems)
-        return updates
+        if early:  # points step in the geometry that their gradients were taken in, so before their curvature
+            updates[:0] = stacked.prepare(self.rule, early, group.options, self._worker, problems)
 
     def _task(
         self, group: Group, block: Block, evaluation: Evaluation, unchecked: list[Member]

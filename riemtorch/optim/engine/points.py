@@ -27,6 +27,10 @@ class Part:
     def zero_frame(self) -> Tensor:
         return self.x.new_zeros(len(self.x), *self.member.frame_shape)
 
+    def lift(self, z: Tensor) -> Tensor:
+        """The rate at which the stored entries change along a frame array."""
+        return self.manifold.velocity(self.x, self.manifold.from_frame(self.x, z))
+
     def project_direction(self, x: Tensor, z: Tensor) -> Tensor:
         manifold = self.manifold
         return (
@@ -107,7 +111,7 @@ class Points:
 
     def lift(self, frame: Tensor) -> list[Tensor]:
         return [
-            part.manifold.from_frame(part.x, piece) if part.moves else torch.zeros_like(part.x)
+            part.lift(piece) if part.moves else torch.zeros_like(part.x)
             for part, piece in zip(self.parts, self.split(frame), strict=True)
         ]
 

@@ -98,7 +98,7 @@ class Geometry(Protocol):
         """The frame array that decoupled weight decay moves against: x itself on flat space."""
 
     def lift(self, frame: Tensor) -> list[Tensor]:
-        """A frame array as tangents, one in the shape of each of the joined parameters."""
+        """The change in each of the joined parameters along a frame array, to first order."""
 
     def lower(self, arrays: list[Tensor]) -> Tensor:
         """The transpose of `lift`."""

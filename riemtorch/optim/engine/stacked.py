@@ -125,7 +125,7 @@ def _measure(
         return (gradient,)
     v = WHOLE.read([probe.frame for probe in probes])
     response = WHOLE.read_gradients([probe.response for probe in probes])
-    product = manifold.egrad2frame(x, _of_objective(rule, response, manifold.from_frame(x, v), options))
+    product = manifold.egrad2frame(x, _of_objective(rule, response, part.lift(v), options))
     return gradient, v, product if part.member.flat else product + manifold.curvature_term(x, egrad, v)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from riemtorch.manifolds import Lorentz, Manifold, PoincareBall, Sphere
 from riemtorch.manifolds.poincare import boundary_margin
-from riemtorch.manifolds.reshaped import Reshaped
+from riemtorch.manifolds.views import Reshaped
 
 if TYPE_CHECKING:
     from riemtorch.optim.kernels.launch import Launch

@@ -1,0 +1,44 @@
+"""Keep parameters on a manifold whose own parameters are learned, whichever optimizer moves those.
+
+The points need not be in that optimizer, or in any: they may be frozen, or rows that a sparse
+gradient left out. So one hook runs after the step of every optimizer, from the first such point on.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from riemtorch.tensors import manifold_of
+
+_FOLLOWERS = WeakTensorKeyDictionary()
+
+
+def follow(param: Tensor) -> None:
+    _install_hook()
+    _FOLLOWERS[param] = None
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+@torch.no_grad()
+def _project_followers(optimizer: torch.optim.Optimizer) -> None:
+    stepped = {
+        id(param) for group in optimizer.param_groups for param in group["params"] if param.requires_grad
+    }
+    for param in list(_FOLLOWERS):
+        manifold = manifold_of(param)
+        if manifold is not None and any(id(own) in stepped for own in manifold.parameters()):
+            param.copy_(manifold.refit(param))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if _FOLLOWERS:
+        project = _project_followers
+        (torch.compiler.disable(project) if torch.compiler.is_compiling() else project)(optimizer)

@@ -1,0 +1,125 @@
+"""Manifolds with one number, a curvature or a scale, that is either fixed or learned."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.manifolds.base import Manifold
+
+Number = float | Tensor
+_SMALLEST, _LARGEST = 1e-12, 1e12
+
+
+class Encoding(NamedTuple):
+    """How the number is stored. `decode` gives a valid one whatever an optimizer has made of it."""
+
+    encode: Callable[[Tensor], Tensor]
+    decode: Callable[[Tensor], Tensor]
+
+
+def _softplus(stored: Tensor) -> Tensor:
+    return torch.logaddexp(stored, torch.zeros_like(stored)).clamp_min(_SMALLEST)
+
+
+AS_IS = Encoding(torch.clone, torch.clone)
+SOFTPLUS = Encoding(lambda value: value + torch.log(-torch.expm1(-value)), _softplus)
+LOGARITHM = Encoding(torch.log, lambda stored: stored.clamp(math.log(_SMALLEST), math.log(_LARGEST)).exp())
+
+
+class Tunable(Manifold):
+    """Fixed, the number is a Python float, which no cast of the module can round. Learned, it is a parameter.
+
+    Either way it is an entry of the `state_dict`, and any of the entries in `encodings` can be loaded.
+    """
+
+    symbol: ClassVar[str]
+    """The number's name in the constructor, and as a property."""
+    positive: ClassVar[bool] = True
+    encodings: ClassVar[dict[str, Encoding]]
+    """By their keys in a `state_dict`. The first is written if the number is fixed, the last if it is learned."""
+
+    def __init__(self, value: Number, learnable: bool) -> None:
+        super().__init__()
+        if isinstance(value, Tensor) and value.requires_grad and not learnable:
+            raise ValueError(
+                f"{self.symbol} requires grad, which would be lost: pass a number and learnable=True"
+            )
+        device = value.device if isinstance(value, Tensor) and learnable else None
+        number = self._checked(value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)
+        self._fixed = None if learnable else number
+        self._key = list(self.encodings)[-1 if learnable else 0]
+        if learnable:
+            self.register_parameter(
+                self._key, nn.Parameter(self._encoded(number).to(device, torch.get_default_dtype()))
+            )
+
+    @property
+    def number(self) -> Number:
+        return self.encodings[self._key].decode(self._widened()) if self._fixed is None else self._fixed
+
+    def number_for(self, like: Tensor) -> Number:
+        """The number, to compute with in the precision of `like`."""
+        if self._fixed is not None:
+            return self._fixed
+        stored = self._widened()
+        wide = stored.to(like.device, torch.promote_types(stored.dtype, like.real.dtype))
+        return self.encodings[self._key].decode(wide).to(like.real.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == vars(self).get("_key") and self._fixed is not None:
+            return self._encoded(self._fixed)  # checkpoint tools look each key up as an attribute
+        return super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        if self._fixed is not None:
+            return super().extra_repr()
+        others = [f"{name}={getattr(self, name)!r}" for name in self.settings if name != self.symbol]
+        return ", ".join([f"learnable {self.symbol}", *others])
+
+    def _widened(self) -> Tensor:
+        stored = getattr(self, self._key)
+        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+
+    def _checked(self, value: Any) -> float:
+        if not isinstance(value, Real) or not (0 if self.positive else -math.inf) < float(value) < math.inf:
+            raise ValueError(
+                f"{self.symbol} must be one {'positive, ' * self.positive}finite number; got {value!r}"
+            )
+        return float(value)
+
+    def _encoded(self, number: float) -> Tensor:
+        return self.encodings[self._key].encode(torch.tensor(number, dtype=torch.float64, device="cpu"))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._fixed is not None:
+            destination[prefix + self._key] = self._encoded(self._fixed)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        for key, encoding in self.encodings.items():
+            if prefix + key not in state_dict or (key == self._key and self._fixed is None):
+                continue
+            stored = state_dict.pop(prefix + key)
+            if stored.is_meta:
+                continue
+            try:
+                number = self._checked(encoding.decode(stored.detach().cpu().double()).squeeze().tolist())
+            except ValueError as error:
+                others[-1].append(f"{prefix}{key}: {error}")
+                continue
+            if self._fixed is None:
+                state_dict[prefix + self._key] = self._encoded(number).to(stored)
+            elif not math.isclose(number, self._fixed, rel_tol=_rounding(stored)):
+                self._fixed = number
+                Manifold.revision += 1
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def _rounding(stored: Tensor) -> float:
+    """The relative error that storing may have left in the number, also if it passed through float32."""
+    narrow = stored.dtype if stored.is_floating_point() and stored.dtype.itemsize < 4 else torch.float32
+    return max(4, abs(float(stored))) * torch.finfo(narrow).eps
