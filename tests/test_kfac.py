@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transcriptions
-from catalogue import SPACES, assert_close, every_combination, state_tensors
+from catalogue import SPACES, assert_close, each, every_combination, state_tensors
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import riemtorch as rt
 from riemtorch.optim import KFAC
@@ -146,23 +147,80 @@ def test_accumulated_batches_equal_one_large_batch():
     assert_close(list(split.parameters()), list(whole.parameters()), 1e-9)
 
 
-@pytest.mark.parametrize("variant", ["out of place", "checkpoint", "reentrant", "scaler", "gradient probe"])
-def test_the_way_a_pass_is_run_changes_nothing(variant):
+def in_two_passes(outputs):
+    (outputs.sin() - outputs).mean().backward(retain_graph=True)
+    outputs.mean().backward()
+
+
+def after_a_discarded_pass(model, batch):
+    model(batch + 1).sum().backward()
+    model.zero_grad()
+    model(batch).sin().mean().backward()
+
+
+def between_probes(model, batch):
+    torch.autograd.functional.jacobian(model, batch, vectorize=True)
+    outputs = model(batch)
+    torch.autograd.grad(outputs.sum(), batch, create_graph=True)
+    outputs.sin().mean().backward()
+    torch.autograd.grad(model(batch).sum(), list(model.parameters()))
+
+
+def out_of_place(model, batch):
+    model[1].inplace = model[4].inplace = False
+    model(batch).sin().mean().backward()
+
+
+PASSES = {
+    "out of place": out_of_place,
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False).sin().mean().backward(),
+    "reentrant": lambda model, x: checkpoint(model, x, use_reentrant=True).sin().mean().backward(),
+    "create_graph": lambda model, x: model(x).sin().mean().backward(create_graph=True),
+    "compiled": lambda model, x: torch.compile(model, backend="eager")(x).sin().mean().backward(),
+    "two passes": lambda model, x: in_two_passes(model(x)),
+    "discarded pass": after_a_discarded_pass,
+    "probes": between_probes,
+}
+
+
+@pytest.mark.filterwarnings(
+    "ignore:Using backward", "ignore:The .grad attribute of a Tensor that is not a leaf"
+)
+@each("run", PASSES)
+def test_the_way_a_pass_is_run_changes_nothing(run):
     plain = network()
     model, batch = copy.deepcopy(plain), torch.randn(6, 2, 3, 3, requires_grad=True)
     train(plain, KFAC(plain), [batch])
-    scaler = torch.amp.GradScaler("cpu", enabled=variant == "scaler")
+    optimizer = KFAC(model)
+    run(model, batch)
+    optimizer.step()
+    assert_close(list(model.parameters()), list(plain.parameters()), 1e-9)
+
+
+def test_a_grad_scaler_changes_nothing():
+    plain, scaler = network(), torch.amp.GradScaler("cpu")
+    model, batch = copy.deepcopy(plain), torch.randn(6, 2, 3, 3)
+    train(plain, KFAC(plain), [batch])
     optimizer = KFAC(model, grad_scaler=scaler)
-    model[1].inplace = model[4].inplace = variant != "out of place"
-    if variant in ("checkpoint", "reentrant"):
-        outputs = torch.utils.checkpoint.checkpoint(model, batch, use_reentrant=variant == "reentrant")
-    else:
-        outputs = model(batch)
-    if variant == "gradient probe":
-        torch.autograd.grad(outputs.sum(), batch, create_graph=True)
-    scaler.scale(outputs.sin().mean()).backward()
+    scaler.scale(model(batch).sin().mean()).backward()
     scaler.step(optimizer)
     assert_close(list(model.parameters()), list(plain.parameters()), 1e-9)
+
+
+def test_a_layer_called_in_a_loop_equals_one_call_on_the_sequence():
+    whole = nn.Linear(3, 2)
+    looped, batch = copy.deepcopy(whole), torch.randn(4, 5, 3)
+    train(whole, KFAC(whole), [batch])
+    train(lambda x: torch.stack([looped(step) for step in x.unbind(1)]), KFAC(looped), [batch])
+    assert_close(list(looped.parameters()), list(whole.parameters()))
+
+
+def test_a_checkpoint_of_other_layers_is_refused():
+    model = network()
+    optimizer = KFAC(model, lr=0.5, exclude=[model[3]])
+    with pytest.raises(ValueError, match="other layers"):
+        optimizer.load_state_dict(KFAC(model).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.5
 
 
 def test_a_pass_that_is_not_finite_leaves_the_factors_alone():
@@ -223,6 +281,7 @@ def test_hooks_are_removed(ending):
         del optimizer
         gc.collect()
     assert not any(module._forward_hooks for module in model.modules())
+    assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
 
 
 def test_resuming_and_copying_are_exact():

@@ -234,9 +234,17 @@ def test_state_follows_a_parameter_that_is_cast_or_constrained_later(make):
 
 
 @pytest.mark.parametrize("kind", [rt.optim.Shampoo, rt.optim.SOAP, rt.optim.Muon, rt.optim.LAMB])
-@pytest.mark.parametrize("shape", [(1000, 5), (30, 30, 5)])
-def test_a_large_table_of_points_gets_no_dense_factor_along_them(kind, shape):
-    table = rt.ManifoldParameter(rt.Sphere().random(shape))
+@pytest.mark.parametrize(
+    ("manifold", "shape"),
+    [
+        (rt.Sphere(), (1000, 5)),
+        (rt.Sphere(), (30, 30, 5)),
+        (rt.Euclidean(1), (30, 30, 5)),
+        (rt.Euclidean(), (1000, 5)),
+    ],
+)
+def test_a_large_table_of_points_gets_no_dense_factor_along_them(kind, manifold, shape):
+    table = rt.ManifoldParameter(manifold.random(shape))
     optimizer = kind([table])
     step_with(optimizer, [table], noise([table]))
     for value in state_tensors(optimizer, table).values():
@@ -259,6 +267,23 @@ def test_schedulers_that_cycle_momentum(make, scheduler):
         step_with(by_hand, others, gradients)
         schedule.step()
     assert_close(params, others, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "change", "message"),
+    [
+        (rt.optim.Shampoo, {}, {"graft": "adam"}, "options changed"),
+        (rt.optim.SOAP, {"max_dense_size": 0}, {"max_dense_size": 9}, "options changed"),
+        (rt.optim.LAMB, {}, {"upper_bound": 2.0}, "not bounded"),
+    ],
+)
+def test_a_change_that_the_state_cannot_follow_is_refused(kind, start, change, message):
+    params = mixed_parameters()
+    optimizer = kind(params, **start)
+    step_with(optimizer, params, noise(params))
+    optimizer.param_groups[0].update(change)
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
 
 
 def test_decay_without_a_logmap_descends_the_ambient_norm():

@@ -164,7 +164,7 @@ def test_each_root_method_in_float32(method, degree, scale):
 def test_singular_statistics_have_roots(method):
     g = torch.randn(64, 2)
     for statistics in (g @ g.T, torch.zeros(64, 64)):
-        root = roots.inverse_root(statistics, 4, 1e-12, method)
+        root = roots.ROOT_METHODS[method](statistics, 4, 1e-12, 2**-23)
         assert torch.linalg.eigvalsh(root).min() > 0
 
 
@@ -319,3 +319,20 @@ def test_a_warning_that_is_an_error_leaves_no_step_half_taken():
 def test_contradictions_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Shampoo([nn.Parameter(torch.ones(2, 2))], **options)
+
+
+def test_old_roots_step_no_further_than_fresh_ones_could():
+    start, gradients = problem((30, 2), 5)
+    options = {"lr": 1.0, "momentum": 0.0, "graft": "none", "precondition_frequency": 10}
+    points = [start, *trajectory(partial(Shampoo, **options), start, gradients)]
+    np.testing.assert_allclose(np.linalg.norm(np.diff(points, axis=0), axis=(1, 2)), 2**0.5, rtol=1e-6)
+
+
+def test_statistics_that_were_never_submitted_install_nothing():
+    start, gradients = problem((5, 3), 4)
+    sparse = [
+        sparse_rows([], torch.empty(0, 3).double(), (5, 3)),
+        *(torch.tensor(g).to_sparse(1) for g in gradients),
+    ]
+    found = trajectory(partial(Shampoo, precondition_frequency=5, async_delay=2), start, sparse)
+    assert (found == trajectory(partial(Shampoo, start_preconditioning_step=9), start, sparse)).all()

@@ -156,6 +156,13 @@ def shampoo(
             u = g.copy()
             for b, i in keys:
                 u[blocks[b]] = along(root((b, i)) if i in diagonal_axes else roots[b, i], u[blocks[b]], i)
+            for block in blocks if exponent_multiplier == 1 else ():
+                ranks = [
+                    n if i in diagonal_axes else min(n, u[block].size / n)
+                    for i, n in enumerate(u[block].shape)
+                ]
+                bound = np.prod(ranks) ** (1 / x.ndim) * (1 if beta == 1 else (1 - beta**t) / (1 - beta))
+                u[block] *= min(1, np.sqrt(bound) / np.linalg.norm(u[block]))
             fast = momentum * fast + (1 - momentum) * u
             w = np.clip((t - start) / warmup, 0, 1) if warmup else 1
             d = w * fast * (1 if graft == "none" else np.linalg.norm(d) / np.linalg.norm(fast)) + (1 - w) * d

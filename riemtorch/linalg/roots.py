@@ -10,7 +10,7 @@ from torch import Tensor
 
 _NEWTON_STEPS = 100
 _NEWTON_TOLERANCE = 1e-6
-_LARGEST_RESIDUAL = 0.1
+_NEWTON_RIDGE = 4  # in roundings of the norm: the iteration diverges on a negative eigenvalue
 
 
 def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,10 @@ def newton_inverse_root(a: Tensor, degree: float, ridge: float, eps: float) -> T
     identity, power = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device), round(degree)
     peak = a.abs().amax((-2, -1), keepdim=True).clamp_min(ridge)
     a = a / peak
-    a = a + (eps * torch.linalg.matrix_norm(a, keepdim=True)).clamp_min(ridge / peak) * identity
+    a = (
+        a
+        + (_NEWTON_RIDGE * eps * torch.linalg.matrix_norm(a, keepdim=True)).clamp_min(ridge / peak) * identity
+    )
     scale = (degree + 1) / (2 * torch.linalg.matrix_norm(a, keepdim=True))
     root, residue = scale ** (1 / degree) * identity, scale * a
     tolerance = min(_NEWTON_TOLERANCE, 64 * torch.finfo(a.dtype).eps)
@@ -50,8 +53,8 @@ def newton_inverse_root(a: Tensor, degree: float, ridge: float, eps: float) -> T
             break
         turn = identity + defect / degree
         root, residue = root @ turn, torch.linalg.matrix_power(turn, power) @ residue
-    error = (torch.linalg.matrix_power(root, power) @ a - identity).abs().amax((-2, -1), keepdim=True)
-    return torch.where(error <= _LARGEST_RESIDUAL, root * peak ** (-1 / degree), math.nan)
+    converged = (identity - residue).abs().amax((-2, -1), keepdim=True) <= tolerance
+    return torch.where(converged, root * peak ** (-1 / degree), math.nan)
 
 
 ROOT_METHODS = {"eigh": eigen_inverse_root, "newton": newton_inverse_root}

@@ -12,6 +12,7 @@ AXIS_CHECKS = {
     "merge_size": whole_number(0),
     "precondition_vectors": FLAG,
 }
+_TABLE_SKEW = 8  # no usual layer widens by more
 
 
 class Axis(NamedTuple):
@@ -26,14 +27,15 @@ def plan_axes(layout: Layout, options: Options) -> tuple[Axis, ...]:
     The rows of a sparse gradient stay the first axis. They get no dense factor, nor do axes that
     index the points of a large table, nor those longer than `max_dense_size`.
     """
-    large_table = math.prod(layout.shape[: layout.batch_axes]) > options["max_coupled_points"]
+    table_axes = _table_axes(layout)
+    large_table = math.prod(layout.shape[:table_axes]) > options["max_coupled_points"]
     mergeable = min(options["merge_size"], options["max_dense_size"])
     axes: list[Axis] = []
     for position, size in reversed(list(enumerate(layout.shape))):
         if layout.sparse and position == 0:
             axes.insert(0, Axis(size, False))
         elif size != 1:
-            dense = size <= options["max_dense_size"] and not (large_table and position < layout.batch_axes)
+            dense = size <= options["max_dense_size"] and not (large_table and position < table_axes)
             if dense and axes and axes[0].dense and size * axes[0].size <= mergeable:
                 size *= axes.pop(0).size
             axes.insert(0, Axis(size, dense))
@@ -44,3 +46,11 @@ def has_dense_factor(layout: Layout, axes: tuple[Axis, ...], options: Options) -
     is_vector = sum(size != 1 for size in layout.shape) - layout.complex < 2
     wanted = options["precondition_vectors"] or not is_vector
     return wanted and 0 not in layout.shape and any(axis.dense for axis in axes)
+
+
+def _table_axes(layout: Layout) -> int:
+    """A plain tensor is taken for a table if it has far more rows than entries in a row."""
+    if layout.batch_axes is not None:
+        return layout.batch_axes
+    shape = layout.shape
+    return int(len(shape) - layout.complex > 1 and shape[0] > _TABLE_SKEW * math.prod(shape[1:]))

@@ -74,7 +74,7 @@ def _matrix_shape(layout: Layout, options: Options) -> tuple[int, int] | None:
     shape = layout.shape
     if not options["use_muon"] or layout.sparse or len(shape) - layout.complex < 2:
         return None
-    if len(shape) - layout.complex - layout.batch_axes >= 2:
+    if layout.batch_axes and len(shape) - layout.complex - layout.batch_axes >= 2:
         shape = shape[layout.batch_axes :]
     return shape[0], math.prod(shape[1:])
 

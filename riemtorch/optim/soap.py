@@ -102,7 +102,8 @@ class SOAP(RuleOptimizer):
     Args:
         statistics_beta: β, which by default is β₂.
         max_dense_size: A longer axis is not rotated. Nor are the rows of a sparse gradient.
-        max_coupled_points: Nor are the axes that index a manifold's points, if there are more than this.
+        max_coupled_points: Nor are the axes that index a table's points, if there are more than this. A plain
+            tensor counts as a table if it has over 8 times as many rows as entries in a row.
         merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
         precondition_vectors: Whether to rotate a tensor with only one axis longer than 1.
 

@@ -57,7 +57,7 @@ class Block:
             )
         lead, alone = self.lead, len(self.members) == 1
         shape = self._frame_shape() if rule.uses_frames else tuple(lead.shape)
-        batch_axes = lead.batch_axes if alone and not lead.flat else 0
+        batch_axes = lead.table_axes if alone else None
         layout = Layout(shape, lead.dtype, sparse, batch_axes, alone and lead.param.is_complex(), self.role)
         try:
             self.slots = rule.slots(layout, options)
@@ -91,7 +91,9 @@ class Block:
         for owner, name, shape, fill in self.entries:
             value = states[owner].get(name)
             if value is None or value.shape != shape:
-                if (value is not None or switched) and not lead["fresh"]:
+                # Momentum can start from zero at any time, and statistics cannot.
+                is_statistic = name in self.slots and self.slots[name].kind in (Kind.ROW, Kind.TENSOR)
+                if (value is not None or switched or is_statistic) and not lead["fresh"]:
                     raise ValueError(
                         f"{self.members[owner].label} needs {name} of shape {tuple(shape)}, but has "
                         f"{None if value is None else tuple(value.shape)}: its shape, manifold, sparsity or "

@@ -38,6 +38,12 @@ def read_state(
 
     table: StateTable = defaultdict(dict)
     for index, (saved, live) in enumerate(zip(saved_groups, groups, strict=True)):
+        for name in rule.structural_options:
+            if plain(saved.get(name)) != plain(live[name]):
+                raise ValueError(
+                    f"the checkpoint's group {index} has other {name} than this {optimizer_name}: "
+                    "make the optimizer with the arguments of the one that was saved"
+                )
         for key, param in zip(saved["params"], live["params"], strict=True):
             for name, value in checkpoint["state"].get(key, {}).items():
                 table[param][name] = value.to(param.device, copy=True) if isinstance(value, Tensor) else value

@@ -32,6 +32,7 @@ class Group:
         if members is not self.members or any(
             options[n] != self.options.get(n) for n in changed if n != "lr"
         ):
+            self._check_changes(options)
             self._lay_out(members, options, table)
         self.options, self.members = options, members
         # Tensors and lists can change in place, so they never count as seen.
@@ -49,6 +50,19 @@ class Group:
         if suspects:
             check_values(group, {name: self.checks[name] for name in suspects}, self.label)
         return suspects
+
+    def _check_changes(self, options: dict[str, Any]) -> None:
+        """As when the group was added. Schedules may take momentum anywhere, as they may in torch."""
+        changed = {name for name, old in self.options.items() if options[name] != old} - {
+            "lr",
+            "momentum",
+            "betas",
+        }
+        if changed:
+            self.rule.check_combination(options)
+            for name, complaint in self.rule.unused_options(options).items():
+                if name in changed:
+                    raise ValueError(f"{self.label}: {complaint}")
 
     def _current_members(self, group: dict[str, Any]) -> list[Member]:
         params, old = group["params"], self.members

@@ -47,6 +47,8 @@ class Member:
             row_space(self.manifold, self.shape, self.dtype) if param.is_cpu else None
         )
         self._traits = _traits(param)
+        self.table_axes = None if self.flat and not manifold.ndim else param.ndim - manifold.ndim
+        """The axes that the manifold says index points. Unlike `batch_axes`, it is not for a plain tensor."""
         self.batch_axes = len(self.shape) - self.manifold.ndim
 
     def describes(self, param: Tensor) -> bool:

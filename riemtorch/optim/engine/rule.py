@@ -51,8 +51,8 @@ class Layout(NamedTuple):
     dtype: torch.dtype = torch.float32
     sparse: bool = False
     """Whether a step may bring only some of the rows."""
-    batch_axes: int = 0
-    """How many leading axes only index points. A plain parameter has none: it is one array."""
+    batch_axes: int | None = None
+    """How many leading axes only index points. Of a plain parameter that is not known."""
     complex: bool = False
     """Whether the last axis holds real and imaginary parts."""
     role: Hashable = None
@@ -136,6 +136,8 @@ class Rule(ABC):
     """Identifies the rule in checkpoints, so it never changes."""
     checks: ClassVar[dict[str, Check]]
     """The rule's own options."""
+    structural_options: ClassVar[tuple[str, ...]] = ()
+    """Options that describe the model, so that a checkpoint must agree with them and cannot set them."""
     uses_frames: ClassVar[bool] = False
     """Whether it works on whole tensors in frame coordinates, or on one point's tangents at a time."""
     entrywise: ClassVar[bool] = False

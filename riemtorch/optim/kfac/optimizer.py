@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
-from torch.utils.hooks import RemovableHandle
 
 from riemtorch.optim.engine import RuleOptimizer, State
 from riemtorch.optim.engine.options import given_options
@@ -142,35 +141,28 @@ class KFAC(RuleOptimizer):
 
     def _start_recording(self) -> None:
         self._recorders: dict[Tensor, Recorder] = {}
-        self._places: dict[Layer, tuple[Tensor, int, bool]] = {}
-        self._handles: list[RemovableHandle] = []
-        self._remove_hooks = weakref.finalize(self, _remove, self._handles)
+        self._places: dict[Layer, tuple[int, list[Tensor]]] = {}
+        self._remove_hooks = weakref.finalize(self, _detach, self._recorders)
 
     def _watch_layers(self) -> None:
         for index, group in enumerate(self.param_groups):
-            for _, _, _, position, *bias in group["layers"]:
-                weight = group["params"][position]
-                layer = self._layers[weight]
-                self._places[layer] = weight, index, bool(bias)
-                if weight not in self._recorders and self._remove_hooks.alive:
-                    self._recorders[weight] = Recorder(self._request)
-                    # First, so that no other hook has changed the output.
-                    handle = layer.register_forward_hook(
-                        self._recorders[weight], prepend=True, with_kwargs=True
-                    )
-                    self._handles.append(handle)
+            for entry in group["layers"]:
+                params = [group["params"][position] for position in entry[3:]]
+                layer = self._layers[params[0]]
+                self._places[layer] = index, params
+                if params[0] not in self._recorders and self._remove_hooks.alive:
+                    self._recorders[params[0]] = Recorder(self._request)
+                    self._recorders[params[0]].attach(layer)
 
     def _request(self, layer: Layer) -> Request | None:
-        weight, index, with_bias = self._places[layer]
-        group, state = self.param_groups[index], self.state.get(weight, {})
+        index, params = self._places[layer]
+        group, state = self.param_groups[index], self.state.get(params[0], {})
         due = state.get("fresh", True) or state["step"] % group["factor_frequency"] == 0
-        return (
-            Request(with_bias, group["max_dense_size"], self._grad_scaler)
-            if due and weight.requires_grad
-            else None
-        )
+        if not due or not any(param.requires_grad for param in params):
+            return None
+        return Request(params, group["max_dense_size"], self._grad_scaler)
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()
+def _detach(recorders: dict[Tensor, Recorder]) -> None:
+    for recorder in recorders.values():
+        recorder.detach()

@@ -3,10 +3,12 @@
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from riemtorch.optim.engine import State
 from riemtorch.optim.kfac import layers
@@ -16,42 +18,51 @@ from riemtorch.optim.kfac.layers import Layer
 class Request(NamedTuple):
     """What the next step wants recorded."""
 
-    with_bias: bool
+    params: list[Tensor]
+    """The weight, and the bias if it is joined."""
     max_dense_size: int
     grad_scaler: torch.amp.GradScaler | None
+
+
+@dataclass
+class _Use:
+    """One call of the layer. With `retain_graph`, several backward passes add to its output's gradient."""
+
+    layer: Layer
+    request: Request
+    inputs: Tensor | None
+    counted: Tensor | None = None
+    epoch: int = -1
 
 
 class Recorder:
     """A forward hook that puts a backward hook on the output. It does not keep the optimizer alive.
 
-    Hooks on the output tensor, unlike a module's backward hooks, allow in-place activations.
+    Hooks on the output tensor, unlike a module's backward hooks, allow in-place activations. A
+    backward pass counts only if it adds to the layer's `.grad`, so the sums cover what that does.
     """
 
     def __init__(self, request: Callable[[Layer], Request | None] | None = None) -> None:
         self._request = None if request is None else weakref.WeakMethod(request)
+        self._handles: dict[Any, RemovableHandle] = {}
+        self._epoch = 0
         self.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recorder, ()  # in a copy of the model it does nothing
 
-    def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
-        ask = None if self._request is None else self._request()
-        if ask is None or not output.requires_grad or not output.numel() or (request := ask(layer)) is None:
-            return None
-        inputs = [(args[0] if args else kwargs["input"]).detach()]
-        if output._is_view():  # changing a view in place would drop its hooks
-            output = output.clone()
+    def attach(self, layer: Layer) -> None:
+        # First, so that no other hook has changed the output.
+        self._handles[None] = layer.register_forward_hook(self, prepend=True, with_kwargs=True)
 
-        def on_gradient(gradient: Tensor | None) -> None:
-            # Not in a pass that builds a graph, such as a gradient penalty's: that is not the loss's gradient.
-            if gradient is not None and inputs and not torch.is_grad_enabled():
-                self._add(layer, inputs.pop(), gradient, request)
-
-        output.register_hook(on_gradient)
-        return output
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
 
     def clear(self) -> None:
         self._sums: list[Tensor] = []
+        self._pending: list[tuple[_Use, Tensor]] = []
+        self._pass, self._zeroed, self._epoch = -1, False, self._epoch + 1
 
     def factors(self) -> State:
         """A and G over all passes as one batch, and a weight of 0 if none of them was finite."""
@@ -60,26 +71,76 @@ class Recorder:
         inputs, outputs, items, samples = self._sums
         return {"inputs": inputs / samples.clamp_min(1), "outputs": outputs * items, "weight": items.sign()}
 
-    def _add(self, layer: Layer, inputs: Tensor, gradient: Tensor, request: Request) -> None:
+    def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
+        watch = torch.compiler.disable(self._watch) if torch.compiler.is_compiling() else self._watch
+        return watch(layer, args[0] if args else kwargs["input"], output)
+
+    def _watch(self, layer: Layer, inputs: Tensor, output: Tensor) -> Tensor | None:
+        ask = None if self._request is None else self._request()
+        if ask is None or not output.requires_grad or not output.numel() or (request := ask(layer)) is None:
+            return None
+        for param in request.params:
+            if param.requires_grad and id(param) not in self._handles:
+                self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._count_pending)
+        use = _Use(layer, request, inputs.detach())
+        if output._is_view():  # changing a view in place would drop its hooks
+            output = output.clone()
+        output.register_hook(lambda gradient: self._note(use, gradient))
+        return output
+
+    def _note(self, use: _Use, gradient: Tensor | None) -> None:
+        if self._pass != (current := torch._C._current_graph_task_id()):
+            self._pass, self._pending = current, []
+            self._zeroed = all(param.grad is None for param in use.request.params)
+        if gradient is not None:
+            self._pending.append((use, gradient))
+
+    @torch.no_grad()
+    def _count_pending(self, param: Tensor) -> None:
+        pending, self._pending = self._pending, []
+        if not pending or self._pass != torch._C._current_graph_task_id():
+            return
+        if self._zeroed:
+            self.clear()
+        with torch.autocast(param.device.type, enabled=False):
+            terms = [self._terms(use, gradient) for use, gradient in pending if use.inputs is not None]
+        if not terms:
+            return
+        inputs, outputs, items, samples = map(torch.stack, zip(*terms, strict=True))
+        # A layer that one pass meets several times, as in a recurrent net, sees the same items each time.
+        sums = [inputs.sum(0), outputs.sum(0), items.amax(), samples.sum()]
+        finite = sums[0].isfinite().all() & sums[1].isfinite().all()
+        sums = [torch.where(finite, value, 0) for value in sums]
+        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._sums else sums
+
+    def _terms(self, use: Any, gradient: Tensor) -> list[Tensor]:
+        layer, request, dtype = (
+            use.layer,
+            use.request,
+            torch.promote_types(use.layer.weight.dtype, torch.float32),
+        )
         if gradient.dtype is torch.float16 is not layer.weight.dtype and request.grad_scaler is None:
             warnings.warn(
                 "KFAC sees float16 gradients under autocast: if the loss is scaled, give it grad_scaler=",
                 stacklevel=1,
             )
-        dtype = torch.promote_types(layer.weight.dtype, torch.float32)
-        with torch.autocast(gradient.device.type, enabled=False):
-            a, g = layers.input_rows(layer, inputs.to(dtype)), layers.output_rows(layer, gradient.to(dtype))
-            one = a.new_ones(())
-            if request.with_bias:
-                a = torch.cat([a, one.expand(*a.shape[:2], 1)], 2)
-            if request.grad_scaler is not None:
-                g = g / request.grad_scaler.scale(one)
-            sums = [_products(rows, request.max_dense_size) for rows in (a, g)]
-        finite = sums[0].isfinite().all() & sums[1].isfinite().all()
-        sums += [one * layers.batch_size(layer, inputs), one * a.shape[1]]
-        sums = [torch.where(finite, value, 0) for value in sums]
-        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._sums else sums
+        a, e = layers.input_rows(layer, use.inputs.to(dtype)), layers.output_rows(layer, gradient.to(dtype))
+        one, items = a.new_ones(()), layers.batch_size(layer, use.inputs)
+        if len(request.params) > 1:
+            a = torch.cat([a, one.expand(*a.shape[:2], 1)], 2)
+        if request.grad_scaler is not None:
+            e = e / request.grad_scaler.scale(one)
 
+        def products(rows: Tensor) -> Tensor:
+            return rows.mT @ rows if rows.shape[2] <= request.max_dense_size else rows.square().sum(1)
 
-def _products(rows: Tensor, max_dense_size: int) -> Tensor:
-    return rows.mT @ rows if rows.shape[2] <= max_dense_size else rows.square().sum(1)
+        if use.epoch == self._epoch:  # an earlier pass counted these samples, with a part of their gradient
+            e = e + use.counted
+            terms = [0 * products(a), products(e) - products(use.counted), 0 * one, 0 * one]
+        else:
+            terms = [products(a), products(e), items * one, a.shape[1] * one]
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            use.counted, use.epoch = e, self._epoch
+        else:
+            use.inputs = use.counted = None
+        return terms

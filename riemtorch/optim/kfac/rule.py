@@ -43,6 +43,7 @@ def _is_layer(entry: Any) -> bool:
 class KFACRule(Rule):
     name = "KFAC"
     uses_frames = True
+    structural_options = ("layers",)
     checks: ClassVar = {
         "momentum": DECAY_RATE,
         "damping": POSITIVE,

@@ -4,6 +4,7 @@ The slots of batch b and axis i end in `{b}_{i}`. Dense ones have shape (blocks,
 one has shape (n, blocks), so that its first axis can follow the rows of a sparse gradient.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -82,8 +83,20 @@ class Factors:
                 else:
                     root = (self._unbiased(key).mT + self.options["matrix_eps"]) ** (-1 / self.degree)
                 blocks = multiply(root.flatten(0, 1), blocks, axis)
-            results.append(blocks)
+            results.append(self._bounded(blocks) if self.options["exponent_multiplier"] == 1 else blocks)
         return self.parts.assemble(results, self.inputs.gradient)
+
+    def _bounded(self, blocks: Tensor) -> Tensor:
+        """If Sᵢ ≥ gramᵢ(G)/c, Hölder's inequality gives |U|² ≤ c times the geometric mean of the grams' ranks."""
+        sizes, beta = blocks.shape[1:], self.options["statistics_beta"]
+        ranks = [
+            min(size, sizes.numel() // size) if axis.dense else size
+            for size, axis in zip(sizes, self.parts.axes, strict=True)
+        ]
+        share = 1 if beta == 1 else (1 - beta**self.inputs.step) / (1 - beta)
+        limit = math.sqrt(share * math.prod(ranks) ** (1 / len(ranks)))
+        norms = torch.linalg.vector_norm(blocks, dim=tuple(range(1, blocks.ndim)), keepdim=True)
+        return blocks * (limit / norms).clamp_max(1)
 
     def _dense(self) -> Iterator[str]:
         for index in range(len(self.blocks)):
@@ -103,11 +116,14 @@ class Factors:
         return self.root.function(self._unbiased(key), *self.root.settings)
 
     def _finished(self, key: str) -> Tensor:
-        results = self.inputs.services.finish(key, self.root, self.state[f"submitted{key}"])
-        old = self.state[f"root{key}"]
-        return torch.stack(
+        submitted, old = self.state[f"submitted{key}"], self.state[f"root{key}"]
+        results = self.inputs.services.finish(key, self.root, submitted)
+        roots = torch.stack(
             [last if new is None else new.to(old) for new, last in zip(results, old, strict=True)]
         )
+        # They are zero if nothing was submitted, as when that step's sparse gradient was empty.
+        self._set(f"submitted{key}", torch.zeros_like(submitted))
+        return torch.where((submitted != 0).any((-2, -1), keepdim=True), roots, old)
 
     def _install(self, roots: State) -> None:
         all_found = torch.ones_like(self.state[FAILURES], dtype=torch.bool)

@@ -7,18 +7,16 @@ from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
 from riemtorch.optim.moments import adam_direction, averaged_square
 
 GRAFTS = ("adagrad", "adam", "rmsprop", "sgd", "none")
-_ACCUMULATOR, _MOMENTUM = "graft_accumulator", "graft_momentum"
 GRAFT_BETA = 0.999
 _TINY = 1e-30
 
 
 def graft_slots(layout: Layout, options: Options) -> dict[str, Slot]:
+    accumulator, mean = _names(options)
     averages_gradients = options["graft"] in ("adam", "sgd")
-    slots = (
-        {_MOMENTUM: Slot(Kind.FRAME if averages_gradients else Kind.DIRECTION)} if options["momentum"] else {}
-    )
+    slots = {mean: Slot(Kind.FRAME if averages_gradients else Kind.DIRECTION)} if options["momentum"] else {}
     if options["graft"] != "sgd":
-        slots[_ACCUMULATOR] = Slot(Kind.ROW, layout.shape, float(options["initial_accumulator_value"]))
+        slots[accumulator] = Slot(Kind.ROW, layout.shape, float(options["initial_accumulator_value"]))
     return slots
 
 
@@ -26,19 +24,20 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
     gradient, kind, momentum = inputs.gradient, options["graft"], options["momentum"]
     # With no graft, the steps that Shampoo leaves out take its diagonal form, which has its scale.
     beta = 1.0 if kind == "adagrad" else options["statistics_beta" if kind == "none" else "graft_beta"]
+    accumulator, mean = _names(options)
     changed: State = {}
 
     def averaged(value: Tensor) -> Tensor:
         if momentum:
-            value = changed[_MOMENTUM] = value.lerp(state[_MOMENTUM], momentum)
+            value = changed[mean] = value.lerp(state[mean], momentum)
         return value
 
     if kind == "sgd":
         return averaged(gradient), changed
     if beta == 1:
-        square = changed[_ACCUMULATOR] = torch.addcmul(state[_ACCUMULATOR], gradient, gradient)
+        square = changed[accumulator] = torch.addcmul(state[accumulator], gradient, gradient)
     else:
-        square = changed[_ACCUMULATOR] = averaged_square(state[_ACCUMULATOR], gradient, beta)
+        square = changed[accumulator] = averaged_square(state[accumulator], gradient, beta)
     eps = options["graft_eps"]
     if kind == "adam":
         eps = 1e-8 if eps is None else eps
@@ -48,3 +47,8 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
     if eps is None and kind != "rmsprop":
         return averaged(gradient * (square + _TINY).rsqrt_()), changed
     return averaged(gradient / square.sqrt().add_(1e-8 if eps is None else eps)), changed
+
+
+def _names(options: Options) -> tuple[str, str]:
+    """Each graft has its own, since it cannot take over another's state."""
+    return f"graft_{options['graft']}_accumulator", f"graft_{options['graft']}_momentum"

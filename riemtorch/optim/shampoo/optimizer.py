@@ -22,6 +22,8 @@ class Shampoo(RuleOptimizer):
         x ← retr(x, -lr·from_frame(d))
 
     The norms cover the whole tensor, or the rows of a sparse gradient, and only tangent directions.
+    Old roots can amplify a new direction without bound, so U is cut to the largest norm that fresh
+    ones could give (unless `exponent_multiplier` is set, which leaves no such bound).
 
     Args:
         graft: "adagrad", "rmsprop", "adam", "sgd", or "none" for no rescaling.
@@ -38,7 +40,8 @@ class Shampoo(RuleOptimizer):
         block_size, block_threshold: An axis longer than both is cut into blocks and a remainder.
         merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
         max_dense_size: A longer axis gets a diagonal factor. So do the rows of a sparse gradient.
-        max_coupled_points: And the axes that index a manifold's points, if there are more than this.
+        max_coupled_points: And the axes that index a table's points, if there are more than this. A plain
+            tensor counts as a table if it has over 8 times as many rows as entries in a row.
         max_any_size: A tensor with a longer axis is left to the graft, as is one with no dense factor.
         precondition_vectors: If False, so is a tensor with only one axis longer than 1.
 
