@@ -91,7 +91,11 @@ CORE = {
     "stiefel-square-exp": Space(rt.Stiefel(retraction="exp"), (3, 3)),
     "stiefel-wide-filters": weight_space(rt.Stiefel(), 2, 3, 2),
 }
-BUILT_IN = CORE | {}
+PRODUCT = rt.ProductManifold((rt.Sphere(), 3), (rt.Euclidean(), ()), (rt.Lorentz(), (2, 3)))
+BUILT_IN = CORE | {
+    "product": Space(PRODUCT, (10,)),
+    "scaled": Space(rt.Scaled(rt.Lorentz(), 1.7), (4,)),
+}
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED
 

@@ -85,7 +85,11 @@ def test_product_matches_differences_along_geodesics(space, calls_backward):
 def test_the_derived_acceleration_equals_the_closed_form(space):
     x = space.random(3)
     u = space.tangent(x)
-    assert_close(rt.Manifold.acc(space.manifold, x, u), space.manifold.acc(x, u), 1e-10)
+    scaled, rate = isinstance(space.manifold, rt.Scaled), space.manifold.velocity(x, u)
+    derived = rt.Manifold.acc(
+        rt.utils.canonical_manifold(space.manifold) if scaled else space.manifold, x, rate
+    )
+    assert_close(derived, space.manifold.acc(x, u), 1e-10)
 
 
 @both_closures

@@ -4,7 +4,10 @@ from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
 from riemtorch.manifolds.lorentz import Lorentz
+from riemtorch.manifolds.mean import frechet_mean
 from riemtorch.manifolds.poincare import PoincareBall
+from riemtorch.manifolds.product import ProductManifold
+from riemtorch.manifolds.scaled import Scaled
 from riemtorch.manifolds.sphere import Sphere
 from riemtorch.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel, Stiefel
 from riemtorch.tensors import ManifoldTensor
@@ -19,7 +22,10 @@ __all__ = [
     "Lorentz",
     "Manifold",
     "PoincareBall",
+    "ProductManifold",
+    "Scaled",
     "Sphere",
     "Stiefel",
     "check_manifold",
+    "frechet_mean",
 ]

@@ -1,0 +1,230 @@
+"""Cartesian products."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.linalg import safe_sqrt
+from riemtorch.manifolds.arguments import Size, as_shape
+from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
+from riemtorch.tensors import ManifoldTensor, manifold_of
+from riemtorch.tensors.protocol import require_manifold
+
+Shapes = Sequence[tuple[int, ...]]
+
+
+def factorwise(name: str) -> Any:
+    """Each factor's method on its parts of the arguments, with the results packed."""
+
+    def method(self: "ProductManifold", *args: Tensor, **options: Any) -> Tensor:
+        return self._pack(self._each(name, *args, **options), *args)
+
+    method.__name__ = name
+    return method
+
+
+def _with_carried(name: str) -> Any:
+    def method(self: "ProductManifold", x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        points, carried = zip(*self._each(name, x, u, v), strict=True)
+        return self._pack(points, x, u), self._pack(carried, x, u, v)
+
+    method.__name__ = name
+    return method
+
+
+class ProductManifold(Manifold):
+    """Tuples of points, flattened and laid end to end along the last axis.
+
+    Each argument is a manifold and the shape of its part, which may hold several of its points.
+    The metric is the sum of the factors' metrics, and each factor retracts by itself. Adam keeps a
+    second moment for each.
+    """
+
+    ndim = 1
+
+    def __init__(self, *manifolds_with_shape: tuple[Manifold, Size]) -> None:
+        super().__init__()
+        if not manifolds_with_shape or not all(
+            isinstance(p, tuple | list) and len(p) == 2 for p in manifolds_with_shape
+        ):
+            raise ValueError(
+                "a product takes one or more pairs of a manifold and a shape, such as (Sphere(), 3)"
+            )
+        self.shapes = [tuple(as_shape((shape,))) for _, shape in manifolds_with_shape]
+        self._frame_shapes = [
+            _frame_shape(manifold, shape)
+            for (manifold, _), shape in zip(manifolds_with_shape, self.shapes, strict=True)
+        ]
+        self.manifolds: Any = nn.ModuleList(manifold for manifold, _ in manifolds_with_shape)
+        self.n_manifolds, self.n_elements = len(self.shapes), sum(map(math.prod, self.shapes))
+        self.compact, self.reversible = self._all("compact"), self._all("reversible")
+
+    projx, proju, egrad2rgrad, refit = map(factorwise, ("projx", "proju", "egrad2rgrad", "refit"))
+    retr, transp, expmap, logmap = map(factorwise, ("retr", "transp", "expmap", "logmap"))
+    acc, velocity, toward_origin = map(factorwise, ("acc", "velocity", "toward_origin"))
+    retr_transp, expmap_transp = map(_with_carried, ("retr_transp", "expmap_transp"))
+
+    has_frame = property(lambda self: self._all("has_frame"))
+    has_origin = property(lambda self: self._all("has_origin"))
+    retraction_order = property(lambda self: min(manifold.retraction_order for manifold in self.manifolds))
+
+    @property
+    def geometry(self) -> Hashable:
+        return type(self), *self.shapes, *(manifold.geometry for manifold in self.manifolds)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, zip(self.manifolds, self.shapes, strict=True)))})"
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        return None if shape[-1:] == (self.n_elements,) else f"the last axis must have size {self.n_elements}"
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return self._total(self._each("inner", x, u, u if v is None else v), keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        v = u if v is None else v
+        return self._pack(self._each("component_inner", x, u, v), x, u, v)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._total(self._each("dist2", x, y), keepdim)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
+
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return _pack(self._each("to_frame", x, u), self._frame_shapes, x, u)
+
+    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return _pack(self._each("egrad2frame", x, u), self._frame_shapes, x, u)
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._pack([manifold.from_frame(*parts) for manifold, *parts in self._with_frames(x, z)], x, z)
+
+    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        projected = [manifold.project_frame(*parts) for manifold, *parts in self._with_frames(x, z)]
+        return _pack(projected, self._frame_shapes, x, z)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._pack(self._each("cast", x, dtype=dtype), x)
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _joined_defects(self._each("point_defect", x))
+
+    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        return _joined_defects(self._each("tangent_defect", x, u))
+
+    def take_submanifold_value(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
+        """The i-th factor's part, in its own shape or flat."""
+        part = self.unpack_tensor(x)[i]
+        return part if reshape else part.reshape(*x.shape[:-1], math.prod(self.shapes[i]))
+
+    def unpack_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        if problem := self.shape_problem(tensor.shape):
+            raise ValueError(f"{self!r} cannot unpack shape {tuple(tensor.shape)}: {problem}")
+        return _unpack(tensor, self.shapes)
+
+    def pack_point(self, *tensors: Tensor) -> Tensor:
+        found = [tuple(tensor.shape) for tensor in tensors]
+        batches = [shape[: len(shape) - len(own)] for shape, own in zip(found, self.shapes, strict=False)]
+        if len(found) != self.n_manifolds or found != [batches[0] + own for own in self.shapes]:
+            raise ValueError(
+                f"{self!r} packs parts that end in {self.shapes} after equal batch axes; got {found}"
+            )
+        return self._pack(tensors, torch.empty(*batches[0], 0, device="meta"))
+
+    @classmethod
+    def from_point(cls, *parts: Tensor, batch_dims: int = 0) -> ManifoldTensor:
+        """Pack manifold tensors into a point of the product of their manifolds."""
+        if any(manifold_of(part) is None for part in parts):
+            raise TypeError("from_point takes ManifoldTensors: wrap a plain part as ManifoldTensor(part)")
+        product = cls(*((manifold_of(part), part.shape[batch_dims:]) for part in parts))
+        return ManifoldTensor(product.pack_point(*parts), product)
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """Each factor's own random points."""
+        return self._made(size, dtype, device, lambda manifold: manifold.random, generator=generator)
+
+    random_combined = random
+
+    def origin(
+        self, *size: Size, dtype: torch.dtype | None = None, device: Device = None, seed: int | None = 42
+    ) -> ManifoldTensor:
+        return self._made(size, dtype, device, lambda manifold: manifold.origin, seed=seed)
+
+    def _made(
+        self,
+        size: tuple[Size, ...],
+        dtype: torch.dtype | None,
+        device: Device,
+        maker: Callable[..., Any],
+        **options: Any,
+    ) -> ManifoldTensor:
+        blank = self._blank(size, dtype, device)
+        parts = [
+            maker(manifold)(part.shape, dtype=blank.dtype, device=blank.device, **options)
+            for manifold, part in zip(self.manifolds, self.unpack_tensor(blank), strict=True)
+        ]
+        return ManifoldTensor(self._pack(parts, blank), self)
+
+    def _all(self, name: str) -> bool:
+        return all(getattr(manifold, name) for manifold in self.manifolds)
+
+    def _each(self, name: str, *args: Tensor, **options: Any) -> list[Any]:
+        split = zip(self.manifolds, *map(self.unpack_tensor, args), strict=True)
+        return [getattr(manifold, name)(*parts, **options) for manifold, *parts in split]
+
+    def _with_frames(self, x: Tensor, z: Tensor) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        return zip(self.manifolds, self.unpack_tensor(x), _unpack(z, self._frame_shapes), strict=True)
+
+    def _pack(self, parts: Sequence[Tensor], *arguments: Tensor) -> Tensor:
+        return _pack(parts, self.shapes, *arguments)
+
+    def _total(self, values: Sequence[Tensor], keepdim: bool) -> Tensor:
+        """Add up numbers that the factors give for each of their points."""
+        total: Any = 0
+        for manifold, shape, value in zip(self.manifolds, self.shapes, values, strict=True):
+            own_axes = len(shape) - manifold.ndim
+            total = total + (value.sum(tuple(range(-own_axes, 0))) if own_axes else value)
+        return keep_or_drop(total[..., None], keepdim)
+
+
+@torch.no_grad()
+def _frame_shape(manifold: Manifold, shape: tuple[int, ...]) -> tuple[int, ...]:
+    require_manifold(manifold)
+    if not manifold.allows_real:
+        raise TypeError(
+            f"a product is a real tensor, and {manifold!r} is complex: make it a parameter of its own"
+        )
+    x = manifold.origin(shape).detach()
+    return tuple(manifold.to_frame(x, torch.zeros_like(x)).shape)
+
+
+def _unpack(tensor: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
+    parts = tensor.split([math.prod(shape) for shape in shapes], -1)
+    return tuple(part.reshape(tensor.shape[:-1] + shape) for part, shape in zip(parts, shapes, strict=True))
+
+
+def _pack(parts: Sequence[Tensor], shapes: Shapes, *arguments: Tensor) -> Tensor:
+    """With the batch axes to which those of the arguments broadcast."""
+    batch = tuple(torch.broadcast_shapes(*(argument.shape[:-1] for argument in arguments)))
+    flat = [
+        p.expand(batch + shape).reshape(*batch, math.prod(shape))
+        for p, shape in zip(parts, shapes, strict=True)
+    ]
+    return torch.cat(flat, -1)
+
+
+def _joined_defects(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    defects, magnitudes = zip(*(torch.broadcast_tensors(*pair) for pair in pairs), strict=True)
+    return torch.cat([defect.flatten() for defect in defects]), torch.cat(
+        [size.flatten() for size in magnitudes]
+    )
