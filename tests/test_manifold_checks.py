@@ -86,4 +86,4 @@ def test_curvature_cannot_change_under_an_optimizer():
     with pytest.raises(AttributeError, match="c is fixed"):
         rt.PoincareBall(learnable=False).c = 4.0
     with pytest.raises(ValueError, match="learnable"):
-        rt.Lorentz(learnable=True)
+        rt.Lorentz(torch.ones((), requires_grad=True))

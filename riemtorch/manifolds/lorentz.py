@@ -1,113 +1,209 @@
 """The hyperboloid model of hyperbolic space."""
 
 import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt, series
-from riemtorch.manifolds.arguments import Size, as_curvature
-from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
+from riemtorch.manifolds import hyperboloid
+from riemtorch.manifolds.arguments import Size
+from riemtorch.manifolds.axis import along_dim
+from riemtorch.manifolds.base import Device, keep_or_drop
+from riemtorch.manifolds.poincare import boundary_margin
+from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
 
 
-class Lorentz(Manifold):
+class Lorentz(Tunable):
     """The vectors (x₀, x) with x₀ = √(k + |x|²): hyperbolic space of curvature -1/k.
 
     The metric is the Minkowski product u·v - u₀v₀. The retraction is the exponential map, and
     `transp` is parallel transport. A frame has one coordinate fewer than a point.
 
-    The Minkowski product cancels badly away from the origin, so everything is computed from the
-    spatial coordinates, and the time coordinates of points and tangents follow from them. So
-    `inner` is for tangents only: of other vectors it is not the Minkowski product.
+    Everything is computed from the spatial coordinates, and the time coordinates of points and
+    tangents follow from them. So results are on the hyperboloid with `project=False` too.
     """
 
     ndim = 1
+    symbol = "k"
     settings = ("k",)
+    encodings: ClassVar = {"k": AS_IS, "isp_k": SOFTPLUS}
+    reversible = True
+    retraction_order = math.inf
 
-    def __init__(self, k: float | Tensor = 1.0, learnable: bool = False) -> None:
-        super().__init__()
-        self.k = as_curvature("k", k, learnable)
+    def __init__(self, k: Number = 1.0, learnable: bool = False) -> None:
+        super().__init__(k, learnable)
+
+    @property
+    def k(self) -> Number:
+        return self.number
 
     def shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) and shape[-1] < 2:
             return "the last axis holds a time coordinate and d spatial ones, so give it size d + 1"
         return super().shape_problem(shape)
 
+    @along_dim
     def projx(self, x: Tensor) -> Tensor:
-        return self._point(x[..., 1:])
+        return hyperboloid.point(*self._split(x))
 
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        xs, us = x[..., 1:], u[..., 1:]
-        defect, magnitude = self.tangent_defect(x, u)
-        # The projection multiplies the defect by x₀², which must not happen to mere rounding error.
-        rounding = defect.abs() <= 4 * torch.finfo(u.dtype).eps * magnitude
-        defect = defect - defect.detach() * rounding
-        return self._tangent(xs, us - defect * self._time(xs) / self.k * xs)
+    @along_dim
+    def proju(self, x: Tensor, u: Tensor | None = None, *, v: Tensor | None = None) -> Tensor:
+        """Orthogonal in the Minkowski product. The vector may also be named v."""
+        vector: Any = v if u is None else u
+        return self._projected(x, vector, self._defect(x, vector, 4, 0))
 
+    @along_dim
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        xs = x[..., 1:]
-        spatial = self._spatial_gradient(xs, u)
-        return self._tangent(xs, spatial + dot(xs, spatial) / self.k * xs)
+        k, xs = self._split(x)
+        spatial = hyperboloid.spatial_gradient(k, xs, u)
+        return hyperboloid.tangent(k, xs, spatial + dot(xs, spatial) / k * xs)
 
-    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        us = u[..., 1:]
-        return keep_or_drop(self._inner(x[..., 1:], us, us if v is None or v is u else v[..., 1:]), keepdim)
+    @along_dim
+    def inner(self, x: Tensor | None, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        """The Minkowski product of any vectors. x may be None, and makes it accurate for tangents at x."""
+        v = u if v is None else v
+        if x is None:
+            return keep_or_drop(dot(u[..., 1:], v[..., 1:]) - u[..., :1] * v[..., :1], keepdim)
+        off_u, off_v = self._defect(x, u), self._defect(x, v)
+        normal = off_u * v[..., :1] + off_v * u[..., :1] - off_u * off_v
+        return keep_or_drop(self.component_inner(x, u, v) - normal, keepdim)
 
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.expmap(x, u)
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        k, xs, us = self._split(x, u)
+        return hyperboloid.inner(k, xs, us, us if v is None or v is u else v[..., 1:])
 
-    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        xs, us = x[..., 1:], u[..., 1:]
-        square = self._inner(xs, us, us) / self.k
-        return self._point(series.cosh(square) * xs + series.sinh_ratio(square) * us)
+    @along_dim
+    def norm(self, x: Tensor | None = None, u: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        """`norm(x, u)`, or `norm(u)`, which is less accurate far from the origin."""
+        if x is not None and u is not None:
+            return keep_or_drop(safe_sqrt(self.component_inner(x, u)), keepdim)
+        return safe_sqrt(self.inner(None, x if u is None else u, keepdim=keepdim))
 
+    @along_dim
+    def retr(self, x: Tensor, u: Tensor, *, norm_tan: bool = False, project: bool = True) -> Tensor:
+        return self.expmap(x, u, norm_tan=norm_tan)
+
+    @along_dim
+    def expmap(self, x: Tensor, u: Tensor, *, norm_tan: bool = True, project: bool = True) -> Tensor:
+        """With `norm_tan`, u is first projected onto the tangent space. Otherwise its u₀ is not read."""
+        k, xs, us = self._split(x, self._projected(x, u, self._defect(x, u)) if norm_tan else u)
+        return hyperboloid.point(k, hyperboloid.geodesic_end(k, xs, us))
+
+    @along_dim
+    def expmap_transp(
+        self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        if self.overrides(Lorentz, "expmap", "transp"):
+            return super().expmap_transp(x, u, v)
+        k, xs, us, vs = self._split(x, u, v)
+        ys, carried = hyperboloid.geodesic_transport(k, xs, us, vs)
+        return hyperboloid.point(k, ys), hyperboloid.tangent(k, ys, carried)
+
+    @along_dim
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.overrides(Lorentz, "retr", "expmap", "transp"):
-            return super().retr_transp(x, u, v)
-        xs, us, vs = x[..., 1:], u[..., 1:], v[..., 1:]
-        square = self._inner(xs, us, us) / self.k
-        sinh_ratio = series.sinh_ratio(square)
-        ys = series.cosh(square) * xs + sinh_ratio * us
-        bend = sinh_ratio * xs + series.sinh_ratio(square / 4) ** 2 / 2 * us
-        return self._point(ys), self._tangent(ys, vs + self._inner(xs, us, vs) / self.k * bend)
+        return (
+            super().retr_transp(x, u, v) if self.overrides(Lorentz, "retr") else self.expmap_transp(x, u, v)
+        )
 
+    @along_dim
+    def geodesic_unit(self, t: Number, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
+        """The point at distance t from x in the direction u."""
+        length = self.norm(x, u, keepdim=True)
+        return self.expmap(x, t * u / length.masked_fill(length == 0, 1), norm_tan=False)
+
+    @along_dim
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        gap = self._gap(x[..., 1:], y[..., 1:])
-        return keep_or_drop(2 * math.sqrt(self.k) * torch.asinh(safe_sqrt(gap / 2)), keepdim)
+        k, xs, ys = self._split(x, y)
+        return keep_or_drop(2 * k**0.5 * torch.asinh(safe_sqrt(hyperboloid.gap(k, xs, ys) / 2)), keepdim)
 
+    @along_dim
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        k, xs, ys = self._split(x, y)
+        gap = hyperboloid.gap(k, xs, ys)
+        return keep_or_drop(2 * k * gap * series.asinh_ratio(gap / 2) ** 2, keepdim)
+
+    @along_dim
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        xs, ys = x[..., 1:], y[..., 1:]
-        gap = self._gap(xs, ys)
-        return self._tangent(xs, series.asinh_ratio(gap / 2) / (1 + gap / 2).sqrt() * (ys - xs - gap * xs))
+        k, xs, ys = self._split(x, y)
+        gap = hyperboloid.gap(k, xs, ys)
+        return hyperboloid.tangent(
+            k, xs, series.asinh_ratio(gap / 2) / (1 + gap / 2).sqrt() * (ys - xs - gap * xs)
+        )
 
-    def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.inner(x, u, keepdim=True) / self.k * x
+    @along_dim
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        k, xs, ys, vs = self._split(x, y, v)
+        return hyperboloid.tangent(k, ys, hyperboloid.transport(k, xs, ys, vs))
+
+    @along_dim
+    def inner0(self, v: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The Minkowski product with the origin."""
+        return keep_or_drop(-(self.number_for(v) ** 0.5) * v[..., :1], keepdim)
+
+    @along_dim
+    def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
+        k, xs = self._split(x)
+        return keep_or_drop(k**0.5 * torch.asinh(safe_sqrt(dot(xs, xs) / k)), keepdim)
+
+    @along_dim
+    def expmap0(self, u: Tensor, *, project: bool = True) -> Tensor:
+        """Tangents at the origin have u₀ = 0, so it is not read."""
+        k, us = self._split(u)
+        return hyperboloid.point(k, series.sinh_ratio(dot(us, us) / k) * us)
+
+    @along_dim
+    def logmap0(self, y: Tensor) -> Tensor:
+        k, ys = self._split(y)
+        return _at_origin(series.asinh_ratio(dot(ys, ys) / k) * ys)
+
+    @along_dim
+    def logmap0back(self, x: Tensor) -> Tensor:
+        """logmap(x, origin)."""
+        k, xs = self._split(x)
+        square = dot(xs, xs) / k
+        return hyperboloid.tangent(k, xs, -series.asinh_ratio(square) * (1 + square).sqrt() * xs)
+
+    @along_dim
+    def transp0(self, y: Tensor, u: Tensor) -> Tensor:
+        return self.from_frame(y, u[..., 1:])
+
+    @along_dim
+    def transp0back(self, x: Tensor, u: Tensor) -> Tensor:
+        return _at_origin(self.to_frame(x, u))
+
+    @along_dim
+    def to_poincare(self, x: Tensor) -> Tensor:
+        """The isometry onto `PoincareBall(c=1/k)`. Points beyond that ball's reach land on its rim."""
+        k, xs = self._split(x)
+        unit = xs / (k**0.5 + hyperboloid.time(k, xs))
+        return k**0.5 * unit / (dot(unit, unit) / (1 - boundary_margin(x.dtype)) ** 2).clamp_min(1).sqrt()
+
+    @along_dim
+    def from_poincare(self, x: Tensor) -> Tensor:
+        """The inverse of `to_poincare`. A vector outside the ball gives NaN."""
+        k = self.number_for(x)
+        room = 1 - dot(x, x) / k
+        return hyperboloid.point(k, 2 * x / room.masked_fill(room <= 0, math.nan))
 
     def toward_origin(self, x: Tensor) -> Tensor:
-        xs = x[..., 1:]
-        square = dot(xs, xs) / self.k
-        return self._tangent(xs, -series.asinh_ratio(square) * (1 + square).sqrt() * xs)
+        return self.logmap0back(x)
 
-    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        xs, ys, vs = x[..., 1:], y[..., 1:], v[..., 1:]
-        gap = self._gap(xs, ys)
-        # <e - g·x, v>, with the second term in closed form: adding g·x first would swamp e.
-        along = self._inner(xs, ys - xs, vs) - gap * self.k * dot(xs, vs) / (self.k + dot(xs, xs))
-        return self._tangent(ys, vs + along / (self.k * (2 + gap)) * (xs + ys))
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.component_inner(x, u) / self.number_for(x) * x
 
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
-        xs, us = x[..., 1:], u[..., 1:]
-        time = self._time(xs)
-        return us - dot(xs, us) / (time * (math.sqrt(self.k) + time)) * xs
+        return hyperboloid.unboost(*self._split(x, u))
 
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        xs = x[..., 1:]
-        return self._tangent(xs, self._boost(xs, z))
+        k, xs = self._split(x)
+        return hyperboloid.tangent(k, xs, hyperboloid.boost(k, xs, z))
 
     def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
-        xs = x[..., 1:]
-        return self._boost(xs, self._spatial_gradient(xs, u))
+        k, xs = self._split(x)
+        return hyperboloid.boost(k, xs, hyperboloid.spatial_gradient(k, xs, u))
 
     def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return z
@@ -115,62 +211,43 @@ class Lorentz(Manifold):
     def random(
         self,
         *size: Size,
-        mean: float | Tensor = 0.0,
-        std: float | Tensor = 1.0,
+        mean: Number = 0.0,
+        std: Number = 1.0,
         dtype: torch.dtype | None = None,
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
         """The exponential at the origin of `mean` plus Gaussian noise of expected length `std`."""
-        origin = self.origin(*size, dtype=dtype, device=device)
-        noise = torch.empty_like(origin).normal_(generator=generator)
-        return ManifoldTensor(self.expmap(origin, mean + noise * std / math.sqrt(origin.shape[-1] - 1)), self)
+        noise = self._blank(size, dtype, device).normal_(generator=generator)
+        return ManifoldTensor(self.expmap0(mean + noise * std / math.sqrt(noise.shape[-1] - 1)), self)
+
+    random_normal = random
 
     def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        xs, us = x[..., 1:], u[..., 1:]
-        time = self._time(xs)
+        k, xs, us = self._split(x, u)
+        time = hyperboloid.time(k, xs)
         return u[..., :1] - dot(xs, us) / time, dot(xs.abs(), us.abs()) / time
 
-    def _time(self, xs: Tensor) -> Tensor:
-        return (self.k + dot(xs, xs)).sqrt()
+    def _split(self, x: Tensor, *others: Tensor) -> tuple[Any, ...]:
+        """k, and each argument's spatial coordinates."""
+        return self.number_for(x), *(vector[..., 1:] for vector in (x, *others))
 
-    def _point(self, xs: Tensor) -> Tensor:
-        return torch.cat([self._time(xs), xs], -1)
+    def _defect(self, x: Tensor, u: Tensor, roundings: int = 64, units: int = 1) -> Tensor:
+        """u₀ less a tangent's. It counts as 0 within some roundings of u, and of this many unit tangents.
 
-    def _tangent(self, xs: Tensor, us: Tensor) -> Tensor:
-        return torch.cat([dot(xs, us) / self._time(xs), us], -1)
+        Its users multiply it by about x₀², which must not happen to mere rounding error.
+        """
+        defect, magnitude = self.tangent_defect(x, u)
+        noise = roundings * torch.finfo(u.dtype).eps * (magnitude + units * x[..., :1])
+        return defect - defect.detach() * (defect.abs() <= noise)
 
-    def _spatial_gradient(self, xs: Tensor, egrad: Tensor) -> Tensor:
-        """The chain rule through x₀ = √(k + |x|²)."""
-        return egrad[..., 1:] + egrad[..., :1] / self._time(xs) * xs
-
-    def _boost(self, xs: Tensor, z: Tensor) -> Tensor:
-        """The spatial part of parallel transport from the origin: a symmetric map."""
-        return z + dot(xs, z) / (self.k + math.sqrt(self.k) * self._time(xs)) * xs
-
-    def _inner(self, xs: Tensor, us: Tensor, vs: Tensor) -> Tensor:
-        """(k u·v + (x∧u)·(x∧v))/x₀²."""
-        xx = dot(xs, xs)
-        time_square = self.k + xx
-        # A wedge with x ignores any multiple of x. Removing most of it prevents cancellation.
-        u_across = us - dot(xs, us) / time_square * xs
-        v_across = u_across if vs is us else vs - dot(xs, vs) / time_square * xs
-        wedge = xx * dot(u_across, v_across) - dot(xs, u_across) * dot(xs, v_across)
-        return (self.k * dot(us, vs) + wedge) / time_square
-
-    def _gap(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """cosh(d/√k) - 1."""
-        xx, yy, xy, e = dot(xs, xs), dot(ys, ys), dot(xs, ys), ys - xs
-        times = (self.k + xx).sqrt() * (self.k + yy).sqrt() + self.k
-        # x∧e = y∧e, and the point nearer the origin gives it with the smaller error.
-        x_is_nearer = xx <= yy
-        wedged = self._inner(torch.where(x_is_nearer, xs, ys), e, e) * (
-            self.k + torch.where(x_is_nearer, xx, yy)
-        )
-        same_side = xy >= 0
-        acute = wedged / (times + xy.masked_fill(~same_side, 0))
-        obtuse = (self.k * (xx + yy) + xx * yy) / times - xy
-        return torch.where(same_side, acute, obtuse) / self.k
+    def _projected(self, x: Tensor, u: Tensor, defect: Tensor) -> Tensor:
+        k, xs, us = self._split(x, u)
+        return hyperboloid.tangent(k, xs, us - defect * hyperboloid.time(k, xs) / k * xs)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
-        zeros[..., 0] = math.sqrt(self.k)
+        zeros.copy_(self.projx(zeros).detach())
+
+
+def _at_origin(us: Tensor) -> Tensor:
+    return torch.nn.functional.pad(us, (1, 0))

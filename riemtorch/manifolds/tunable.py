@@ -46,7 +46,7 @@ class Tunable(Manifold):
         super().__init__()
         if isinstance(value, Tensor) and value.requires_grad and not learnable:
             raise ValueError(
-                f"{self.symbol} requires grad, which would be lost: pass a number and learnable=True"
+                f"{self.symbol} requires grad, which would be lost: pass a fixed number, with learnable=True"
             )
         device = value.device if isinstance(value, Tensor) and learnable else None
         number = self._checked(value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)

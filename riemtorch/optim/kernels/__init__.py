@@ -64,7 +64,7 @@ def row_space(manifold: Manifold, shape: torch.Size, dtype: torch.dtype) -> RowS
     if type(manifold) is PoincareBall and manifold.retraction == "add":
         return RowSpace("ball", width, double, manifold.c, (1 - boundary_margin(dtype)) / manifold.c**0.5)
     if type(manifold) is Lorentz:
-        return RowSpace("lorentz", width, double, manifold.k)
+        return RowSpace("lorentz", width, double, float(manifold.k))
     return None
 
 
