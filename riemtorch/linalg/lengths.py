@@ -1,0 +1,43 @@
+"""Euclidean distances between all pairs of rows, accurate for nearby rows too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LEAST_TILE = 2**18
+
+
+class _PairwiseLengths(torch.autograd.Function):
+    """`torch.cdist`, whose own backward pass has no derivative and on CUDA stores every difference."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, y: Tensor) -> Tensor:
+        return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, y, lengths = ctx.saved_tensors
+        weights = grad / lengths.masked_fill(lengths == 0, torch.inf)
+        row_entries = lengths.shape[:-2].numel() * y.shape[-2] * y.shape[-1]
+        rows = max(max(lengths.numel(), _LEAST_TILE) // max(row_entries, 1), 1)
+        of_x, of_y = [], torch.zeros_like(y)
+        for points, part in zip(x.split(rows, -2), weights.split(rows, -2), strict=True):
+            pulls = part.unsqueeze(-1) * (points.unsqueeze(-2) - y.unsqueeze(-3))
+            of_x.append(pulls.sum(-2))
+            of_y = of_y - pulls.sum(-3)
+        return torch.cat(of_x, -2).sum_to_size(x.shape), of_y.sum_to_size(y.shape)
+
+
+def pairwise_lengths(x: Tensor, y: Tensor) -> Tensor:
+    """(…, N, M) lengths |x - y| for (…, N, d) and (…, M, d), with no temporary of N×M×d entries."""
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    # The view is another tensor, as torch.compile needs if x is y.
+    return _PairwiseLengths.apply(x.to(wide), y.to(wide).view_as(y)).to(dtype)

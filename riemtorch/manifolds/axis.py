@@ -1,0 +1,43 @@
+"""The `dim` argument, for methods written along the last axis."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """Add the leading axes that broadcasting would."""
+    return tensor[(None,) * (rank - tensor.ndim)]
+
+
+def along_dim(method: Callable[..., Result]) -> Callable[..., Result]:
+    """Add a keyword `dim`: the axis of the broadcast arguments that holds the coordinates."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, dim: int = -1, **options: Any) -> Any:
+        if dim == -1:
+            return method(self, *args, **options)
+        rank = max(value.ndim for value in (*args, *options.values()) if isinstance(value, Tensor))
+
+        def to_last(value: Any) -> Any:
+            # A tensor with no axes must stay so, or it would take part in choosing the dtype.
+            is_array = isinstance(value, Tensor) and value.ndim > 0
+            return with_rank(value, rank).movedim(dim, -1) if is_array else value
+
+        def put_back(value: Tensor) -> Tensor:
+            return value.movedim(-1, dim) if value.ndim == rank else value
+
+        result = method(
+            self, *map(to_last, args), **{name: to_last(value) for name, value in options.items()}
+        )
+        return tuple(map(put_back, result)) if isinstance(result, tuple) else put_back(result)  # type: ignore[arg-type]
+
+    signature = inspect.signature(method)
+    keyword = inspect.Parameter("dim", inspect.Parameter.KEYWORD_ONLY, default=-1, annotation=int)
+    wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
+    return wrapper

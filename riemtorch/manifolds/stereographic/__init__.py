@@ -1,0 +1,5 @@
+"""Spaces of constant curvature, of either sign, in stereographic coordinates."""
+
+from riemtorch.manifolds.stereographic.manifold import Stereographic, StereographicExact
+
+__all__ = ["Stereographic", "StereographicExact"]

@@ -1,0 +1,115 @@
+"""The formulas that depend on the sign of the curvature k.
+
+With s = √|k|, sin_k(t) is sin(st)/s, t or sinh(st)/s as k is positive, zero or negative, and so
+for the other functions. Each is analytic in k·t², which gives right derivatives at k = 0 and t = 0.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import dot, normalize, safe_sqrt, series
+from riemtorch.manifolds.tunable import Number
+
+
+def boundary_margin(dtype: torch.dtype) -> float:
+    """How far inside the unit ball points are kept, so that 1 - |x|² is more than rounding error."""
+    info = torch.finfo(dtype)
+    return info.eps * (32 if info.bits >= 32 else 2)
+
+
+def _farthest(dtype: torch.dtype) -> float:
+    """The norm that stands for the unit sphere's pole, whose coordinates are infinite."""
+    return min(1 / boundary_margin(dtype), torch.finfo(dtype).max ** 0.25)
+
+
+class Curvature:
+    """k, and its sign: -1, 0, 1, or None where only the device knows it."""
+
+    def __init__(self, k: Number, sign: int | None) -> None:
+        self.k, self.sign = k, sign
+        self.may_be_positive = sign is None or sign > 0
+
+    def room(self, x: Tensor) -> Tensor:
+        """1 + k|x|², which is 2/λ."""
+        return 1 + self.k * dot(x, x)
+
+    def choose(self, positive: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        """One of two formulas, by the sign of k. Both must be finite for any k."""
+        if self.sign is None:
+            return torch.where(torch.as_tensor(self.k > 0), positive(), otherwise())
+        return positive() if self.sign > 0 else otherwise()
+
+    def confine(self, x: Tensor) -> Tensor:
+        """Scale x back to just inside the rim, or on a sphere to just short of the pole."""
+        if self.sign == 0:
+            return x
+        inside, farthest = 1 - boundary_margin(x.dtype), _farthest(x.dtype)
+        if isinstance(self.k, Tensor):
+            per_limit: Number = safe_sqrt(self.k.abs()) / torch.where(
+                self.k > 0, self.k.new_full((), farthest), inside
+            )
+        else:
+            per_limit = math.sqrt(abs(self.k)) / (farthest if self.k > 0 else inside)
+        # Dividing by a huge entry first keeps the norm finite.
+        x = x / (x.abs().amax(-1, keepdim=True) * (per_limit / 2)).detach().clamp_min(1)
+        return x / (dot(x, x) * per_limit * per_limit).clamp_min(1).sqrt()
+
+    def antipode(self, x: Tensor) -> Tensor:
+        """-x/(k|x|²) on a sphere, and otherwise -x."""
+
+        def inverted() -> Tensor:
+            k = self.k.masked_fill(self.k <= 0, 1) if isinstance(self.k, Tensor) else self.k
+            heading = normalize(x)
+            return -heading / (k**0.5 * (k**0.5 * dot(heading, x)).clamp_min(1 / _farthest(x.dtype)))
+
+        return self.choose(inverted, lambda: -x)
+
+    def tan_ratio(self, square: Tensor) -> Tensor:
+        """tan_k(t)/t, from t²."""
+        return self._by_sign(square, series.tan_ratio, series.tanh_ratio)
+
+    def sec_squared(self, square: Tensor) -> Tensor:
+        """1 + k·tan_k(t)², from t². In that form it would cancel near the rim."""
+        return self._by_sign(square, lambda z: series.cos(z) ** -2, lambda z: series.sech(z) ** 2)
+
+    def arc_ratio(self, sin_squared: Tensor, cos_squared: Callable[[], Tensor]) -> Tensor:
+        """t/sin_k(t), from sin_k(t)². Only a sphere needs the cosine, as its sine levels off."""
+
+        def circular(z: Tensor) -> Tensor:
+            steep = z < 0.5
+            sine = z.masked_fill(steep, 1).sqrt()
+            by_cosine = torch.atan2(sine, safe_sqrt(cos_squared())) / sine
+            return torch.where(steep, series.asin_ratio(z.masked_fill(~steep, 0)), by_cosine)
+
+        return self._by_sign(sin_squared, circular, series.asinh_ratio)
+
+    def arc(self, sine: Tensor, cos_squared: Callable[[], Tensor]) -> Tensor:
+        """t, from sin_k(t)."""
+        if isinstance(self.k, Tensor):
+            return sine * self.arc_ratio(sine.square(), cos_squared)
+        if self.sign == 0:
+            return sine
+        s = math.sqrt(abs(self.k))
+        return (torch.atan2(s * sine, safe_sqrt(cos_squared())) if self.k > 0 else torch.asinh(s * sine)) / s
+
+    def arctan_ratio(self, square: Tensor) -> Tensor:
+        """t/tan_k(t), from tan_k(t)²."""
+        return self._by_sign(
+            square, series.atan_ratio, lambda z: series.asinh_ratio(z / (1 - z)) / (1 - z).sqrt()
+        )
+
+    def _by_sign(
+        self, square: Tensor, circular: series.EvenFunction, hyperbolic: series.EvenFunction
+    ) -> Tensor:
+        if self.sign == 0:
+            return torch.ones_like(square)
+        if self.sign is not None:
+            return circular(self.k * square) if self.sign > 0 else hyperbolic(-self.k * square)
+        z = self.k * square
+        positive = z > 0
+        return torch.where(
+            positive, circular(z.masked_fill(~positive, 0)), hyperbolic(-z.masked_fill(positive, 0))
+        )

@@ -1,0 +1,234 @@
+"""The Riemannian geometry of the stereographic model."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import dot, safe_sqrt
+from riemtorch.linalg.lengths import pairwise_lengths
+from riemtorch.manifolds.arguments import Size, as_retraction
+from riemtorch.manifolds.axis import along_dim
+from riemtorch.manifolds.base import Device, keep_or_drop
+from riemtorch.manifolds.stereographic import mobius
+from riemtorch.manifolds.stereographic.curvature import Curvature
+from riemtorch.manifolds.tunable import Number, Tunable
+from riemtorch.tensors import ManifoldTensor
+
+
+class StereographicGeometry(Tunable):
+    """What optimizers and samplers need of `Stereographic`, which adds the gyrovector algebra."""
+
+    ndim = 1
+
+    def __init__(self, number: Number, learnable: bool, retraction: str) -> None:
+        super().__init__(number, learnable)
+        self.retraction = as_retraction(retraction, "add", "exp")
+        self.reversible = retraction == "exp"
+
+    @abstractmethod
+    def _curvature(self, like: Tensor) -> Curvature: ...
+
+    @property
+    def retraction_order(self) -> float:
+        return math.inf if self.retraction == "exp" else 1
+
+    @along_dim
+    def projx(self, x: Tensor) -> Tensor:
+        return self._curvature(x).confine(x)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.projx(x.to(dtype))
+
+    @along_dim
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return torch.broadcast_tensors(x, u)[1]
+
+    @along_dim
+    def lambda_x(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The conformal factor 2/(1 + k|x|²)."""
+        return keep_or_drop(2 / self._room(x), keepdim)
+
+    @along_dim
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return (self._room(x) / 2) ** 2 * u
+
+    @along_dim
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return keep_or_drop(dot(u, u if v is None else v) * (2 / self._room(x)) ** 2, keepdim)
+
+    @along_dim
+    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
+        return safe_sqrt(self.inner(x, u, keepdim=keepdim))
+
+    @along_dim
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u) if self.retraction == "exp" else self.projx(x + u)
+
+    @along_dim
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.retr(x, u)
+        return y, self.transp(x, y, v)
+
+    @along_dim
+    def expmap(self, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
+        curvature = self._curvature(x)
+        a = curvature.room(x)
+        half = u / a
+        square = dot(half, half)
+        y = mobius.add(curvature, x, curvature.tan_ratio(square) * half, a, curvature.sec_squared(square))
+        return self._finish(y, project)
+
+    @along_dim
+    def expmap0(self, u: Tensor, *, project: bool = True) -> Tensor:
+        """`expmap` at the origin, where the length of u is 2|u|."""
+        return self._finish(self._curvature(u).tan_ratio(dot(u, u)) * u, project)
+
+    @along_dim
+    def expmap_transp(
+        self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        y = self.expmap(x, u, project=project)
+        return y, self.transp(x, y, v)
+
+    @along_dim
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        curvature, e = self._curvature(x), y - x
+        a, b = curvature.room(x), curvature.room(y)
+        heading, gap = mobius.fraction(curvature, -x, y, a, b)
+        ratio = curvature.arc_ratio(dot(e, e) / (a * b), lambda: gap / b)
+        return a * ratio / (b.sqrt() * gap.sqrt()) * heading
+
+    @along_dim
+    def logmap0(self, x: Tensor) -> Tensor:
+        """`logmap` from the origin."""
+        return self._curvature(x).arctan_ratio(dot(x, x)) * x
+
+    def toward_origin(self, x: Tensor) -> Tensor:
+        return -self._room(x) * self.logmap0(x)
+
+    @along_dim
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        curvature, e = self._curvature(x), y - x
+        a, b = curvature.room(x), curvature.room(y)
+        sine = safe_sqrt(dot(e, e)) / (a.sqrt() * b.sqrt())
+        return keep_or_drop(2 * curvature.arc(sine, _half_cos_squared(curvature, x, y, a, b)), keepdim)
+
+    @along_dim
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        curvature, e = self._curvature(x), y - x
+        a, b = curvature.room(x), curvature.room(y)
+        # Outside the ball the roots give NaN, where a·b would give a number.
+        square = dot(e, e) / (a.sqrt() * b.sqrt()) ** 2
+        ratio = curvature.arc_ratio(square, _half_cos_squared(curvature, x, y, a, b))
+        return keep_or_drop(4 * square * ratio**2, keepdim)
+
+    @along_dim
+    def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
+        """`dist` from the origin."""
+        square = dot(x, x)
+        return keep_or_drop(2 * safe_sqrt(square) * self._curvature(x).arctan_ratio(square), keepdim)
+
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
+            return super().cdist(x, y)  # which says what is wrong
+        curvature = self._curvature(x)
+        a, b = curvature.room(x), curvature.room(y)
+
+        def cos_squared() -> Tensor:
+            return _cos_squared(curvature, pairwise_lengths(x / a, -y / b).square(), a, b.mT)
+
+        return 2 * curvature.arc(pairwise_lengths(x, y) / (a.sqrt() * b.sqrt().mT), cos_squared)
+
+    @along_dim
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        curvature = self._curvature(x)
+        a, b = curvature.room(x), curvature.room(y)
+        return b / a * mobius.rotate(curvature, x, y, v, a, b)
+
+    @along_dim
+    def transp0(self, y: Tensor, u: Tensor) -> Tensor:
+        """Parallel transport from the origin to y."""
+        return u * self._room(y)
+
+    @along_dim
+    def transp0back(self, y: Tensor, u: Tensor) -> Tensor:
+        """Parallel transport from y to the origin."""
+        return u / self._room(y)
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return 2 * self._curvature(x).k / self._room(x) * (2 * dot(x, u) * u - dot(u, u) * x)
+
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return 2 / self._room(x) * u
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._room(x) / 2 * z
+
+    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.from_frame(x, u)
+
+    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return z
+
+    def random(
+        self,
+        *size: Size,
+        mean: Number = 0.0,
+        std: Number = 1.0,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """`expmap0` of `mean` plus Gaussian noise of expected length `std`."""
+        noise = self._blank(size, dtype or self.dtype, device).normal_(generator=generator)
+        tangent = mean + noise * std / math.sqrt(noise.shape[-1])
+        return ManifoldTensor(self.expmap0(tangent.to(noise.dtype)), self)
+
+    random_normal = random
+
+    def wrapped_normal(
+        self,
+        *size: Size,
+        mean: Tensor,
+        std: Number = 1.0,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """`expmap` at the point `mean` of Gaussian noise, with deviation `std` along each unit tangent."""
+        noise = self._blank(size, dtype or mean.dtype, mean.device if device is None else device)
+        noise, mean = (noise.normal_(generator=generator) * std).to(noise.dtype), mean.to(noise)
+        mean = mean.expand(torch.broadcast_shapes(mean.shape, noise.shape[-1:]))
+        return ManifoldTensor(self.expmap(mean, self.from_frame(mean, noise)), self)
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # The set is open, so no tolerance can admit a point of the boundary.
+        defect = torch.zeros_like(x[..., :1])
+        return defect.masked_fill(self._room(x) <= 0, math.inf), defect
+
+    def _room(self, x: Tensor) -> Tensor:
+        return self._curvature(x).room(x)
+
+    def _finish(self, x: Tensor, project: bool) -> Tensor:
+        return self.projx(x) if project else x
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        pass
+
+
+def _cos_squared(curvature: Curvature, across: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """cos² of half the angle between points of a sphere, from |x/a + y/b|²: the chord to the antipode."""
+    return curvature.k * across + (1 / a + 1 / b - 1) ** 2
+
+
+def _half_cos_squared(
+    curvature: Curvature, x: Tensor, y: Tensor, a: Tensor, b: Tensor
+) -> Callable[[], Tensor]:
+    def cos_squared() -> Tensor:
+        across = x / a + y / b
+        return _cos_squared(curvature, dot(across, across), a, b)
+
+    return cos_squared
