@@ -95,6 +95,10 @@ PRODUCT = rt.ProductManifold((rt.Sphere(), 3), (rt.Euclidean(), ()), (rt.Lorentz
 BUILT_IN = CORE | {
     "product": Space(PRODUCT, (10,)),
     "scaled": Space(rt.Scaled(rt.Lorentz(), 1.7), (4,)),
+    "stereographic-negative": Space(rt.Stereographic(-0.5), (3,)),
+    "stereographic-zero": Space(rt.Stereographic(0.0, learnable=True), (3,)),
+    "stereographic-positive": Space(rt.SphereProjection(0.5), (4,)),
+    "ball-learnable": Space(rt.PoincareBall(0.7, learnable=True), (3,)),
 }
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED
@@ -121,7 +125,7 @@ OPTIMIZERS = {
     "muon": partial(rt.optim.Muon, lr=0.03, weight_decay=0.0),
     "shampoo": partial(rt.optim.Shampoo, lr=0.1),
     "soap": partial(rt.optim.SOAP, lr=0.03, weight_decay=0.0),
-    "kfac": partial(kfac, lr=0.3),
+    "kfac": partial(kfac, lr=0.03, adam_lr_ratio=1.0),
 }
 # These couple all rows, so they take no sparse gradient.
 DENSE_ONLY = {

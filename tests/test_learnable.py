@@ -78,16 +78,14 @@ def test_points_step_in_the_geometry_of_their_gradient():
 @pytest.mark.usefixtures("in_float64")
 def test_the_curvature_of_data_is_recovered():
     truth = rt.Lorentz(0.4)
-    points = truth.random(8, 3, std=2.0).detach()
+    points = truth.random(8, 3).detach()
     distances, manifold = truth.cdist(points, points), rt.Lorentz(learnable=True)
     found = rt.ManifoldParameter(manifold.projx(points), manifold)
-    optimizer = rt.optim.RiemannianAdam([found, *manifold.parameters()], lr=0.05, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
-    for _ in range(600):
+    optimizer = rt.optim.RiemannianAdam([found, *manifold.parameters()], lr=0.1)
+    for _ in range(800):
         optimizer.zero_grad()
         (manifold.dist(found[:, None], found) - distances).square().mean().backward()
         optimizer.step()
-        schedule.step()
     assert abs(manifold.k - 0.4) < 1e-3
 
 

@@ -177,8 +177,6 @@ def test_half_precision_accumulates_steps_below_its_resolution(make):
         params[2].detach().clone()
     )  # a linear cost has a minimum on the hyperboloid only if timelike
     narrow_optimizer, wide_optimizer = make(params, lr=5e-4), make(wide, lr=5e-4)
-    for optimizer in (narrow_optimizer, wide_optimizer):
-        optimizer.param_groups[0]["lr"] /= optimizer.defaults.get("adam_lr_ratio", 1)
     for _ in range(200):
         step_with(narrow_optimizer, params, gradients)
         step_with(wide_optimizer, wide, [gradient.float() for gradient in gradients])

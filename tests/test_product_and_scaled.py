@@ -114,3 +114,43 @@ def test_looking_through_wrappers():
     assert not rt.ismanifold(3, rt.Sphere)
     with pytest.raises(TypeError, match="subclass"):
         rt.ismanifold(sphere, int)
+
+
+def mixed_curvature():
+    return rt.StereographicProductManifold((rt.PoincareBall(0.5), 2), (rt.SphereProjection(), 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("mobius_add", 2),
+        ("mobius_cosub", 2),
+        ("gyration", 3),
+        ("logmap0", 1),
+        ("antipode", 1),
+        ("transp0", 2),
+    ],
+)
+def test_gyrovector_operations_act_on_each_factor(name, count):
+    product = mixed_curvature()
+    given = product.random(count, 4, 5).detach()
+    ball, sphere = (getattr(manifold, name) for manifold in product.manifolds)
+    assert_close(
+        getattr(product, name)(*given), torch.cat([ball(*given[..., :2]), sphere(*given[..., 2:])], -1)
+    )
+
+
+def test_lengths_and_maps_of_a_mixed_curvature_product():
+    product = mixed_curvature()
+    x, y = product.random(2, 4, 5).detach() / 3
+    t = torch.rand(4, 1)
+    assert_close(product.dist0(x), product.dist(0 * x, x))
+    assert_close(product.dist(x, product.geodesic(t, x, y)), t[:, 0] * product.dist(x, y))
+    assert_close(product.dist(x, product.geodesic_unit(t, x, y)), t[:, 0])
+    assert_close(product.mobius_scalar_mul(2.0, x), product.mobius_add(x, x))
+    assert_close(product.mobius_fn_apply(torch.mul, x, 2), product.mobius_add(x, x))
+    assert_close(product.mobius_matvec(y[0].diag(), x), product.mobius_pointwise_mul(y[0], x))
+    assert_close(product.dist2plane(x, 0 * x, x), product.dist0(x))
+    assert_close(product.wrapped_normal(4, 5, mean=x, std=1e-13).detach(), x)
+    with pytest.raises(TypeError, match="Stereographic"):
+        rt.StereographicProductManifold((rt.Sphere(), 3))

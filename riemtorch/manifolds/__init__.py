@@ -5,10 +5,13 @@ from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.mean import frechet_mean
-from riemtorch.manifolds.poincare import PoincareBall
+from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.product import ProductManifold
 from riemtorch.manifolds.scaled import Scaled
 from riemtorch.manifolds.sphere import Sphere
+from riemtorch.manifolds.sphere_projection import SphereProjection, SphereProjectionExact
+from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
+from riemtorch.manifolds.stereographic_product import StereographicProductManifold
 from riemtorch.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel, Stiefel
 from riemtorch.tensors import ManifoldTensor
 
@@ -22,9 +25,15 @@ __all__ = [
     "Lorentz",
     "Manifold",
     "PoincareBall",
+    "PoincareBallExact",
     "ProductManifold",
     "Scaled",
     "Sphere",
+    "SphereProjection",
+    "SphereProjectionExact",
+    "Stereographic",
+    "StereographicExact",
+    "StereographicProductManifold",
     "Stiefel",
     "check_manifold",
     "frechet_mean",

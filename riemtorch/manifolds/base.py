@@ -252,9 +252,8 @@ class Manifold(Checks, nn.Module):
         return self.flat or (type(self) is type(other) and repr(self) == repr(other))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.settings and (
-            name in vars(self) or isinstance(getattr(type(self), name, None), property)
-        ):
+        is_set = name in vars(self) or isinstance(getattr(type(self), name, None), property)
+        if name in self.settings and is_set and name not in self._parameters:
             raise AttributeError(
                 f"{name} is fixed, since points and optimizer state depend on it: make a new {self.name}"
             )
