@@ -7,13 +7,33 @@ from torch import Tensor
 
 
 def sym(a: Tensor) -> Tensor:
-    """(A + A') / 2."""
+    """(A + A') / 2, with no conjugation."""
     return (a + a.mT) / 2
 
 
 def skew(a: Tensor) -> Tensor:
-    """(A - A') / 2."""
+    """(A - A') / 2, with no conjugation."""
     return (a - a.mT) / 2
+
+
+def hermitian(a: Tensor) -> Tensor:
+    """(A + A*) / 2."""
+    return (a + a.mH) / 2
+
+
+def skew_hermitian(a: Tensor) -> Tensor:
+    """(A - A*) / 2."""
+    return (a - a.mH) / 2
+
+
+def identity_for(a: Tensor) -> Tensor:
+    """The identity that can multiply A from the right."""
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+def real_trace_product(a: Tensor, b: Tensor) -> Tensor:
+    """Re tr(A*B), with both axes kept."""
+    return (a.conj() * b).real.sum((-2, -1), keepdim=True)
 
 
 def at_least_float32(a: Tensor) -> Tensor:
@@ -21,30 +41,75 @@ def at_least_float32(a: Tensor) -> Tensor:
     return a.to(torch.promote_types(a.dtype, torch.float32))
 
 
-class _Polar(torch.autograd.Function):
-    """The SVD's own backward divides by sᵢ² - sⱼ², which is 0 at every orthonormal matrix."""
+def inverse(a: Tensor) -> Tensor:
+    """Unlike `torch.linalg.inv`, it does not wait for the device to report success."""
+    return torch.linalg.inv_ex(a).inverse
+
+
+class _Lyapunov(torch.autograd.Function):
+    """X with HX + XH = C, given the eigenpairs of H. It is 0 along directions in which there is none."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor) -> Tensor:
-        left, values, right = torch.linalg.svd(a, full_matrices=False)
-        ctx.save_for_backward(left, values[..., None, :], right)
+    def forward(h: Tensor, c: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+        sums = values[..., None] + values[..., None, :]
+        singular = sums.abs() <= torch.finfo(sums.dtype).eps ** 2 * values[..., :1, None]
+        return (
+            vectors @ ((vectors.mH @ c @ vectors) * sums.reciprocal().masked_fill(singular, 0)) @ vectors.mH
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output, *inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        h, x, values, vectors = ctx.saved_tensors
+        dual = _Lyapunov.apply(h, gradient, values, vectors)
+        return -(dual @ x.mH + x.mH @ dual), dual, None, None
+
+
+class _Polar(torch.autograd.Function):
+    """Q of A = QH, given the SVD, with derivatives of every order.
+
+    The SVD's own backward divides by sᵢ² - sⱼ², which is 0 at every orthonormal matrix.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, left: Tensor, values: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        left, values, right = ctx.saved_tensors
-        turned = gradient @ right.mT
-        inside = left.mT @ turned
-        return (
-            left @ ((inside - inside.mT) / (values + values.mT)) + (turned - left @ inside) / values
-        ) @ right
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output, *inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        a, q, values, right = ctx.saved_tensors
+        h, inside = hermitian(q.mH @ a), q.mH @ gradient
+        result = q @ _Lyapunov.apply(h, inside - inside.mH, values, right.mH)
+        if a.shape[-2] > a.shape[-1]:
+            h_inverse = _Lyapunov.apply(h, 2 * identity_for(h).expand_as(h), values, right.mH)
+            result = result + (gradient - q @ inside) @ h_inverse
+        return result, None, None, None
 
 
-def polar_factor(a: Tensor) -> Tensor:
-    """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank."""
+def polar_factor(a: Tensor, *, special: bool = False) -> Tensor:
+    """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank.
+
+    With `special`, the nearest to a real square A among those of determinant 1.
+    """
+    wide = at_least_float32(a)
+    left, values, right = torch.linalg.svd(wide.detach(), full_matrices=False)
+    if special:
+        is_least = torch.arange(a.shape[-1], device=a.device) == a.shape[-1] - 1
+        signs = torch.where(is_least, torch.linalg.slogdet(left @ right).sign[..., None], 1)
+        left, values = left * signs[..., None, :], values * signs
     # A float32 SVD of a large matrix leaves a defect that one more pass removes.
-    return _cholesky_pass(_Polar.apply(at_least_float32(a)), shift=0).to(a.dtype)
+    return _cholesky_pass(_Polar.apply(wide, left, values, right), shift=0).to(a.dtype)
 
 
 def cholesky_qr(a: Tensor) -> Tensor:
@@ -57,11 +122,20 @@ def cholesky_qr(a: Tensor) -> Tensor:
     return _cholesky_pass(_cholesky_pass(wide, shift=8 * torch.finfo(wide.dtype).eps), shift=0).to(a.dtype)
 
 
-def _cholesky_pass(a: Tensor, shift: float) -> Tensor:
-    gram = a.mT @ a
+def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:
+    """The lower Cholesky factor of A*A + (shift·|A|² + floor)·I."""
+    gram = a.mH @ a
     if shift:
-        trace = gram.detach().diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-        gram = gram + shift * trace * torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+        ridge = shift * gram.detach().diagonal(dim1=-2, dim2=-1).real.sum(-1)[..., None, None]
+        gram = gram + (ridge + floor if floor else ridge) * identity_for(a)
     # cholesky_ex, unlike cholesky, does not wait for the device to report success.
-    lower = torch.linalg.cholesky_ex(gram).L
-    return torch.linalg.solve_triangular(lower, a.mT, upper=False).mT
+    return torch.linalg.cholesky_ex(gram).L
+
+
+def divide_by_adjoint(a: Tensor, lower: Tensor) -> Tensor:
+    """A(L*)⁻¹, for a lower triangular L."""
+    return torch.linalg.solve_triangular(lower.conj(), a.mT, upper=False).mT
+
+
+def _cholesky_pass(a: Tensor, shift: float) -> Tensor:
+    return divide_by_adjoint(a, gram_factor(a, shift))

@@ -9,6 +9,16 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
     return (u * v).sum(-1, keepdim=True)
 
 
+def real_dot(u: Tensor, v: Tensor) -> Tensor:
+    """`dot` with complex entries taken as pairs of real ones: Re Σ conj(u)·v."""
+    return dot(u.conj(), v).real
+
+
+def as_reals(x: Tensor) -> Tensor:
+    """A complex vector as a real one of twice the length."""
+    return torch.view_as_real(x.resolve_conj()).flatten(-2) if x.is_complex() else x
+
+
 def safe_sqrt(square: Tensor) -> Tensor:
     """The square root, with a zero gradient at 0 in place of an infinite one. NaN stays NaN."""
     vanishes = square <= 0
@@ -17,6 +27,9 @@ def safe_sqrt(square: Tensor) -> Tensor:
 
 def normalize(x: Tensor) -> Tensor:
     """Scale to unit length without overflow or underflow. Zero becomes the first basis vector."""
+    if x.is_complex():
+        unit = normalize(as_reals(x))
+        return torch.complex(unit[..., ::2], unit[..., 1::2])
     largest = x.detach().abs().amax(-1, keepdim=True)
     is_zero = largest == 0
     is_first = torch.arange(x.shape[-1], device=x.device) == 0

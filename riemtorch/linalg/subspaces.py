@@ -1,0 +1,27 @@
+"""Orthogonal projectors onto subspaces."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.matrices import hermitian
+
+
+def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
+    """Onto the span of one matrix's columns, which may be dependent, or onto what is orthogonal to it."""
+    wide = columns.cpu().to(torch.promote_types(columns.dtype, torch.float64))
+    # A short column spans as much as a long one.
+    lengths = torch.linalg.vector_norm(wide, dim=0)
+    basis, values, _ = torch.linalg.svd(wide / lengths.masked_fill(lengths == 0, 1))
+    rank = int((values > torch.finfo(columns.dtype).eps * 4 * columns.shape[1] ** 0.5).sum())
+    basis = basis[:, rank:] if complement else basis[:, :rank]
+    return hermitian(basis @ basis.mH).to(columns)
+
+
+def project_rows(projector: Tensor, rows: Tensor) -> Tensor:
+    """P applied to vectors along the last axis, in their precision even if P was once rounded to float32."""
+    transposed = projector.to(rows).mT
+    once = rows @ transposed
+    if rows.real.dtype != torch.float64:
+        return once
+    twice = once @ transposed
+    return 3 * twice - 2 * twice @ transposed  # 3P² - 2P³ squares the errors of the eigenvalues 0 and 1
