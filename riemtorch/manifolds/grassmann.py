@@ -1,0 +1,106 @@
+"""Linear subspaces."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.angles import matrix_atan2
+from riemtorch.linalg.matrices import (
+    at_least_float32,
+    hermitian,
+    identity_for,
+    inverse,
+    polar_factor,
+    real_trace_product,
+)
+from riemtorch.manifolds import orthonormal
+from riemtorch.manifolds.arguments import as_retraction
+from riemtorch.manifolds.base import Manifold
+
+
+class Grassmann(Manifold):
+    """The p-dimensional subspaces of real or complex n-space, each held as an orthonormal n×p basis X.
+
+    XR is the same point for any unitary R, so a loss should depend on XX* alone. Tangents have
+    X*U = 0 and the metric Re tr(U*V), which makes `dist` the 2-norm of the principal angles.
+
+    The `retraction` is "qr", "polar", "cayley" or "exp", as on `Stiefel`. As subspaces all agree with
+    `expmap` to second order, but "qr" does so only to first order as a basis. `transp` is parallel
+    transport; `retr_transp` only projects, or after a Cayley step rotates.
+
+    Edelman, Arias and Smith, arXiv:physics/9806030.
+    """
+
+    ndim = 2
+    compact = allows_complex = True
+    settings = ("retraction",)
+
+    def __init__(self, *, retraction: str = "qr") -> None:
+        super().__init__()
+        self.retraction = as_retraction(retraction, *orthonormal.RETRACTIONS)
+        self.reversible = retraction == "cayley"
+
+    @property
+    def retraction_order(self) -> float:
+        return {"qr": 1, "exp": math.inf}.get(self.retraction, 2)
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        return orthonormal.shape_problem(shape) or super().shape_problem(shape)
+
+    def projx(self, x: Tensor) -> Tensor:
+        return polar_factor(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u - x @ (x.mH @ u)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u)
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.proju(x, z)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return orthonormal.per_point(real_trace_product(u, u if v is None else v), x, keepdim)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u) if self.retraction == "exp" else orthonormal.retract(self.retraction, x, u)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.overrides(Grassmann, "transp"):
+            return super().retr_transp(x, u, v)
+        y, v = orthonormal.cayley_transport(x, u, v) if self.retraction == "cayley" else (self.retr(x, u), v)
+        return y, self.proju(y, v)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return orthonormal.geodesic_end(x, u, orthonormal.CANONICAL_WEIGHT)
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return -x @ (u.mH @ u)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        start, end = at_least_float32(x), at_least_float32(y)
+        turn, cosine = _align(start, end)
+        # The difference keeps the digits of nearby bases. If it is large, one projection leaves too much.
+        sine = self.proju(start, self.proju(start, end - start)) @ turn.mH
+        return matrix_atan2(sine, cosine).to(x.dtype)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        start, end, wide = at_least_float32(x), at_least_float32(y), at_least_float32(v)
+        turn, cosine = _align(start, end)
+        aligned = end @ turn.mH
+        carried = wide - (start + aligned) @ (inverse(identity_for(cosine) + cosine) @ (aligned.mH @ wide))
+        return (carried @ turn).to(v.dtype)
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return orthonormal.point_defect(x)
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        orthonormal.fill_origin(zeros)
+
+
+def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The R that makes YR* the basis nearest to X, and X*YR*, whose eigenvalues are the angles' cosines."""
+    overlap = x.mH @ y
+    turn = polar_factor(overlap)
+    return turn, hermitian(overlap @ turn.mH)

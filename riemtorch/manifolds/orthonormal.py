@@ -1,0 +1,132 @@
+"""Geometry that the manifolds of orthonormal columns share. Nothing here forms an n×n matrix.
+
+A tangent at X is U = XA + K, with A skew-Hermitian and X*K = 0. Its squared length is β|A|² + |K|².
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.angles import matrix_expm1
+from riemtorch.linalg.matrices import (
+    at_least_float32,
+    cholesky_qr,
+    divide_by_adjoint,
+    gram_factor,
+    hermitian,
+    identity_for,
+    inverse,
+    polar_factor,
+    skew_hermitian,
+)
+
+RETRACTIONS = ("qr", "polar", "cayley", "exp")
+CANONICAL_WEIGHT = 0.5
+
+
+def shape_problem(shape: torch.Size) -> str | None:
+    if len(shape) >= 2 and shape[-2] < shape[-1]:
+        return "a point has no more columns than rows; transpose it, or use constrain(), which does"
+    return None
+
+
+def point_defect(x: Tensor) -> tuple[Tensor, Tensor]:
+    identity = identity_for(x.real)
+    return x.mH @ x - identity, identity
+
+
+def fill_origin(zeros: Tensor) -> None:
+    zeros.diagonal(dim1=-2, dim2=-1).fill_(1)
+
+
+def project_tangent(x: Tensor, u: Tensor) -> Tensor:
+    return u - x @ hermitian(x.mH @ u)
+
+
+def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
+    """Finish a reduction over both axes that was computed with them kept."""
+    value, _ = torch.broadcast_tensors(value, x[..., :1, :1])
+    return value if keepdim else value[..., 0, 0]
+
+
+def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
+    """By "qr", "polar" or "cayley"."""
+    if retraction == "cayley":
+        return cholesky_qr(_cayley_rotation(x, u)(x)).to(x.dtype)
+    moved = torch.addcmul(x, u, _shortening(u, _longest_retraction(x)))
+    return cholesky_qr(moved) if retraction == "qr" else polar_factor(moved)
+
+
+def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The Cayley retraction, and v turned by the same rotation, which keeps its length."""
+    rotate = _cayley_rotation(x, u)
+    return cholesky_qr(rotate(x)).to(x.dtype), rotate(v).to(v.dtype)
+
+
+def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
+    """The exponential map for β = `weight`."""
+    start, u = at_least_float32(x), at_least_float32(u)
+    u = u * _shortening(u, _longest_geodesic(u))
+    return cholesky_qr(start + geodesic_chord(start, u, weight)).to(x.dtype)
+
+
+def geodesic_chord(x: Tensor, u: Tensor, weight: float) -> Tensor:
+    """expmap(x, u) - x, to full relative accuracy. For any factors K = QR, the end of the geodesic is
+
+    [X Q] exp([[2βA, -K*Q], [R, 0]]) [I; 0] exp((1 - 2β)A).
+    """
+    (a, k), (n, p), largest = _split(x, u), x.shape[-2:], 2 * _longest_geodesic(u)
+    if n == p:
+        return x @ matrix_expm1(a, largest)
+    # This R makes the exponent all but skew. It is regular even if K is not, and may be held constant.
+    lower = gram_factor(k.detach(), shift=8 * torch.finfo(k.dtype).eps, floor=2**-8 / p)
+    q = divide_by_adjoint(k, lower)
+    top, bottom = torch.cat([2 * weight * a, -k.mH @ q], -1), torch.cat([lower.mH, torch.zeros_like(a)], -1)
+    flow = matrix_expm1(torch.cat([top, bottom], -2), largest)[..., :p]
+    chord = x @ flow[..., :p, :] + q @ flow[..., p:, :]
+    if weight == CANONICAL_WEIGHT:
+        return chord
+    return chord + (x + chord) @ matrix_expm1((1 - 2 * weight) * a, largest)
+
+
+def geodesic_bend(x: Tensor, u: Tensor, v: Tensor, weight: float) -> Tensor:
+    """The tangent part of a geodesic's acceleration, as a symmetric bilinear form."""
+    (a, k), (other_a, other_k) = _split(x, u), _split(x, v)
+    return (1 - weight) * (k @ other_a + other_k @ a)
+
+
+def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    overlap = x.mH @ u
+    return skew_hermitian(overlap), u - x @ overlap
+
+
+def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
+    """V ↦ (I - W/2)⁻¹(I + W/2)V for W = XAX* + KX* - XK*, by one p×p inverse.
+
+    This W has WX = U. The better known UX* - XU* would turn twice as fast within the span of X.
+    """
+    x, u = at_least_float32(x), at_least_float32(u)
+    a, k = _split(x, u * _shortening(u, _longest_retraction(x)))
+    lift = (2 * x + k) @ inverse(identity_for(a) - a / 2 + k.mH @ k / 4)
+
+    def rotate(v: Tensor) -> Tensor:
+        v = at_least_float32(v)
+        inside = x.mH @ v
+        return v - 2 * x @ inside + lift @ (inside - k.mH @ v / 2)
+
+    return rotate
+
+
+def _longest_retraction(like: Tensor) -> float:
+    """Past this length I + U*U is singular to rounding, and a retraction has all but reached its limit."""
+    return 0.5 * torch.finfo(torch.promote_types(like.dtype, torch.float32)).eps ** -0.5
+
+
+def _longest_geodesic(like: Tensor) -> float:
+    """Past this length rounding has taken two thirds of the digits of the end point."""
+    return torch.finfo(like.dtype).eps ** (-2 / 3)
+
+
+def _shortening(u: Tensor, longest: float) -> Tensor:
+    return (longest / torch.linalg.matrix_norm(u.detach(), keepdim=True)).clamp_max(1)

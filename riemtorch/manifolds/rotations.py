@@ -1,0 +1,86 @@
+"""The groups of rotations of real and of complex space."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.angles import rotation_log1p
+from riemtorch.linalg.matrices import at_least_float32, polar_factor, skew_hermitian
+from riemtorch.manifolds.stiefel import EuclideanStiefel
+
+
+class Rotations(EuclideanStiefel):
+    """A connected, square `EuclideanStiefel`, on which `logmap` has a closed form for every pair.
+
+    Tangents are stored as XA, with A skew-Hermitian. Where X*Y turns a plane by π, so that both
+    ways round are as short, one fixed way is taken.
+    """
+
+    second_order = ("polar", "cayley")
+
+    def __init__(self, *, retraction: str = "qr") -> None:
+        super().__init__(retraction=retraction)
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        if len(shape) >= 2 and shape[-2] != shape[-1]:
+            return "a point is a square matrix; use Stiefel for a rectangular one"
+        return super().shape_problem(shape)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        # Tangent however large the normal part of u, whose rounding error could flip a determinant.
+        return x @ skew_hermitian(x.mH @ u)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u)
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.proju(x, z)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        start = at_least_float32(x)
+        return (start @ rotation_log1p(start.mH @ (at_least_float32(y) - start))).to(x.dtype)
+
+
+class Unitary(Rotations):
+    """The complex n×n matrices with X*X = I, with the ambient metric Re tr(U*V).
+
+    The `retraction` is "qr" (first order), "polar" or "cayley" (second order), or "exp", as on
+    `Stiefel`. For real matrices of either determinant, use a square `Stiefel`.
+    """
+
+    allows_real = False
+    settings = ("retraction",)
+
+
+class SpecialOrthogonal(Rotations):
+    """The real n×n matrices with X'X = I and det X = 1, with the ambient metric tr(U'V).
+
+    A turn of one plane by θ has length √2·θ. The `retraction` is "qr" (first order), "polar" or
+    "cayley" (second order), or "exp", as on `Stiefel`. Each keeps the determinant.
+    """
+
+    allows_complex = False
+    settings = ("retraction",)
+
+    def projx(self, x: Tensor) -> Tensor:
+        return polar_factor(x, special=True)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        if self.retraction in ("cayley", "exp"):
+            return super().retr(x, u)
+        # det(X + U) > 0 needs a U that is tangent to within 1, which a long one in half precision is not.
+        start = at_least_float32(x)
+        return super().retr(start, self.proju(start, at_least_float32(u))).to(x.dtype)
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        defect, magnitude = super().point_defect(x)
+        return defect.abs() + 2 * _is_reflection(x)[..., None, None], magnitude
+
+    def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
+        problem = super()._point_problem(x, atol, rtol)
+        if problem and self.check_point(x) and _is_reflection(x).any():
+            return f"{problem}, and its determinant is negative: negate one column, or call projx"
+        return problem
+
+
+def _is_reflection(x: Tensor) -> Tensor:
+    return torch.linalg.slogdet(at_least_float32(x.detach())).sign < 0
