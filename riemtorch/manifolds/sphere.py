@@ -1,17 +1,23 @@
 """The unit sphere."""
 
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from riemtorch.linalg import dot, normalize, safe_sqrt, series
-from riemtorch.manifolds.arguments import as_retraction
-from riemtorch.manifolds.base import Manifold, keep_or_drop
+from riemtorch.linalg import series
+from riemtorch.linalg.subspaces import project_rows, projector_onto
+from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
+from riemtorch.manifolds.arguments import Size, as_retraction
+from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
 
 
 class Sphere(Manifold):
-    """The vectors with |x| = 1, with the ambient metric u·v.
+    """The real or complex vectors with |x| = 1, with the ambient metric Re Σ conj(u)·v.
+
+    An n×k matrix as `intersection` keeps points in the span of its columns, and one as `complement`
+    keeps them orthogonal to it. The buffer `projector` then holds the n×n projector onto that subspace.
 
     The retraction is (x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
     map. `transp` is parallel transport; after normalising, `retr_transp` only projects. Between
@@ -19,18 +25,49 @@ class Sphere(Manifold):
     """
 
     ndim = 1
-    compact = True
+    compact = allows_complex = True
     settings = ("retraction",)
+    projector: Tensor | None
 
-    def __init__(self, *, retraction: str = "normalize") -> None:
+    def __init__(
+        self,
+        intersection: Tensor | None = None,
+        complement: Tensor | None = None,
+        *,
+        retraction: str = "normalize",
+    ) -> None:
         super().__init__()
         self.retraction = as_retraction(retraction, "normalize", "exp")
+        self.reversible = retraction == "exp"
+        self.register_buffer("projector", _checked_projector(intersection, complement))
+        self.allows_real = self.projector is None or not self.projector.is_complex()
+
+    @property
+    def retraction_order(self) -> float:
+        return math.inf if self.retraction == "exp" else 2
+
+    @property
+    def geometry(self) -> Hashable:
+        return super().geometry if self.projector is None else self
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.projector is None else ", in a subspace")
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        if self.projector is not None and shape[-1:] != self.projector.shape[-1:]:
+            return f"a point has {len(self.projector)} entries, one for each row of the subspace's matrix"
+        return super().shape_problem(shape)
 
     def projx(self, x: Tensor) -> Tensor:
-        return normalize(x)
+        if self.projector is None:
+            return normalize(x)
+        inside = self._in_subspace(normalize(x))
+        lost = real_dot(inside, inside) <= torch.finfo(x.dtype).eps ** 2
+        # Project again, as little but rounding error is left of an x that is all but orthogonal.
+        return self._finish(torch.where(lost, self._freest_axis(torch.zeros_like(x)), inside))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return u - dot(x, u) * x
+        return self._in_subspace(u - real_dot(x, u) * x)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self.proju(x, u)
@@ -39,11 +76,11 @@ class Sphere(Manifold):
         return self.proju(x, z)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        products, _ = torch.broadcast_tensors(dot(u, u if v is None else v), x[..., :1])
+        products, _ = torch.broadcast_tensors(real_dot(u, u if v is None else v), x[..., :1])
         return keep_or_drop(products, keepdim)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.expmap(x, u) if self.retraction == "exp" else normalize(x + u)
+        return self.expmap(x, u) if self.retraction == "exp" else self._finish(x + u)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self.overrides(Sphere, "transp"):
@@ -51,24 +88,26 @@ class Sphere(Manifold):
         y = self.retr(x, u)
         if self.retraction == "exp":
             # Along the geodesic itself, which past half a turn is not the shortest way to y.
-            square = dot(u, u)
-            v = v - dot(u, v) * (series.sin_ratio(square) * x + series.sin_ratio(square / 4) ** 2 / 2 * u)
+            square = real_dot(u, u)
+            v = v - real_dot(u, v) * (
+                series.sin_ratio(square) * x + series.sin_ratio(square / 4) ** 2 / 2 * u
+            )
         return y, self.proju(y, v)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        square = dot(u, u)
-        return normalize(series.cos(square) * x + series.sin_ratio(square) * u)
+        square = real_dot(u, u)
+        return self._finish(series.cos(square) * x + series.sin_ratio(square) * u)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        return -dot(u, u) * x
+        return -real_dot(u, u) * x
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         w, cosine = self._split(x, y)
-        return keep_or_drop(torch.atan2(safe_sqrt(dot(w, w)), cosine), keepdim)
+        return keep_or_drop(torch.atan2(safe_sqrt(real_dot(w, w)), cosine), keepdim)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         w, cosine = self._split(x, y)
-        square, near = dot(w, w), cosine > math.sqrt(0.5)
+        square, near = real_dot(w, w), cosine > math.sqrt(0.5)
         near_cosine = cosine.masked_fill(~near, 1)
         return torch.where(
             near,
@@ -81,18 +120,73 @@ class Sphere(Manifold):
         near, heading = cosine > 0, self._heading(x, w)
         return v - torch.where(
             near,
-            dot(w, v) * (x + w / (1 + cosine.masked_fill(~near, 1))),
-            dot(w, v) * x + (1 - cosine) * dot(heading, v) * heading,
+            real_dot(w, v) * (x + w / (1 + cosine.masked_fill(~near, 1))),
+            real_dot(w, v) * x + (1 - cosine) * real_dot(heading, v) * heading,
         )
+
+    random_uniform = Manifold.random
+
+    def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
+        return super()._blank(size, dtype or self.dtype, device)
+
+    def _in_subspace(self, v: Tensor) -> Tensor:
+        return v if self.projector is None else project_rows(self.projector, v)
+
+    def _finish(self, x: Tensor) -> Tensor:
+        """Normalise what is in the subspace but for rounding, which would build up over many steps."""
+        return normalize(self._in_subspace(x))
+
+    def _freest_axis(self, x: Tensor) -> Tensor:
+        """The coordinate axis that has the longest part inside the subspace and orthogonal to x."""
+        taken = x.abs().square()
+        if self.projector is not None:
+            taken = taken - self.projector.diagonal().real.to(taken)
+        return (torch.arange(x.shape[-1], device=x.device) == taken.argmin(-1, keepdim=True)).to(x.dtype)
 
     def _split(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The part of y orthogonal to x, and x·y. The difference keeps the digits that y·x loses."""
-        cosine = dot(x, y)
+        cosine = real_dot(x, y)
         return self.proju(x, torch.where(cosine > 0, y - x, y + x)), cosine
 
     def _heading(self, x: Tensor, w: Tensor) -> Tensor:
         """w/|w|, or a fixed unit tangent where w = 0."""
-        axis = torch.arange(x.shape[-1], device=x.device) == x.abs().argmin(-1, keepdim=True)
-        heading = normalize(torch.where(dot(w, w) > 0, w, self.proju(x, axis.to(x.dtype))))
+        fixed = 1j * x if x.is_complex() else self.proju(x, self._freest_axis(x))
+        heading = normalize(torch.where(real_dot(w, w) > 0, w, fixed))
         # Next to an antipode w is mostly rounding error, which need not be tangent.
         return normalize(self.proju(x, heading))
+
+
+class SphereExact(Sphere):
+    """`Sphere(retraction="exp")`."""
+
+    settings = ("retraction",)
+
+    def __init__(self, intersection: Tensor | None = None, complement: Tensor | None = None) -> None:
+        super().__init__(intersection, complement, retraction="exp")
+
+
+def _checked_projector(intersection: Tensor | None, complement: Tensor | None) -> Tensor | None:
+    if intersection is not None and complement is not None:
+        raise TypeError("intersection and complement each define the subspace: give only one of them")
+    name, columns = ("intersection", intersection) if complement is None else ("complement", complement)
+    if columns is None:
+        return None
+    if not isinstance(columns, Tensor):
+        raise TypeError(f"{name} must be a tensor of shape (n, k); got {columns!r}")
+    if columns.ndim != 2:
+        raise ValueError(
+            f"{name} must be one n×k matrix; got shape {tuple(columns.shape)}. Give a single direction "
+            "as a column, and make one Sphere for each subspace of a batch"
+        )
+    if columns.requires_grad:
+        raise ValueError(f"{name} requires grad, but the subspace is fixed: pass {name}.detach()")
+    if not columns.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity: give finite columns")
+    projector = projector_onto(columns * 1.0, complement is not None)  # integers become floats
+    dimension = round(projector.diagonal().real.float().sum().item())
+    if dimension < (1 if columns.is_complex() else 2):
+        raise ValueError(
+            f"{name} leaves a subspace of dimension {dimension}, in which a unit vector cannot move: "
+            f"give {'more' if complement is None else 'fewer'} independent columns"
+        )
+    return projector

@@ -1,0 +1,69 @@
+"""Matrices with unit columns."""
+
+from torch import Tensor
+
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.sphere import Sphere
+
+
+class Oblique(Manifold):
+    """The real or complex n×p matrices with unit columns, with the ambient metric Re tr(U*V).
+
+    It is a product of p spheres, and `retraction` and transport are those of `Sphere`: "normalize"
+    (second order) or "exp". Adam keeps a second moment for each column. For unit rows, use `Sphere`.
+    """
+
+    ndim = 2
+    compact = allows_complex = True
+    settings = ("retraction",)
+
+    def __init__(self, *, retraction: str = "normalize") -> None:
+        super().__init__()
+        self.column = Sphere(retraction=retraction)
+        self.retraction, self.reversible = retraction, self.column.reversible
+
+    @property
+    def retraction_order(self) -> float:
+        return self.column.retraction_order
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.extra_repr()})"
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self.column.projx(x.mT).mT
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.column.proju(x.mT, u.mT).mT
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, u)
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self.proju(x, z)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        return self.column.inner(x.mT, u.mT, (u if v is None else v).mT, keepdim=True).mT
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        return self.component_inner(x, u, v).sum((-2, -1), keepdim=keepdim)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.column.retr(x.mT, u.mT).mT
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.column.transp(x.mT, y.mT, v.mT).mT
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.overrides(Oblique, "retr", "transp"):
+            return super().retr_transp(x, u, v)
+        y, carried = self.column.retr_transp(x.mT, u.mT, v.mT)
+        return y.mT, carried.mT
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.column.expmap(x.mT, u.mT).mT
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.column.logmap(x.mT, y.mT).mT
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.column.acc(x.mT, u.mT).mT
