@@ -99,6 +99,14 @@ BUILT_IN = CORE | {
     "stereographic-zero": Space(rt.Stereographic(0.0, learnable=True), (3,)),
     "stereographic-positive": Space(rt.SphereProjection(0.5), (4,)),
     "ball-learnable": Space(rt.PoincareBall(0.7, learnable=True), (3,)),
+    "sphere-complex": Space(rt.Sphere(), (3,), complex=True),
+    "sphere-subspace": Space(rt.Sphere(complement=torch.linspace(1, 2, 5).diag()[:, :2] + 0.5), (5,)),
+    "stiefel-complex": Space(rt.Stiefel(), (3, 2), complex=True),
+    "grassmann": Space(rt.Grassmann(), (5, 2), invariant=lambda x: x @ x.mH),
+    "special-orthogonal": Space(rt.SpecialOrthogonal(), (3, 3)),
+    "unitary": Space(rt.Unitary(), (2, 2), complex=True),
+    "oblique": Space(rt.Oblique(), (4, 3)),
+    "complex-circle": Space(rt.ComplexCircle(), (), complex=True),
 }
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED

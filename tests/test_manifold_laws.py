@@ -156,7 +156,8 @@ def test_first_and_second_derivatives(space, at_origin, apart):
 
     def all_operations(t):
         given = at(t)
-        return torch.cat([as_real(operation(*given)).flatten() for operation in table.values()])
+        # The product copies gradients, as `view_as_real` cannot take them at an odd offset.
+        return torch.cat([1 * as_real(operation(*given)).flatten() for operation in table.values()])
 
     weights = torch.randn_like(all_operations(t))
     assert torch.autograd.gradcheck(lambda t: all_operations(t) @ weights, t)

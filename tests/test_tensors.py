@@ -37,7 +37,7 @@ def test_proj_works_in_place():
     [
         (torch.ones(2, 3), rt.Stiefel(), ValueError, r"shape \(2, 3\).*transpose"),
         (torch.ones(3, dtype=torch.long), rt.Sphere(), TypeError, "int64.*floating"),
-        (torch.ones(3, dtype=torch.cfloat), rt.Sphere(), TypeError, "complex64"),
+        (torch.ones(3, dtype=torch.cfloat), rt.Lorentz(), TypeError, "complex64"),
         (torch.ones(3), rt.Sphere, TypeError, "instance"),
         (rt.Sphere().random(3), rt.Lorentz(), ValueError, "lies on Sphere"),
     ],

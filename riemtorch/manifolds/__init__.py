@@ -1,18 +1,22 @@
 """The manifolds. Leading axes are batch axes, and no method changes its arguments."""
 
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.circle import ComplexCircle
 from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
+from riemtorch.manifolds.grassmann import Grassmann
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.mean import frechet_mean
+from riemtorch.manifolds.oblique import Oblique
 from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.product import ProductManifold
+from riemtorch.manifolds.rotations import SpecialOrthogonal, Unitary
 from riemtorch.manifolds.scaled import Scaled
-from riemtorch.manifolds.sphere import Sphere
+from riemtorch.manifolds.sphere import Sphere, SphereExact
 from riemtorch.manifolds.sphere_projection import SphereProjection, SphereProjectionExact
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
 from riemtorch.manifolds.stereographic_product import StereographicProductManifold
-from riemtorch.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel, Stiefel
+from riemtorch.manifolds.stiefel import CanonicalStiefel, EuclideanStiefel, EuclideanStiefelExact, Stiefel
 from riemtorch.tensors import ManifoldTensor
 
 ManifoldTensor.default_manifold = Euclidean
@@ -20,21 +24,28 @@ ManifoldTensor.default_manifold = Euclidean
 __all__ = [
     "BrokenLaw",
     "CanonicalStiefel",
+    "ComplexCircle",
     "Euclidean",
     "EuclideanStiefel",
+    "EuclideanStiefelExact",
+    "Grassmann",
     "Lorentz",
     "Manifold",
+    "Oblique",
     "PoincareBall",
     "PoincareBallExact",
     "ProductManifold",
     "Scaled",
+    "SpecialOrthogonal",
     "Sphere",
+    "SphereExact",
     "SphereProjection",
     "SphereProjectionExact",
     "Stereographic",
     "StereographicExact",
     "StereographicProductManifold",
     "Stiefel",
+    "Unitary",
     "check_manifold",
     "frechet_mean",
 ]

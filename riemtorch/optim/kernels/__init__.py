@@ -59,7 +59,7 @@ def row_space(manifold: Manifold, shape: torch.Size, dtype: torch.dtype) -> RowS
     width = shape[len(shape) - manifold.ndim :].numel()
     if type(manifold) is Reshaped:
         manifold = manifold.base
-    if type(manifold) is Sphere and manifold.retraction == "normalize":
+    if type(manifold) is Sphere and manifold.retraction == "normalize" and manifold.projector is None:
         return RowSpace("sphere", width, double)
     if type(manifold) is PoincareBall and manifold.retraction == "add":
         return RowSpace("ball", width, double, manifold.c, (1 - boundary_margin(dtype)) / manifold.c**0.5)
