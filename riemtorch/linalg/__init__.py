@@ -1,6 +1,40 @@
 """Batched vector and matrix functions with sound gradients."""
 
+from torch.linalg import matrix_rank, qr, svd
+
+from riemtorch.linalg.general import block_matrix, expm, extract_diag, trace
 from riemtorch.linalg.matrices import cholesky_qr, polar_factor, skew, sym
+from riemtorch.linalg.symmetric import (
+    sym_expm,
+    sym_funcm,
+    sym_inv_sqrtm1,
+    sym_inv_sqrtm2,
+    sym_invm,
+    sym_logm,
+    sym_sqrtm,
+)
 from riemtorch.linalg.vectors import dot, normalize, safe_sqrt
 
-__all__ = ["cholesky_qr", "dot", "normalize", "polar_factor", "safe_sqrt", "skew", "sym"]
+__all__ = [
+    "block_matrix",
+    "cholesky_qr",
+    "dot",
+    "expm",
+    "extract_diag",
+    "matrix_rank",
+    "normalize",
+    "polar_factor",
+    "qr",
+    "safe_sqrt",
+    "skew",
+    "svd",
+    "sym",
+    "sym_expm",
+    "sym_funcm",
+    "sym_inv_sqrtm1",
+    "sym_inv_sqrtm2",
+    "sym_invm",
+    "sym_logm",
+    "sym_sqrtm",
+    "trace",
+]

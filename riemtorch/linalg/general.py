@@ -1,0 +1,44 @@
+"""Small operations on batches of any matrices."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.matrices import at_least_float32
+
+
+def require_square(x: Tensor) -> None:
+    if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
+        raise ValueError(f"expected square matrices in the last two axes; got shape {tuple(x.shape)}")
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"expected floating-point or complex matrices; got {x.dtype}: convert with .float()")
+
+
+def identity_like(x: Tensor) -> Tensor:
+    return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+
+
+def extract_diag(x: Tensor) -> Tensor:
+    """A copy of the main diagonals."""
+    return x.diagonal(dim1=-2, dim2=-1).clone()
+
+
+def trace(x: Tensor, keepdim: bool = False) -> Tensor:
+    """The sum of each main diagonal. `keepdim` leaves one axis of size 1."""
+    return x.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=keepdim)
+
+
+def block_matrix(blocks: Sequence[Sequence[Tensor]], dim0: int = -2, dim1: int = -1) -> Tensor:
+    """Join each inner list along `dim1`, and those rows along `dim0`."""
+    return torch.cat([torch.cat(list(row), dim1) for row in blocks], dim0)
+
+
+def expm(x: Tensor) -> Tensor:
+    """The exponential of any square matrix."""
+    require_square(x)
+    wide = at_least_float32(x)
+    # torch's short series for small norms loses five digits in float64, so those are shifted out of its range.
+    norm = wide.detach().abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
+    shift = ((norm > 0) & (norm < 0.25)).to(norm.dtype)
+    return (torch.matrix_exp(wide + shift * identity_like(wide)) / shift.exp()).to(x.dtype)

@@ -1,0 +1,200 @@
+"""Functions of a Hermitian matrix, with derivatives of every order that repeated eigenvalues do not harm.
+
+No eigenvector is ever differentiated. For A = QΛQ* and directions Eⱼ written in the basis Q, let
+
+    Tₖ(E₁, …, Eₖ)[i₀, iₖ] = Σ f[λ(i₀), …, λ(iₖ)] E₁[i₀, i₁] ⋯ Eₖ[iₖ₋₁, iₖ]
+
+T₀ is f(A), and T₁ its derivative (Daleckii and Krein). The derivative of Tₖ in A is the sum of
+Tₖ₊₁ over the places at which the new direction can stand. Order k takes nᵏ⁺¹ numbers a matrix.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from riemtorch.linalg.differences import ScalarFunction, divided_differences
+
+
+class Spectrum(NamedTuple):
+    """A Hermitian matrix, through which derivatives flow, and its eigenpairs, which give all values."""
+
+    matrix: Tensor
+    values: Tensor
+    vectors: Tensor
+
+    def map(self, function: ScalarFunction, images: Tensor | None = None) -> Tensor:
+        """f(A). `images` stands in for f at the eigenvalues, where the caller knows it better."""
+        return _term(function, function.value(self.values) if images is None else images, *self)
+
+    def derivative(self, function: ScalarFunction, *directions: Tensor) -> Tensor:
+        """Tₖ. With one direction taken k times, it is the k-th Taylor term of f."""
+        return _term(function, None, *self, *directions)
+
+    def mapped(self, function: ScalarFunction) -> "Spectrum":
+        """The spectrum of f(A)."""
+        return Spectrum(self.map(function), function.value(self.values), self.vectors)
+
+    def change_to(self, other: "Spectrum", function: ScalarFunction, step: Tensor) -> Tensor:
+        """f(B) - f(A), given step = B - A, without cancellation. Not differentiable."""
+        slopes = divided_differences(function, self.values, other.values)
+        turned = self.vectors.mH @ step.detach() @ other.vectors
+        return self.vectors @ (slopes.unflatten(-1, turned.shape[-2:]) * turned) @ other.vectors.mH
+
+
+def spectrum(a: Tensor) -> Spectrum:
+    """That of the Hermitian part of a. Here and below, a matrix that is not finite gives NaN."""
+    a = a / 2 + a.mH / 2
+    finite, poison = finite_part(a.detach())
+    values, vectors = torch.linalg.eigh(finite)
+    return Spectrum(a, values + poison, vectors)
+
+
+def singular_triplets(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The SVD. Not differentiable."""
+    finite, poison = finite_part(a.detach())
+    left, values, right = torch.linalg.svd(finite)
+    return left, values + poison, right
+
+
+def gram_spectrum(factor: Tensor) -> Spectrum:
+    """That of FF*, from the SVD of F, which keeps twice the digits of the small eigenvalues."""
+    left, values, _ = singular_triplets(factor)
+    return Spectrum(factor @ factor.mH, values.square(), left)
+
+
+def finite_part(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero in place of each matrix on which LAPACK would raise, and a (…, 1) mark: NaN for those, else 0."""
+    broken = ~a.isfinite().all(-1).all(-1, keepdim=True)
+    poison = torch.zeros_like(broken, dtype=a.real.dtype).masked_fill(broken, math.nan)
+    return a.masked_fill(broken[..., None], 0), poison
+
+
+def with_value(differentiable: Tensor, value: Tensor) -> Tensor:
+    """The derivatives of one formula, with the more accurate value of another."""
+    return value.detach() + (differentiable - differentiable.detach())
+
+
+def _term(
+    function: ScalarFunction,
+    images: Any,
+    matrix: Tensor,
+    values: Tensor,
+    vectors: Tensor,
+    *directions: Tensor,
+) -> Tensor:
+    """Tₖ, or T₀ with the given images of the eigenvalues."""
+    arguments: tuple[Any, ...] = (function, images, matrix, values, vectors, *directions)
+    if not torch.compiler.is_compiling():
+        return _EagerTerm.apply(*arguments)
+    if len(directions) > 2:  # only inside a backward pass, which the compiler does not differentiate
+        return _evaluate(*arguments)
+    return _TracedTerm.apply(*arguments, *[None] * (2 - len(directions)))
+
+
+def _evaluate(
+    function: ScalarFunction,
+    images: Any,
+    matrix: Tensor,
+    values: Tensor,
+    vectors: Tensor,
+    *directions: Tensor,
+) -> Tensor:
+    if not directions:
+        return vectors * images[..., None, :] @ vectors.mH
+    first, *others = (vectors.mH @ direction @ vectors for direction in directions)
+    paths = first[..., None, :]  # by first index, middle indices and last index
+    for direction in others:
+        paths = (paths[..., None] * direction[..., None, None, :, :]).flatten(-3, -2)
+    weights = divided_differences(function, *[values] * (len(directions) + 1))
+    return vectors @ (weights.unflatten(-1, paths.shape[-3:]) * paths).sum(-2) @ vectors.mH
+
+
+class _TracedTerm(torch.autograd.Function):
+    """The form that `torch.compile` accepts: a fixed number of arguments, and no `jvp`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        function: ScalarFunction,
+        images: Any,
+        matrix: Tensor,
+        values: Tensor,
+        vectors: Tensor,
+        first: Any,
+        second: Any,
+    ) -> Tensor:
+        return _evaluate(
+            function, images, matrix, values, vectors, *[a for a in (first, second) if a is not None]
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.function = inputs[0]
+        ctx.save_for_backward(*[a for a in inputs[2:] if a is not None])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """tr(G*Tₖ(E₁, …, Eₖ)) is the same for each rotation of (G*, E₁, …, Eₖ)."""
+        matrix, values, vectors, *directions = ctx.saved_tensors
+        at, needed, turned = (
+            Spectrum(matrix, values, vectors),
+            ctx.needs_input_grad,
+            [a.mH for a in directions],
+        )
+
+        def adjoint(start: int, stop: int) -> Tensor:
+            return at.derivative(ctx.function, *turned[:start][::-1], gradient, *turned[stop:][::-1])
+
+        of_matrix = _total([adjoint(j, j) for j in range(len(directions) + 1)]) if needed[2] else None
+        of_directions = [adjoint(j, j + 1) if wanted else None for j, wanted in enumerate(needed[5:])]
+        return None, None, of_matrix, None, None, *of_directions
+
+
+class _EagerTerm(_TracedTerm):
+    generate_vmap_rule = False  # the generated rule cannot run the jvp below
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        return _evaluate(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _TracedTerm.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[2:])
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+        """The mapped axis becomes one more batch axis, before all others."""
+        tensors = {j: a for j, a in enumerate(arguments) if isinstance(a, Tensor)}
+        led = {j: a[None] if (axis := axes[j]) is None else a.movedim(axis, 0) for j, a in tensors.items()}
+        # The images and the values have one axis fewer than the matrices.
+        ranks = {j: a.ndim + (j in (1, 3)) for j, a in led.items()}
+        aligned: dict[int, Any] = {
+            j: a[(slice(None), *[None] * (max(ranks.values()) - ranks[j]))] for j, a in led.items()
+        }
+        result = _term(*[aligned.get(j, a) for j, a in enumerate(arguments)])
+        return result.expand(info.batch_size, *result.shape[1:]), 0
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        # torch switches forward mode off here, which would make jvp of jvp silently zero.
+        with forward_ad._set_fwd_grad_enabled(True):
+            matrix, values, vectors, *directions = (
+                forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors
+            )
+            at = Spectrum(matrix, values, vectors)
+
+            def term(start: int, stop: int, tangent: Tensor) -> Tensor:
+                return at.derivative(ctx.function, *directions[:start], tangent, *directions[stop:])
+
+            inserted = [term(j, j, tangents[2]) for j in range(len(directions) + 1)]
+            return _total(inserted + [term(j, j + 1, tangent) for j, tangent in enumerate(tangents[5:])])
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)
