@@ -1,0 +1,118 @@
+"""Symmetric positive definite matrices."""
+
+from enum import StrEnum
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import safe_sqrt
+from riemtorch.linalg.definite import keep_definite, make_definite
+from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.manifolds import spd_affine_invariant, spd_log_euclidean
+from riemtorch.manifolds.arguments import as_retraction
+from riemtorch.manifolds.symmetric_matrices import SymmetricMatrices, pairing
+
+
+class SPDMetric(StrEnum):
+    AIM = "AIM"
+    SM = "SM"
+    LEM = "LEM"
+
+
+class SymmetricPositiveDefinite(SymmetricMatrices):
+    """The real matrices with X = X' and positive eigenvalues. Every transport is parallel transport.
+
+    "AIM" is the affine-invariant metric tr(X⁻¹UX⁻¹V). With X = LL' and W = L⁻¹UL⁻ᵀ, its retraction
+    is L(I + W/2 + W²/8)²L' (second order), where a long W is scaled smoothly so that its eigenvalues
+    stay within ±2. That needs no eigendecomposition. `retraction="exp"` is the exponential map.
+
+    "LEM" is the log-Euclidean metric, with dist = |log X - log Y|. It retracts by its exponential map.
+
+    A step that ends within rounding of a singular matrix has its diagonal raised by a few eps.
+    A matrix that is not positive definite gives NaN.
+    """
+
+    settings = ("default_metric", "retraction")
+    definite_part_name = "the matrix"
+
+    def __init__(self, default_metric: str = "AIM", *, retraction: str | None = None) -> None:
+        super().__init__()
+        if default_metric == "SM":
+            raise ValueError(
+                'default_metric="SM" is not supported, since the Stein divergence is the distance of no '
+                'Riemannian metric: use "AIM", and write logdet((x + y)/2) - (logdet(x) + logdet(y))/2 in the loss'
+            )
+        if default_metric not in ("AIM", "LEM"):
+            raise ValueError(f'default_metric must be "AIM" or "LEM"; got {default_metric!r}')
+        self.default_metric = str(default_metric)
+        choices = ("polynomial", "exp") if default_metric == "AIM" else ("exp",)
+        self.retraction = as_retraction(choices[0] if retraction is None else retraction, *choices)
+        self.reversible = self.retraction == "exp"
+
+    def projx(self, x: Tensor) -> Tensor:
+        self.assert_check_point(x)
+        return make_definite(x)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._metric.egrad2rgrad(*self._widened(x, u)).to(x.dtype)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
+        frames = self._metric.to_frames(*self._widened(x, u, *(() if v is None or v is u else (v,))))
+        return pairing(frames[0], frames[-1], keepdim).to(x.dtype)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        if self.retraction == "exp":
+            return self.expmap(x, u)
+        return keep_definite(self._metric.polynomial_step(*self._widened(x, u))[0], x.dtype)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.retraction == "exp" or self.overrides(SymmetricPositiveDefinite, "retr", "transp"):
+            return super().retr_transp(x, u, v)
+        y, carried = self._metric.polynomial_step(*self._widened(x, u, v))
+        return keep_definite(y, x.dtype), carried.to(x.dtype)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._metric.transp(*self._widened(x, y, v)).to(x.dtype)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return keep_definite(self._metric.expmap(*self._widened(x, u)), x.dtype)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._metric.logmap(*self._widened(x, y)).to(x.dtype)
+
+    def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
+        return safe_sqrt(self.dist2(*self._widened(x, y), keepdim=keepdim)).to(x.dtype)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        separation = self._metric.separation(*self._widened(x, y))
+        return pairing(separation, separation, keepdim).to(x.dtype)
+
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._metric.acc(*self._widened(x, u)).to(x.dtype)
+
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._metric.to_frames(*self._widened(x, u))[0].to(x.dtype)
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._metric.from_frame(*self._widened(x, z)).to(x.dtype)
+
+    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._metric.egrad2frame(*self._widened(x, u)).to(x.dtype)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return keep_definite(x, dtype)
+
+    @property
+    def _metric(self) -> ModuleType:
+        return spd_affine_invariant if self.default_metric == "AIM" else spd_log_euclidean
+
+    def _widened(self, x: Tensor, *others: Tensor) -> list[Tensor]:
+        self.assert_check_point(x)
+        return [at_least_float32(a) for a in (x, *others)]
+
+    def _definite_part(self, x: Tensor) -> Tensor:
+        return x
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        zeros.diagonal(dim1=-2, dim2=-1).fill_(1)
