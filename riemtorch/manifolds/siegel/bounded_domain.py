@@ -1,0 +1,50 @@
+"""The Siegel disc."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import sym
+from riemtorch.linalg.definite import is_definite, margin, solve_lower
+from riemtorch.linalg.differences import ScalarFunction
+from riemtorch.linalg.general import identity_like
+from riemtorch.linalg.spectral import Spectrum, singular_triplets, with_value
+from riemtorch.manifolds.siegel.base import SiegelManifold
+
+_PROJECTED_RADIUS = 0.999
+_SHRINK = ScalarFunction(lambda square: (square / _PROJECTED_RADIUS**2).clamp_min(1).rsqrt())
+
+
+class BoundedDomain(SiegelManifold):
+    """The complex symmetric Z with A = I - ZZ* positive definite, and the metric 4·Re tr(A⁻¹UA⁻ᵀV*).
+
+    The Cayley transform maps it isometrically to `UpperHalf`, and at size 1 it is the Poincaré disc.
+    The origin is 0. The retraction is rational (second order) or the exponential map;
+    `SiegelManifold` describes those and the arguments.
+    """
+
+    settings = ("metric_name", "rank", "retraction")
+    definite_part_name = "I - ZZ*"
+
+    def projx(self, z: Tensor) -> Tensor:
+        """sym(Z) if that is inside. Else its singular values are lowered to 0.999."""
+        self.assert_check_point(z)
+        z = sym(z)
+        left, values, right = singular_triplets(z)
+        shrunk = Spectrum(z @ z.mH, values.square(), left).map(_SHRINK) @ z
+        lowered = left * values.clamp_max(_PROJECTED_RADIUS)[..., None, :] @ right
+        return torch.where(self._is_inside(z), z, sym(with_value(shrunk, lowered)))
+
+    def _definite_part(self, x: Tensor) -> Tensor:
+        """A/2, so that the frames hold the metric's factor of 4."""
+        return (identity_like(x) - x @ x.mH) / 2
+
+    def _twist(self, z: Tensor, lower: Tensor) -> Tensor:
+        return solve_lower(lower.conj(), z.conj() @ lower)
+
+    def _keep_inside(self, z: Tensor) -> Tensor:
+        rounding = margin(z.shape[-1], z.dtype)
+        safe = is_definite(self._definite_part(z.detach()) - rounding * identity_like(z))
+        return torch.where(safe, z, z * (1 - 2 * rounding))
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        pass
