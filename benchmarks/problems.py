@@ -43,38 +43,6 @@ def pca(seed: int) -> Problem:
     return brockett(seed, sign=-1)
 
 
-class PositiveDefinite(rt.Manifold):
-    """The affine-invariant metric, with a second-order retraction and Cholesky frames."""
-
-    ndim = 2
-
-    def projx(self, x: Tensor) -> Tensor:
-        return rt.linalg.sym(x)
-
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return rt.linalg.sym(u)
-
-    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return x @ rt.linalg.sym(u) @ x
-
-    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return (self.to_frame(x, u) * self.to_frame(x, u if v is None else v)).sum((-2, -1), keepdim=keepdim)
-
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return rt.linalg.sym(x + u + self.acc(x, u) / 2)
-
-    def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        return u @ torch.linalg.solve(x, u)
-
-    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
-        inverse = torch.linalg.cholesky(x).inverse()
-        return inverse @ u @ inverse.mT
-
-    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        lower = torch.linalg.cholesky(x)
-        return lower @ rt.linalg.sym(z) @ lower.mT
-
-
 def karcher(seed: int) -> Problem:
     """The mean of 20 matrices S·expm(±W)·S of size 10, which is S², of condition 1e4. It starts at I."""
     torch.manual_seed(seed)
@@ -82,7 +50,7 @@ def karcher(seed: int) -> Problem:
     root = basis * torch.logspace(0, 2, 10, dtype=torch.float64) @ basis.T
     spread = 0.5 * rt.linalg.sym(torch.randn(10, 10, 10, dtype=torch.float64))
     whiteners = torch.linalg.cholesky(root @ torch.matrix_exp(torch.cat([spread, -spread])) @ root).inverse()
-    x = rt.ManifoldParameter(torch.eye(10, dtype=torch.float64), PositiveDefinite())
+    x = rt.ManifoldParameter(torch.eye(10, dtype=torch.float64), rt.SymmetricPositiveDefinite())
     best = float(spread.square().sum((1, 2)).mean())
     return Problem(
         [x],

@@ -107,6 +107,10 @@ BUILT_IN = CORE | {
     "unitary": Space(rt.Unitary(), (2, 2), complex=True),
     "oblique": Space(rt.Oblique(), (4, 3)),
     "complex-circle": Space(rt.ComplexCircle(), (), complex=True),
+    "spd": Space(rt.SymmetricPositiveDefinite(), (3, 3)),
+    "spd-log-euclidean": Space(rt.SymmetricPositiveDefinite("LEM"), (3, 3)),
+    "siegel-upper-half": Space(rt.UpperHalf(), (2, 2), complex=True),
+    "siegel-bounded": Space(rt.BoundedDomain(), (3, 3), complex=True),
 }
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED

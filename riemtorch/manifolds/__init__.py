@@ -12,6 +12,8 @@ from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.product import ProductManifold
 from riemtorch.manifolds.rotations import SpecialOrthogonal, Unitary
 from riemtorch.manifolds.scaled import Scaled
+from riemtorch.manifolds.siegel import BoundedDomain, UpperHalf
+from riemtorch.manifolds.spd import SymmetricPositiveDefinite
 from riemtorch.manifolds.sphere import Sphere, SphereExact
 from riemtorch.manifolds.sphere_projection import SphereProjection, SphereProjectionExact
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
@@ -22,6 +24,7 @@ from riemtorch.tensors import ManifoldTensor
 ManifoldTensor.default_manifold = Euclidean
 
 __all__ = [
+    "BoundedDomain",
     "BrokenLaw",
     "CanonicalStiefel",
     "ComplexCircle",
@@ -45,7 +48,9 @@ __all__ = [
     "StereographicExact",
     "StereographicProductManifold",
     "Stiefel",
+    "SymmetricPositiveDefinite",
     "Unitary",
+    "UpperHalf",
     "check_manifold",
     "frechet_mean",
 ]
