@@ -22,6 +22,7 @@ def test_packing_round_trips_and_obeys_the_laws():
     assert point.shape == (5, product.n_elements) == (5, 23)
     assert all(map(torch.equal, point.unpack_tensor(), parts))
     assert torch.equal(product.take_submanifold_value(point, 2, reshape=False), parts[2].flatten(1))
+    assert torch.equal(product.proju(point, u=point), point.proju(point))
     rt.check_manifold(product, 23)
 
 

@@ -1,5 +1,6 @@
 """Cartesian products."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ def factorwise(name: str) -> Any:
     """Each factor's method on its parts of the arguments, with the results packed."""
 
     def method(self: "ProductManifold", *args: Tensor, **options: Any) -> Tensor:
-        return self._pack(self._each(name, *args, **options), *args)
+        named = [value for value in options.values() if isinstance(value, Tensor)]
+        return self._pack(self._each(name, *args, **options), *args, *named)
 
     method.__name__ = name
     return method
@@ -59,7 +61,9 @@ class ProductManifold(Manifold):
             for (manifold, _), shape in zip(manifolds_with_shape, self.shapes, strict=True)
         ]
         self.manifolds: Any = nn.ModuleList(manifold for manifold, _ in manifolds_with_shape)
-        self.n_manifolds, self.n_elements = len(self.shapes), sum(map(math.prod, self.shapes))
+        ends = list(itertools.accumulate(map(math.prod, self.shapes), initial=0))
+        self.slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self.n_manifolds, self.n_elements = len(self.shapes), ends[-1]
         self.compact, self.reversible = self._all("compact"), self._all("reversible")
 
     projx, proju, egrad2rgrad, refit = map(factorwise, ("projx", "proju", "egrad2rgrad", "refit"))
@@ -118,8 +122,7 @@ class ProductManifold(Manifold):
 
     def take_submanifold_value(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
         """The i-th factor's part, in its own shape or flat."""
-        part = self.unpack_tensor(x)[i]
-        return part if reshape else part.reshape(*x.shape[:-1], math.prod(self.shapes[i]))
+        return self.unpack_tensor(x)[i] if reshape else x[..., self.slices[i]]
 
     def unpack_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
         if problem := self.shape_problem(tensor.shape):
@@ -179,8 +182,16 @@ class ProductManifold(Manifold):
         return all(getattr(manifold, name) for manifold in self.manifolds)
 
     def _each(self, name: str, *args: Tensor, **options: Any) -> list[Any]:
-        split = zip(self.manifolds, *map(self.unpack_tensor, args), strict=True)
-        return [getattr(manifold, name)(*parts, **options) for manifold, *parts in split]
+        parts = [self.unpack_tensor(arg) for arg in args]
+        named = {
+            key: self.unpack_tensor(value) for key, value in options.items() if isinstance(value, Tensor)
+        }
+        return [
+            getattr(manifold, name)(
+                *(part[i] for part in parts), **options | {key: named[key][i] for key in named}
+            )
+            for i, manifold in enumerate(self.manifolds)
+        ]
 
     def _with_frames(self, x: Tensor, z: Tensor) -> Iterator[tuple[Any, Tensor, Tensor]]:
         return zip(self.manifolds, self.unpack_tensor(x), _unpack(z, self._frame_shapes), strict=True)

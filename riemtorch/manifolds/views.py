@@ -27,8 +27,9 @@ def fit_to_weight(manifold: Manifold, shape: torch.Size) -> Manifold:
 def _stored(name: str) -> Any:
     """The base's method, for one that takes and gives points and tangents."""
 
-    def method(self: "View", *args: Tensor) -> Tensor:
-        return self._store(getattr(self.base, name)(*map(self._view, args)))
+    def method(self: "View", *args: Tensor, **named: Tensor) -> Tensor:
+        viewed = {key: self._view(value) for key, value in named.items()}
+        return self._store(getattr(self.base, name)(*map(self._view, args), **viewed))
 
     return method
 

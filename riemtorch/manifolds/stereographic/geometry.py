@@ -64,12 +64,14 @@ class StereographicGeometry(Tunable):
         return safe_sqrt(self.inner(x, u, keepdim=keepdim))
 
     @along_dim
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.expmap(x, u) if self.retraction == "exp" else self.projx(x + u)
+    def retr(self, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
+        return (
+            self.expmap(x, u, project=project) if self.retraction == "exp" else self._finish(x + u, project)
+        )
 
     @along_dim
-    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        y = self.retr(x, u)
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True) -> tuple[Tensor, Tensor]:
+        y = self.retr(x, u) if project else self.retr(x, u, project=False)
         return y, self.transp(x, y, v)
 
     @along_dim
