@@ -1,0 +1,87 @@
+"""Probability vectors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import dot, series
+from riemtorch.linalg.widening import widened
+from riemtorch.manifolds.arguments import Size, as_retraction
+from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.fisher import Fisher
+from riemtorch.tensors import ManifoldTensor
+
+
+class Simplex(Fisher):
+    """The positive vectors that sum to 1, with the Fisher metric Σ u·v/x.
+
+    The map x ↦ 2√x is an isometry onto part of the sphere of radius 2, which gives the geodesics
+    and the parallel transport. A geodesic that reaches the boundary is reflected there.
+
+    The retraction is the multiplicative one of `Fisher` (first order), or with `retraction="exp"`
+    the exponential map. `projx` normalises |x|. Entries stay above eps², 1.4e-14 in float32.
+    """
+
+    ndim = 1
+    settings = ("retraction",)
+
+    def __init__(self, *, retraction: str = "multiplicative") -> None:
+        super().__init__()
+        self.retraction = as_retraction(retraction, "multiplicative", "exp")
+
+    @property
+    def retraction_order(self) -> float:
+        return math.inf if self.retraction == "exp" else 1
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """Points whose entries are within a factor of 2 of each other: a small entry would be slow to learn."""
+        return ManifoldTensor(
+            self.projx(self._blank(size, dtype, device).uniform_(1, 2, generator=generator)), self
+        )
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u - x * u.sum(-1, keepdim=True)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.expmap(x, u) if self.retraction == "exp" else super().retr(x, u)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        root = self._weights(x).sqrt()
+        w = u / root / 2
+        square = dot(w, w)
+        return self._point((series.cos(square) * root + series.sin_ratio(square) * w).square(), x.dtype)
+
+    @widened
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        root, _, w = self._half_turn(x, y)
+        return 4 * series.atan_ratio(dot(w, w)) * w * root
+
+    @widened
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        start, end, w = self._half_turn(x, y)
+        z = v / start
+        return self.proju(y, end * (z - dot(w, z) * (start + end)))
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        error = (x.sum(-1, keepdim=True) - 1).abs()
+        return error + x.clamp_max(0).abs(), torch.ones_like(error)
+
+    def _half_turn(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """√x, √y, and the tangent from the one toward the other whose length is tan(angle/2)."""
+        x, y = self._weights(x), self._weights(y)
+        start, end = x.sqrt(), y.sqrt()
+        chord = (y - x) / (start + end)  # keeps the digits that a difference of roots loses
+        return start, end, (chord - dot(start, chord) * start) / (1 + dot(start, end))
+
+    def _floor(self, x: Tensor) -> float:
+        return torch.finfo(x.dtype).eps ** 2
+
+    def _restore_sums(self, rows: Tensor) -> Tensor:
+        return self._weights(rows)
