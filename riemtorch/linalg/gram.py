@@ -1,0 +1,63 @@
+"""Solves with the Gram matrix of a tall factor. They use no eigenvectors, so repeated eigenvalues are harmless."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def identity_like(a: Tensor) -> Tensor:
+    """With as many columns as A."""
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+def frobenius(a: Tensor) -> Tensor:
+    """A scale for each matrix: its norm, detached, and large enough that its square can divide."""
+    return torch.linalg.matrix_norm(a.detach(), keepdim=True).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
+
+
+def basis_and_root(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Q and lower triangular C with A = QC', by two shifted passes of Cholesky-QR.
+
+    Q is orthonormal up to condition numbers of about eps^(-1/2). It shrinks along weaker
+    directions, so that C stays invertible when A loses rank.
+    """
+    eps, scale = torch.finfo(a.dtype).eps, frobenius(a)
+    basis, root = a / scale, scale * identity_like(a)
+    for shift in (8 * eps, 2 * math.sqrt(a.shape[-1]) * eps):
+        lower = torch.linalg.cholesky_ex(_shifted(basis.mT @ basis, shift)).L
+        basis, root = torch.linalg.solve_triangular(lower.mT, basis, upper=True, left=False), root @ lower
+    return basis, root
+
+
+def lyapunov_solver(a: Tensor, bound: Tensor) -> Callable[[Tensor], Tensor]:
+    """The map from C to the X with AX + XA = C, for symmetric A with eigenvalues in [0, bound].
+
+    A is shifted by 4·eps·bound, so refine the solution where A is ill-conditioned. Newton's iteration
+    for the sign of [[A, C], [0, -A]] is scaled for the worst spectrum, which fixes its number of steps:
+    unlike `eigh`, it never waits for the device.
+    """
+    eps = torch.finfo(a.dtype).eps
+    low, high, gain, inverses = 2 * eps, 1.0, 0.5, []
+    a = _shifted(a / bound, 2 * low)
+    while high - low > eps:
+        scale = (low * high) ** -0.5
+        a = scale * a
+        inverses.append(torch.linalg.inv_ex(a).inverse)
+        a, low, high, gain = a.lerp(inverses[-1], 0.5), 1.0, scale * (low + high) / 2, gain * scale / 2
+
+    def solve(c: Tensor) -> Tensor:
+        c = c / bound
+        for inverse in inverses:
+            c = c + inverse @ c @ inverse
+        return gain * c
+
+    return solve
+
+
+def _shifted(gram: Tensor, shift: float) -> Tensor:
+    """Add shift·I to a matrix of norm at most 1, or more if rounding in a long sum has undone half of that."""
+    identity = identity_like(gram)
+    failed = torch.linalg.cholesky_ex(gram.detach() + shift / 2 * identity).info[..., None, None] > 0
+    return gram + torch.where(failed, torch.finfo(gram.dtype).eps ** 0.5 * identity, shift * identity)

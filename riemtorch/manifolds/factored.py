@@ -1,0 +1,124 @@
+"""What the manifolds of low-rank matrices share."""
+
+from abc import abstractmethod
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg import polar_factor
+from riemtorch.linalg.gram import frobenius
+from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.manifolds.arguments import Size
+from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.tensors import ManifoldTensor
+
+
+class Factored(Manifold):
+    """Matrices of one rank, stored as a stack of tall factors that have full rank.
+
+    Many stacks stand for one matrix, so a loss must depend on them through `to_dense` alone, though
+    it need not form that. Tangents are horizontal: orthogonal to the changes that leave the matrix as it is.
+    Decoupled weight decay shrinks the matrix toward 0.
+    """
+
+    ndim = 2
+    has_origin = False  # decay heads for the zero matrix, which is not a point
+
+    def __init__(self, rank: int, **heights: int) -> None:
+        super().__init__()
+        for name, size in (heights | {"rank": rank}).items():
+            if not isinstance(size, Integral) or size < 1:
+                raise ValueError(f"{name} must be a positive integer; got {size!r}")
+        self.rank, self._heights = int(rank), [int(height) for height in heights.values()]
+        if rank > min(self._heights):
+            raise ValueError(f"rank can be at most {min(self._heights)}, the shorter side; got {rank}")
+
+    @abstractmethod
+    def _factorize(self, matrix: Tensor) -> Tensor:
+        """The stacked factors of the nearest matrix of at most this rank."""
+
+    @property
+    def point_shape(self) -> tuple[int, int]:
+        return sum(self._heights), self.rank
+
+    def to_dense(self, x: Tensor) -> Tensor:
+        """The matrix that x stands for."""
+        factors = self._factors(x)
+        return factors[0] @ factors[-1].mT
+
+    @torch.no_grad()
+    def from_dense(self, matrix: Tensor) -> Tensor:
+        """The point nearest to a matrix in the Frobenius norm. No gradient flows back to the matrix."""
+        if problem := self._dtype_problem(matrix):
+            raise TypeError(problem)
+        if matrix.shape[-2:] != (shape := (self._heights[0], self._heights[-1])):
+            raise ValueError(f"{self!r} holds matrices of shape {shape}; got {tuple(matrix.shape)}")
+        if not matrix.is_meta and not matrix.isfinite().all():
+            raise ValueError("the matrix holds NaN or infinity; fill in missing entries first")
+        return self.projx(self._factorize(at_least_float32(matrix)).to(matrix.dtype))
+
+    def shape_problem(self, shape: torch.Size) -> str | None:
+        if shape[-2:] != self.point_shape:
+            return (
+                f"a point is held as factors, of shape {self.point_shape}; from_dense makes one from a matrix"
+            )
+        return None
+
+    def for_weight(self, shape: torch.Size) -> Manifold:
+        """Accept only a parameter that can be nothing but the factors."""
+        if shape[-2:] != self.point_shape or self.point_shape == (self._heights[0], self._heights[-1]):
+            raise ValueError(
+                f"{self!r} holds factors, so it cannot constrain a weight of shape {tuple(shape)} in place: "
+                "train ManifoldParameter(manifold.from_dense(weight), manifold), and use to_dense in forward"
+            )
+        return self
+
+    def projx(self, x: Tensor) -> Tensor:
+        """x itself, but that singular values which a factor has lost are raised to √eps of its largest."""
+        lifts = []
+        for factor in self._factors(at_least_float32(x.detach())):
+            left, values, right = torch.linalg.svd(factor, full_matrices=False)
+            largest = values[..., :1]
+            least = largest.masked_fill(largest == 0, 1) * torch.finfo(x.dtype).eps ** 0.5
+            lifts.append(left * (least * _is_lost(values))[..., None, :] @ right)
+        return x + torch.cat(lifts, -2).to(x.dtype)
+
+    def toward_origin(self, x: Tensor) -> Tensor:
+        return -x / 2  # the matrix is quadratic in x
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        generator: torch.Generator | None = None,
+    ) -> ManifoldTensor:
+        """Factors with uniformly random singular vectors, and singular values between 1/2 and 1."""
+        noise = self._blank(size, dtype, device).normal_(generator=generator)
+        factors = [polar_factor(part) + part / frobenius(part) for part in self._factors(noise)]
+        return ManifoldTensor(torch.cat(factors, -2) / 2, self)
+
+    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The number of ranks that the factors lack."""
+        lost = [_is_lost(torch.linalg.svdvals(factor)) for factor in self._factors(at_least_float32(x))]
+        count = torch.stack(lost).any(0).sum(-1).to(x.dtype)[..., None, None]
+        return count, torch.zeros_like(count)
+
+    def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
+        problem = super()._point_problem(x, atol, rtol)
+        if problem and self.check_point(x) and x.isfinite().all():
+            return f"the point is not on {self!r}: a factor lacks full rank; use projx, or a lower rank"
+        return problem
+
+    def _factors(self, x: Tensor) -> tuple[Tensor, ...]:
+        self.assert_check_point(x)
+        return x.split(self._heights, -2)
+
+    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
+        for factor in self._factors(zeros):
+            factor.diagonal(dim1=-2, dim2=-1).fill_(1)
+
+
+def _is_lost(singular_values: Tensor) -> Tensor:
+    return singular_values <= 8 * torch.finfo(singular_values.dtype).eps * singular_values[..., :1]
