@@ -111,6 +111,10 @@ BUILT_IN = CORE | {
     "spd-log-euclidean": Space(rt.SymmetricPositiveDefinite("LEM"), (3, 3)),
     "siegel-upper-half": Space(rt.UpperHalf(), (2, 2), complex=True),
     "siegel-bounded": Space(rt.BoundedDomain(), (3, 3), complex=True),
+    "simplex": Space(rt.Simplex(), (4,)),
+    "birkhoff": Space(rt.BirkhoffPolytope(), (4, 4)),
+    "fixed-rank": Space(rt.FixedRank(5, 4, 2), (9, 2), invariant=rt.FixedRank(5, 4, 2).to_dense),
+    "psd-fixed-rank": Space(rt.PSDFixedRank(5, 3), (5, 3), invariant=rt.PSDFixedRank(5, 3).to_dense),
 }
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED

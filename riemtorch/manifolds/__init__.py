@@ -1,18 +1,22 @@
 """The manifolds. Leading axes are batch axes, and no method changes its arguments."""
 
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.birkhoff import BirkhoffPolytope
 from riemtorch.manifolds.circle import ComplexCircle
 from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
+from riemtorch.manifolds.fixed_rank import FixedRank
 from riemtorch.manifolds.grassmann import Grassmann
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.mean import frechet_mean
 from riemtorch.manifolds.oblique import Oblique
 from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.product import ProductManifold
+from riemtorch.manifolds.psd_fixed_rank import PSDFixedRank
 from riemtorch.manifolds.rotations import SpecialOrthogonal, Unitary
 from riemtorch.manifolds.scaled import Scaled
 from riemtorch.manifolds.siegel import BoundedDomain, UpperHalf
+from riemtorch.manifolds.simplex import Simplex
 from riemtorch.manifolds.spd import SymmetricPositiveDefinite
 from riemtorch.manifolds.sphere import Sphere, SphereExact
 from riemtorch.manifolds.sphere_projection import SphereProjection, SphereProjectionExact
@@ -24,6 +28,7 @@ from riemtorch.tensors import ManifoldTensor
 ManifoldTensor.default_manifold = Euclidean
 
 __all__ = [
+    "BirkhoffPolytope",
     "BoundedDomain",
     "BrokenLaw",
     "CanonicalStiefel",
@@ -31,14 +36,17 @@ __all__ = [
     "Euclidean",
     "EuclideanStiefel",
     "EuclideanStiefelExact",
+    "FixedRank",
     "Grassmann",
     "Lorentz",
     "Manifold",
     "Oblique",
+    "PSDFixedRank",
     "PoincareBall",
     "PoincareBallExact",
     "ProductManifold",
     "Scaled",
+    "Simplex",
     "SpecialOrthogonal",
     "Sphere",
     "SphereExact",
