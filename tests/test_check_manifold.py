@@ -41,7 +41,12 @@ FLAWS = {
     "no transport": ("transport", flawed(Weighted, transp=lambda _, x, y, v: v)),
     "no isometry": ("frames", flawed(Weighted, from_frame=lambda self, x, z: self.proju(x, z))),
     "chord": ("geodesics", flawed(Sphere, logmap=lambda self, x, y: self.proju(x, y - x))),
-    "raises": ("inputs", flawed(Weighted, transp=lambda _, x, y, v: v[99])),
+    "ambient dist": ("geodesics", flawed(Weighted, dist=lambda _, x, y: (x - y).norm(dim=-1))),
+    "long logmap": ("geodesics", flawed(Weighted, logmap=lambda self, x, y: 7 * self.proju(x, y - x))),
+    "ambient norm": ("inner is", flawed(Weighted, norm=lambda _, x, u, keepdim=False: u.norm(dim=-1))),
+    "negative moment": ("inner is", flawed(Weighted, component_inner=lambda _, x, u, v=None: -u * u)),
+    "no conjugate": ("proju", flawed(Sphere, proju=lambda _, x, u: u - dot(x, u) * x)),
+    "raises": ("every operation runs", flawed(Weighted, transp=lambda _, x, y, v: v[99])),
 }
 
 
@@ -64,3 +69,10 @@ def test_sound_manifolds_pass_in_float32_and_the_random_state_stays(manifold):
 def test_a_shape_that_the_manifold_cannot_hold_is_no_broken_law():
     with pytest.raises(ValueError, match="no more columns"):
         rt.check_manifold(rt.Stiefel(), (2, 3))
+
+
+def test_sharply_curved_manifolds_pass():
+    rt.check_manifold(rt.Scaled(Sphere(), 0.05), 3)
+    rt.check_manifold(rt.Scaled(rt.Stiefel(), 0.1), (4, 2))
+    for manifold in (Ball(100.0), rt.SphereProjection(200.0), rt.Lorentz(0.001)):
+        rt.check_manifold(manifold, 3, std=0.03)

@@ -131,3 +131,9 @@ def test_an_optimizer_takes_up_a_loaded_curvature():
     param.manifold.load_state_dict({"k": torch.tensor(4.0)})
     step_with(optimizer, [param.proj_()], [torch.randn(3, 4)])
     rt.Lorentz(4.0).assert_check_point_on_manifold(param)
+
+
+def test_a_fixed_curvature_cannot_be_unfrozen():
+    with pytest.raises(ValueError, match="learnable=True"):
+        rt.PoincareBall().requires_grad_()
+    assert rt.PoincareBall(learnable=True).requires_grad_(False).requires_grad_().isp_c.requires_grad

@@ -131,3 +131,13 @@ def test_cdist_against_scipy_and_bad_shapes():
     assert_close(rt.Euclidean(1).cdist(x, y), torch.tensor(scipy.spatial.distance.cdist(x, y)))
     with pytest.raises(ValueError, match="lists of points"):
         rt.Lorentz().cdist(x[0], y)
+
+
+def test_a_mean_of_scalars_and_one_in_half_precision():
+    values = torch.randn(5, requires_grad=True)
+    assert_close(
+        torch.autograd.grad(rt.frechet_mean(rt.Euclidean(), values), values)[0], torch.full((5,), 0.2)
+    )
+    many = torch.rand(1000, 2).half()
+    mean = rt.frechet_mean(rt.Euclidean(1), many, torch.full((1000,), 100.0))
+    assert_close(mean, many.double().mean(0).half(), 1e-3)

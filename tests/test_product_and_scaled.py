@@ -155,3 +155,11 @@ def test_lengths_and_maps_of_a_mixed_curvature_product():
     assert_close(product.wrapped_normal(4, 5, mean=x, std=1e-13).detach(), x)
     with pytest.raises(TypeError, match="Stereographic"):
         rt.StereographicProductManifold((rt.Sphere(), 3))
+
+
+def test_filters_on_a_product_keep_a_second_moment_for_each_factor():
+    product = rt.ProductManifold((rt.Sphere(), 2), (rt.Euclidean(), 2))
+    weight = rt.constrain(torch.nn.Conv1d(2, 3, 2), "weight", product).weight
+    u = weight.proju(torch.randn(3, 2, 2))
+    expected = product.component_inner(weight.flatten(1), u.flatten(1))
+    assert_close(weight.manifold.component_inner(weight, u).flatten(1), expected)

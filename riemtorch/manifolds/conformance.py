@@ -1,5 +1,6 @@
 """Check that a manifold obeys the laws that optimizers rely on."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,47 +33,66 @@ def check_manifold(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     seed: int = 0,
+    **random_options: Any,
 ) -> None:
     """Test the laws at random points of this shape, and raise `BrokenLaw` with the name of one that fails.
 
-    The shape may have batch axes. `dtype` defaults to double precision, in which the tests are
-    sharpest. Laws of optional methods are tested where the manifold defines those.
+    The shape may have batch axes. By default it tests in double precision, real and complex as far
+    as the manifold allows. Laws of optional methods are tested where the manifold defines those.
+    Further keywords go to `random`, such as a small `std` where rounding swamps its usual points.
     """
     require_manifold(manifold)
-    dtype = dtype or (torch.float64 if manifold.allows_real else torch.complex128)
+    allowed = {torch.float64: manifold.allows_real, torch.complex128: manifold.allows_complex}
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    manifold.assert_check_point(torch.empty(shape, dtype=dtype, device="meta"))
     if 0 in shape:
         raise ValueError(f"shape {shape} holds no points to check")
-    device = torch.device(device or "cpu")
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
-        torch.manual_seed(seed)
-        sample = _Sample(manifold, (_BATCH, *shape), dtype, device)
-        for law, test in _LAWS.items():
-            try:
-                detail = next((detail for detail in test(sample) if detail), None)
-            except Exception as error:
-                raise BrokenLaw(manifold, law, f"testing it raised {error!r}") from error
-            if detail:
-                raise BrokenLaw(manifold, law, detail)
+    device = torch.device(device or manifold.device or "cpu")
+    if dtype is None and manifold.dtype is not None:
+        manifold = copy.deepcopy(manifold).double()
+    for kind in [dtype] if dtype else [kind for kind in allowed if allowed[kind]]:
+        manifold.assert_check_point(torch.empty(shape, dtype=kind, device="meta"))
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
+            torch.manual_seed(seed)
+            x = manifold.random(_BATCH, *shape, dtype=kind, device=device, **random_options)
+            _test_laws(_Sample(manifold, x.detach()))
+
+
+def _test_laws(sample: "_Sample") -> None:
+    for law, test in _LAWS.items():
+        try:
+            detail = next((detail for detail in test(sample) if detail), None)
+        except Exception as error:
+            raise BrokenLaw(sample.manifold, "every operation runs", f"one raised {error!r}") from error
+        if detail:
+            raise BrokenLaw(sample.manifold, law, detail)
 
 
 class _Sample:
-    """Points x, ambient arrays a and b, and unit tangents u and v. Reading one gives a copy."""
+    """Points x, ambient arrays a and b, and tangents u and v. Reading one gives a copy."""
 
-    def __init__(
-        self, manifold: Manifold, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.manifold, self.eps = manifold, torch.finfo(dtype).eps
-        self._drawn = {"x": manifold.random(*shape, dtype=dtype, device=device).detach()}
-        self._drawn |= {name: torch.randn(shape, dtype=dtype, device=device) for name in "ab"}
+    def __init__(self, manifold: Manifold, x: Tensor) -> None:
+        self.manifold, self.eps = manifold, torch.finfo(x.dtype).eps
+        self._drawn = {"x": x, "a": torch.randn_like(x), "b": torch.randn_like(x)}
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in self._drawn:
             tangent = self.manifold.proju(self.x, {"u": self.a, "v": self.b}[name])
-            length = self.manifold.norm(self.x, tangent, keepdim=True)
-            self._drawn[name] = tangent / length.masked_fill(length <= self.eps**0.5, math.inf)
+            ndim, square = self.manifold.ndim, self.manifold.inner(self.x, tangent, tangent)
+            length = square.clamp_min(0).sqrt().reshape(*tangent.shape[: tangent.ndim - ndim], *[1] * ndim)
+            unit = tangent / length.masked_fill(length <= self.eps**0.5, math.inf)
+            self._drawn[name] = unit / max(1, self._bending(unit))
         return self._drawn[name].clone()
+
+    def _bending(self, u: Tensor) -> float:
+        """How sharply paths along u curve. Tangents are cut to its inverse, to stay within a geodesic's reach."""
+        t, move = self.eps**0.25, self.manifold.expmap
+        try:
+            ahead, behind = move(self.x, t * u), move(self.x, -t * u)
+        except NotImplementedError:
+            ahead, behind = self.manifold.retr(self.x, t * u), self.manifold.retr(self.x, -t * u)
+        return float(
+            ((ahead + behind - 2 * self.x).norm() / (t * (ahead - behind).norm() / 2)).nan_to_num(0, 0)
+        )
 
     def differ(
         self, what: str, found: Tensor, expected: Tensor, tolerance: float | None = None
@@ -97,7 +117,7 @@ class _Sample:
 
     def defines(self, name: str) -> bool:
         try:
-            getattr(self.manifold, name)(self.x, self.x if name == "logmap" else 0 * self.u)
+            getattr(self.manifold, name)(self.x, 0 * self.u if name == "expmap" else self.x)
         except NotImplementedError:
             return False
         return True
@@ -163,6 +183,10 @@ def _metric(s: _Sample) -> Findings:
     yield s.differ("inner(x, u, u - 2v), by linearity,", inner(x, u, u - 2 * v), square - 2 * inner(x, u, v))
     kept = square.reshape((*square.shape, *[1] * s.manifold.ndim))
     yield s.differ("inner with keepdim", inner(x, u, u, keepdim=True), kept)
+    yield s.differ("the square of norm", s.manifold.norm(x, u) ** 2, square)
+    components = s.manifold.component_inner(x, u).expand_as(u)
+    within = (components >= 0) & (components <= kept * (1 + s.eps**0.5))
+    yield None if within.all() else "component_inner(x, u) is not between 0 and inner(x, u)"
 
 
 def _gradient(s: _Sample) -> Findings:
@@ -230,6 +254,14 @@ def _frames(s: _Sample) -> Findings:
 
 
 def _geodesics(s: _Sample) -> Findings:
+    t = s.eps ** (1 / 3)
+    near, loosely = s.manifold.retr(s.x, t * s.u), t**0.5
+    if s.defines("logmap"):
+        yield s.differ("logmap(x, retr(x, t·u))/t", s.manifold.logmap(s.x, near) / t, s.u, loosely)
+    if s.defines("dist"):
+        yield s.differ(
+            "dist(x, retr(x, t·u))/t", s.manifold.dist(s.x, near) / t, s.manifold.norm(s.x, s.u), loosely
+        )
     if not s.defines("expmap"):
         return
     manifold, x, u = s.manifold, s.x, s.u / 4

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds.base import Manifold
 from riemtorch.tensors.protocol import require_manifold
 
@@ -30,6 +31,11 @@ def frechet_mean(
     """
     require_manifold(manifold)
     manifold.assert_check_point(points)
+    if (wide := at_least_float32(points)) is not points:  # sums overflow in half precision
+        mean = frechet_mean(
+            manifold, manifold.projx(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
+        )
+        return manifold.cast(mean, points.dtype)
     batch_axes = points.ndim - manifold.ndim
     if not -points.ndim <= dim < points.ndim or dim % points.ndim >= batch_axes or not points.shape[dim]:
         raise ValueError(
@@ -116,7 +122,9 @@ class _Cloud:
         batch = self.shares.shape[1 : self.points.ndim - manifold.ndim]
 
         def dots(a: Tensor, b: Tensor) -> Tensor:
-            return (a.conj() * b).real.reshape(*batch, -1).sum(-1).view(*batch, *[1] * (a.ndim - len(batch)))
+            return (
+                (a.conj() * b).real.reshape(*batch, -1).sum(-1).view((*batch, *[1] * (a.ndim - len(batch))))
+            )
 
         def solve(target: Tensor) -> Tensor:
             with torch.enable_grad():

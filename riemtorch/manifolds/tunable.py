@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +73,13 @@ class Tunable(Manifold):
         if name == vars(self).get("_key") and self._fixed is not None:
             return self._encoded(self._fixed)  # checkpoint tools look each key up as an attribute
         return super().__getattr__(name)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad and not self.learnable:
+            raise ValueError(
+                f"{self.symbol} is fixed: make it with learnable=True, and freeze it for as long as needed"
+            )
+        return super().requires_grad_(requires_grad)
 
     def extra_repr(self) -> str:
         if self._fixed is not None:

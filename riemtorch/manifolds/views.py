@@ -37,9 +37,9 @@ def _stored(name: str) -> Any:
 def _reduced(name: str) -> Any:
     """The same for one that gives a number for each point."""
 
-    def method(self: "View", *args: Tensor | None, keepdim: bool = False) -> Tensor:
-        viewed = [self._view(arg) for arg in args if arg is not None]
-        value = getattr(self.base, name)(*viewed, keepdim=False)
+    def method(self: "View", *args: Tensor, keepdim: bool = False, **named: Tensor) -> Tensor:
+        viewed = {key: self._view(value) for key, value in named.items()}
+        value = getattr(self.base, name)(*map(self._view, args), **viewed, keepdim=False)
         return value.reshape((*value.shape, *[1] * self.ndim)) if keepdim else value
 
     return method
@@ -133,6 +133,13 @@ class Reshaped(View):
         if shape[-self.ndim :] != self.outer:
             return f"a point has shape {self.outer}"
         return self.base.shape_problem(torch.Size(self.inner_shape[:: -1 if self.transposed else 1]))
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        value = self.base.component_inner(*map(self._view, (x, u, u if v is None else v)))
+        batch, own = value.shape[: -self.base.ndim], value.shape[-self.base.ndim :]
+        if own.numel() == 1:
+            return value.reshape(*batch, *[1] * self.ndim)
+        return self._store(value.expand(*batch, *self.inner_shape[:: -1 if self.transposed else 1]))
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._store(self.base.cast(self._view(x), dtype))
