@@ -28,6 +28,7 @@ class Case(NamedTuple):
     make: Callable[[int], problems.Problem]
     target: float
     budget: int
+    left_out: tuple[str, ...] = ()
 
 
 CASES = {
@@ -39,7 +40,8 @@ CASES = {
     "Tree, Lorentz": Case(partial(problems.tree, model="lorentz"), 5e-3, 800),
     "Rosenbrock": Case(problems.rosenbrock, 1e-8, 2000),
     "Decomposition": Case(problems.tensor_decomposition, 1e-4, 800),
-    "Delayed XOR": Case(partial(problems.delayed_xor, long_memory=True), 0.1, 400),
+    # Double backward through the LSTM would make Newton's search take longer than all the others.
+    "Delayed XOR": Case(partial(problems.delayed_xor, long_memory=True), 0.1, 400, ("PSGD Newton",)),
     "Network": Case(problems.network, 1e-3, 800),
 }
 # Each with the lr that its search starts from.
@@ -148,7 +150,7 @@ def main() -> None:
     for title, panel in zip(arguments.only, panels.flat, strict=False):
         case, cells = CASES[title], []
         for index, name in enumerate(OPTIMIZERS):
-            if name == "KFAC" and case.make(0).model is None:  # it needs layers
+            if name in case.left_out or (name == "KFAC" and case.make(0).model is None):  # it needs layers
                 cells.append("")
                 continue
             runs = tuned_runs(title, name, arguments.keep)

@@ -31,7 +31,7 @@ def test_the_loss_halves_and_points_stay_on_the_manifold(name, space):
 
     def loss():
         miss = space.invariant(param if layer is None else layer(inputs).T) - space.invariant(target)
-        return miss.abs().square().sum()
+        return miss.abs().square().sum(-1).mean()
 
     first = loss().item()
     for _ in range(150):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LEAST_TILE = 2**18
+_LEAST_TILE = 2**12
 
 
 class _PairwiseLengths(torch.autograd.Function):
