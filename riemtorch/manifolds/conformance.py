@@ -177,6 +177,11 @@ def _tangent_projection(s: _Sample) -> Findings:
 def _metric(s: _Sample) -> Findings:
     inner, x, u, v = s.manifold.inner, s.x, s.manifold.proju(s.x, s.a), s.v
     square = inner(x, u, u)
+    yield (
+        None
+        if square.shape == s.pairing(u, u).shape
+        else f"inner has shape {tuple(square.shape)}, not the batch's"
+    )
     yield None if ((square > 0) | (s.pairing(u, u) < s.eps)).all() else "inner(x, u, u) is not positive"
     yield s.differ("inner(x, u)", inner(x, u), square)
     yield s.differ("inner(x, v, u), by symmetry,", inner(x, v, u), inner(x, u, v))
