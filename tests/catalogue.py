@@ -203,9 +203,11 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.devices = [], set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
         if not operation.is_view:
             self.names.append(operation.overloadpacket.__name__)
-        return operation(*args, **(kwargs or {}))
+            self.devices |= {result.device.type} if torch.is_tensor(result) else set()
+        return result

@@ -6,7 +6,7 @@ from pathlib import Path
 import riemtorch as rt
 
 PACKAGE = Path(rt.__file__).parent
-LAYERS = ["linalg", "tensors", "manifolds", "utils", "optim", "embed", "cli"]
+LAYERS = ["simd", "linalg", "tensors", "manifolds", "utils", "optim", "embed", "cli"]
 
 
 def imported_modules(path):

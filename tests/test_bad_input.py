@@ -57,7 +57,7 @@ def test_invalid_options(kind, option, value):
     ("option", "message"),
     [
         ("momentum", "no option momentum"),
-        ("capturable", "no option capturable"),
+        ("foreach", "no option foreach"),
         ("weight_decy", "did you mean weight_decay"),
     ],
 )
@@ -124,13 +124,13 @@ def test_a_refused_step_changes_nothing(make, spoil, error, message):
 
 
 def test_insisting_on_a_kernel_that_does_not_exist():
-    param = SPACES["stiefel"].parameter()
-    with pytest.raises(ValueError, match=r"fused=True.*Stiefel.*fused=None"):
+    param = SPACES["grassmann"].parameter()
+    with pytest.raises(ValueError, match=r"fused=True.*Grassmann.*fused=None"):
         step_with(Adam([param], fused=True), [param], [torch.ones_like(param)])
 
 
 @every_optimizer
-@pytest.mark.parametrize("name", ["sphere", "ball", "lorentz", "stiefel"])
+@pytest.mark.parametrize("name", ["sphere", "ball", "lorentz", "grassmann"])
 def test_a_start_off_the_manifold_is_projected_with_one_warning(make, name):
     space = SPACES[name]
     param = space.parameter(3)

@@ -7,6 +7,7 @@ from torch import nn
 
 import riemtorch as rt
 
+pytestmark = pytest.mark.usefixtures("device")
 CONTENDERS = OPTIMIZERS | DENSE_ONLY
 
 

@@ -25,11 +25,12 @@ SHAPES = [(3, 4), (5,), (), (2, 3, 2), (3, 4), (1,)]
     rescale_grad=[1.0, 0.25],
     clip_gradient=[None, 0.2],
 )
-def test_tensors_of_mixed_shapes_each_follow_the_formulas(options):
+@pytest.mark.parametrize("fused", [False, True])
+def test_tensors_of_mixed_shapes_each_follow_the_formulas(options, fused):
     options = options | {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2}
     problems = [problem(shape, 5, seed) for seed, shape in enumerate(SHAPES)]
     params = [nn.Parameter(torch.tensor(start)) for start, _ in problems]
-    optimizer = LAMB(params, **options)
+    optimizer = LAMB(params, fused=fused, **options)
     for step in range(5):
         step_with(optimizer, params, [torch.tensor(gradients[step]) for _, gradients in problems])
     for param, (start, gradients) in zip(params, problems, strict=True):
@@ -57,7 +58,7 @@ def test_operations_do_not_grow_with_the_number_of_shapes():
     counts = []
     for many in (2, 60):
         params = [nn.Parameter(torch.randn(size + 1, 2)) for size in range(many)]
-        optimizer = LAMB(params, weight_decay=0.1, clip_gradient=1.0)
+        optimizer = LAMB(params, weight_decay=0.1, clip_gradient=1.0, fused=False)
         step_with(optimizer, params, [torch.randn_like(param) for param in params])
         with Operations() as operations:
             optimizer.step()

@@ -10,6 +10,8 @@ from torch import nn
 import riemtorch as rt
 from riemtorch.optim import psgd
 from riemtorch.optim.engine import Layout, Randomness
+from riemtorch.optim.psgd import kron
+from riemtorch.optim.psgd.group import Step
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below
 
 DOUBLE = torch.float64
@@ -193,3 +195,29 @@ def test_a_low_rank_fit_matches_its_equations_in_full_matrices(moved, monkeypatc
     size = 0.3 / sum(w.norm() * (other @ other.T @ w).norm() for w in (a, b))
     change = difference @ v @ (torch.eye(3) + v.T @ u) if moved == "u" else wide.T @ difference @ u
     assert_close(fitted[moved], state[moved] - size * change)
+
+
+@pytest.mark.parametrize("with_probe", [False, True])
+def test_a_long_factor_is_fitted_from_few_samples_by_the_same_update(with_probe):
+    q, (a, b) = (
+        torch.eye(300, dtype=DOUBLE) + torch.randn(1, 300, 300, dtype=DOUBLE) / 99,
+        torch.randn(2, 1, 9, 300, dtype=DOUBLE),
+    )
+    of_a, of_b = a.mT @ a, b.mT @ b if with_probe else 9 * torch.eye(300, dtype=DOUBLE)
+    step = Step(0.5, 0.9, Randomness(0))
+    fitted, bound = kron._fit_from_few_samples(
+        q, torch.zeros(1, dtype=DOUBLE), a, b if with_probe else None, step
+    )
+    assert 0.9 < bound / torch.linalg.matrix_norm(of_a + of_b, 2) <= 1 + 1e-12
+    torch.testing.assert_close(fitted, q - 0.5 / bound * (of_a - of_b) @ q)
+
+
+def test_a_long_factor_whitens_though_it_is_seldom_rotated():
+    """With no rotation at all, the least variance falls to 0 and the largest passes 100."""
+    basis = torch.linalg.qr(torch.randn(260, 260)).Q
+    mixing, preconditioner = basis * torch.logspace(0, -2, 260) @ basis.T, psgd.Preconditioner((260, 64))
+    for step in range(500):
+        preconditioner.whiten(mixing @ torch.randn(260, 64), lr=0.5 if step < 400 else 0.05)
+    whitened = torch.cat([preconditioner.apply(mixing @ torch.randn(260, 64)) for _ in range(100)], 1)
+    variances = torch.linalg.eigvalsh(whitened @ whitened.T / whitened.shape[1])
+    assert 0.3 < variances[0] < variances[-1] < 2

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import riemtorch as rt
 from riemtorch.optim.engine.member import as_real
 
+pytestmark = pytest.mark.usefixtures("device")
 draws = given(seed=st.integers(0, 2**31), batch=st.sampled_from([(), (3,), (2, 2)]))
 
 
@@ -25,7 +26,8 @@ def draw(space, seed, batch):
 @settings(max_examples=4)
 @draws
 def test_passes_check_manifold(space, seed, batch):
-    rt.check_manifold(space.manifold, (*batch, *space.point), dtype=space.random().dtype, seed=seed)
+    x = space.random()
+    rt.check_manifold(space.manifold, (*batch, *space.point), dtype=x.dtype, device=x.device, seed=seed)
 
 
 @every_space
@@ -193,10 +195,12 @@ def test_toward_origin(space):
 
 @every_built_in_space
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_random_points_carry_their_manifold(space, dtype):
+def test_random_points_carry_their_manifold(space, dtype, device):
     dtype = torch.promote_types(dtype, torch.complex64) if space.complex else dtype
     first, second = (
-        space.manifold.random((50, *space.point), dtype=dtype, generator=torch.Generator().manual_seed(1))
+        space.manifold.random(
+            (50, *space.point), dtype=dtype, generator=torch.Generator(device).manual_seed(1)
+        )
         for _ in range(2)
     )
     assert rt.manifold_of(first) is space.manifold

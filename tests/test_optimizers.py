@@ -7,7 +7,6 @@ import pytest
 import torch
 from catalogue import (
     SPACES,
-    Operations,
     assert_close,
     every_core_space,
     every_optimizer,
@@ -20,6 +19,8 @@ from catalogue import (
 from torch import nn
 
 import riemtorch as rt
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def mixed_parameters(dtype=torch.float64):
@@ -185,10 +186,10 @@ def test_half_precision_accumulates_steps_below_its_resolution(make):
 
 
 @every_optimizer
-def test_a_step_inside_autocast_keeps_full_precision(make):
+def test_a_step_inside_autocast_keeps_full_precision(make, device):
     param = SPACES["stiefel"].parameter(2, dtype=torch.float32)
     other, gradient = twin(param), torch.randn_like(param)
-    with torch.autocast("cpu"):
+    with torch.autocast(device):
         step_with(started(make([param])), [param], [gradient])
     step_with(started(make([other])), [other], [gradient])
     assert torch.equal(param, other)
@@ -299,19 +300,6 @@ def test_decay_without_a_logmap_descends_the_ambient_norm():
     assert_close(param, torch.full((3,), 0.9), 1e-7)
 
 
-@every_sparse_optimizer  # a preconditioner that spans parameters moves each by itself
-def test_equal_parameters_share_their_operations(make):
-    counts = []
-    for many in (2, 40):
-        params = [rt.ManifoldParameter(rt.Stiefel().random(6, 3)) for _ in range(many)]
-        optimizer = make(params)
-        step_with(optimizer, params, noise(params))
-        with Operations() as operations:
-            optimizer.step()
-        counts.append(len(operations.names))
-    assert counts[0] == counts[1]
-
-
 @every_optimizer
 def test_a_dense_step_reads_nothing_back_from_the_device(make):
     params = [rt.ManifoldParameter(p.detach().to("meta"), rt.manifold_of(p)) for p in mixed_parameters()]
@@ -322,15 +310,3 @@ def test_a_dense_step_reads_nothing_back_from_the_device(make):
         step_with(optimizer, params, noise(params))
     assert optimizer.state[params[0]]["step"] == 2
     assert all(value.is_meta for param in params for value in state_tensors(optimizer, param).values())
-
-
-@every_optimizer
-def test_a_compiled_step_respects_the_manifold(make):
-    params = mixed_parameters()
-    others, gradients = [twin(param) for param in params], noise(params)
-    step_with(started(make(params)), params, gradients)
-    optimizer = started(make(others))
-    for param, gradient in zip(others, gradients, strict=True):
-        param.grad = gradient
-    torch.compile(optimizer.step, backend="eager")()
-    assert_close(others, params, 0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import hermitian, identity_for, inverse, polar_factor, skew_hermitian
+from riemtorch.linalg.precision import can_branch_on
 
 _TAYLOR_RADIUS = 0.25
 
@@ -27,13 +28,6 @@ def _is_double(a: Tensor) -> bool:
     return torch.finfo(a.dtype).eps < 1e-10
 
 
-def _is_free_to_read(a: Tensor) -> bool:
-    """Whether its values are at hand, with no device to wait for and no trace to break."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    return type(a) is Tensor and a.is_cpu and a.numel() > 0
-
-
 def matrix_expm1(a: Tensor, largest: float) -> Tensor:
     """exp(A) - I by scaling and squaring, for a Frobenius norm up to `largest`; NaN for a greater one.
 
@@ -48,7 +42,7 @@ def matrix_expm1(a: Tensor, largest: float) -> Tensor:
     result = a / degree
     for k in range(degree - 1, 0, -1):
         result = torch.baddbmm(a, a, result, beta=1 / k, alpha=1 / k)
-    if _is_free_to_read(halvings):
+    if can_branch_on(halvings):
         most = int(halvings.nan_to_num().max().clamp_max(most))
     for k in range(most):
         result = torch.where(halvings > k, torch.baddbmm(result, result, result, beta=2), result)

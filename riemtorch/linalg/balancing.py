@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import can_branch_on
+
 _NEWTON_PERIOD = 5
 _LONGEST_STEP = 8.0  # in the logarithm of a column's scale
 
@@ -44,7 +46,7 @@ def _iterate(a: Tensor, max_iter: int, tol: float) -> Tensor:
     y = _unit_rows(a)
     for done in range(0, max_iter, _NEWTON_PERIOD):
         unfinished = _column_error(y) > min(tol, 8 * eps)
-        if y.is_cpu and not unfinished.any():
+        if can_branch_on(y) and not unfinished.any():
             break
         better = _newton_step(y)
         for _ in range(min(_NEWTON_PERIOD, max_iter - done) - 1):

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import can_branch_on, in_full_precision
+
 
 def sym(a: Tensor) -> Tensor:
     """(A + A') / 2, with no conjugation."""
@@ -34,6 +36,13 @@ def identity_for(a: Tensor) -> Tensor:
 def real_trace_product(a: Tensor, b: Tensor) -> Tensor:
     """Re tr(A*B), with both axes kept."""
     return (a.conj() * b).real.sum((-2, -1), keepdim=True)
+
+
+def add_product(base: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """base + AB, in one operation where the shapes allow."""
+    if base.ndim == 3 and base.shape == a.shape and len(a) == len(b) and b.ndim == 3:
+        return torch.baddbmm(base, a, b)
+    return base + a @ b
 
 
 def at_least_float32(a: Tensor) -> Tensor:
@@ -97,6 +106,7 @@ class _Polar(torch.autograd.Function):
         return result, None, None, None
 
 
+@in_full_precision
 def polar_factor(a: Tensor, *, special: bool = False) -> Tensor:
     """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank.
 
@@ -112,6 +122,7 @@ def polar_factor(a: Tensor, *, special: bool = False) -> Tensor:
     return _cholesky_pass(_Polar.apply(wide, left, values, right), shift=0).to(a.dtype)
 
 
+@in_full_precision
 def cholesky_qr(a: Tensor) -> Tensor:
     """Q of A = QR with diag(R) > 0, in O(np²), for condition numbers up to about eps^(-1/2).
 
@@ -119,6 +130,11 @@ def cholesky_qr(a: Tensor) -> Tensor:
     factorisation cannot fail (Fukaya et al., arXiv:1809.11085); a shift changes R, and not Q.
     """
     wide = at_least_float32(a)
+    if can_branch_on(wide):
+        gram, identity = wide.mH @ wide, identity_for(a).to(wide)
+        # Near the identity one pass is enough, and a product with the inverse as good as a solve, and faster.
+        if torch.linalg.matrix_norm(gram.detach() - identity).max() <= 0.5:
+            return (wide @ divide_by_adjoint(identity, torch.linalg.cholesky_ex(gram).L)).to(a.dtype)
     return _cholesky_pass(_cholesky_pass(wide, shift=8 * torch.finfo(wide.dtype).eps), shift=0).to(a.dtype)
 
 

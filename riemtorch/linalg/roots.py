@@ -74,4 +74,4 @@ def inverse_root(a: Tensor, degree: float, ridge: float, method: str = "eigh", w
 
 def is_finite(a: Tensor) -> Tensor:
     """For each matrix."""
-    return a.isfinite().flatten(-2).all(-1)
+    return (0 * a).sum((-2, -1)) == 0

@@ -278,6 +278,7 @@ class Manifold(Checks, nn.Module):
         noise = torch.randn(
             zeros.shape[zeros.ndim - self.ndim :],
             generator=generator,
+            device="cpu",
             dtype=torch.promote_types(zeros.dtype, torch.float64),
         )
         zeros.copy_(self.projx(noise.to(zeros)))

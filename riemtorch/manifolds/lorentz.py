@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt, series
+from riemtorch.linalg.precision import can_branch_on, holds_plain_numbers
 from riemtorch.manifolds import hyperboloid
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.axis import along_dim
@@ -14,6 +15,9 @@ from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.poincare import boundary_margin
 from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
+from riemtorch.tensors.tensor import ORDINARY_TENSORS
+
+_KERNEL_ENTRIES = 2**15
 
 
 class Lorentz(Tunable):
@@ -116,8 +120,11 @@ class Lorentz(Tunable):
 
     @along_dim
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        k, xs, ys = self._split(x, y)
-        return keep_or_drop(2 * k**0.5 * torch.asinh(safe_sqrt(hyperboloid.gap(k, xs, ys) / 2)), keepdim)
+        if self._fixed is None or not _suits_kernel(x, y):
+            return keep_or_drop(self._distance(x, y), keepdim)
+        from riemtorch.manifolds.lorentz_kernel import distances  # it imports numba
+
+        return keep_or_drop(distances(x, y, self._fixed, self._distance), keepdim)
 
     @along_dim
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -228,6 +235,10 @@ class Lorentz(Tunable):
         time = hyperboloid.time(k, xs)
         return u[..., :1] - dot(xs, us) / time, dot(xs.abs(), us.abs()) / time
 
+    def _distance(self, x: Tensor, y: Tensor) -> Tensor:
+        k, xs, ys = self._split(x, y)
+        return 2 * k**0.5 * torch.asinh(safe_sqrt(hyperboloid.gap(k, xs, ys) / 2))
+
     def _split(self, x: Tensor, *others: Tensor) -> tuple[Any, ...]:
         """k, and each argument's spatial coordinates."""
         return self.number_for(x), *(vector[..., 1:] for vector in (x, *others))
@@ -251,3 +262,16 @@ class Lorentz(Tunable):
 
 def _at_origin(us: Tensor) -> Tensor:
     return torch.nn.functional.pad(us, (1, 0))
+
+
+def _suits_kernel(x: Tensor, y: Tensor) -> bool:
+    """Many ordinary float32 points on the CPU. For a few, loading the kernel would not pay."""
+    return (
+        can_branch_on(x)
+        and max(x.numel(), y.numel()) >= _KERNEL_ENTRIES
+        and x.shape[-1:] == y.shape[-1:]
+        and all(
+            type(points) in ORDINARY_TENSORS and points.dtype is torch.float32 and holds_plain_numbers(points)
+            for points in (x, y)
+        )
+    )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from riemtorch.linalg.angles import matrix_expm1
 from riemtorch.linalg.matrices import (
+    add_product,
     at_least_float32,
     cholesky_qr,
     divide_by_adjoint,
@@ -20,6 +21,7 @@ from riemtorch.linalg.matrices import (
     polar_factor,
     skew_hermitian,
 )
+from riemtorch.linalg.precision import in_full_precision
 
 RETRACTIONS = ("qr", "polar", "cayley", "exp")
 CANONICAL_WEIGHT = 0.5
@@ -41,7 +43,7 @@ def fill_origin(zeros: Tensor) -> None:
 
 
 def project_tangent(x: Tensor, u: Tensor) -> Tensor:
-    return u - x @ hermitian(x.mH @ u)
+    return add_product(u, x, -hermitian(x.mH @ u))
 
 
 def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
@@ -50,6 +52,7 @@ def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
     return value if keepdim else value[..., 0, 0]
 
 
+@in_full_precision
 def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     """By "qr", "polar" or "cayley"."""
     if retraction == "cayley":
@@ -58,12 +61,14 @@ def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     return cholesky_qr(moved) if retraction == "qr" else polar_factor(moved)
 
 
+@in_full_precision
 def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The Cayley retraction, and v turned by the same rotation, which keeps its length."""
     rotate = _cayley_rotation(x, u)
     return cholesky_qr(rotate(x)).to(x.dtype), rotate(v).to(v.dtype)
 
 
+@in_full_precision
 def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
     """The exponential map for β = `weight`."""
     start, u = at_least_float32(x), at_least_float32(u)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import polar_factor, real_trace_product, skew_hermitian
+from riemtorch.linalg.matrices import add_product, polar_factor, real_trace_product, skew_hermitian
 from riemtorch.manifolds import orthonormal
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Manifold
@@ -115,7 +115,7 @@ class Stiefel(Manifold):
 
     def _project_and_scale(self, x: Tensor, u: Tensor, rotation_scale: float) -> Tensor:
         overlap = x.mH @ u
-        return u + x @ (rotation_scale * skew_hermitian(overlap) - overlap)
+        return add_product(u, x, rotation_scale * skew_hermitian(overlap) - overlap)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         orthonormal.fill_origin(zeros)

@@ -16,7 +16,7 @@ _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 class AdamRule(Rule):
     name = "Adam"
-    entrywise = True
+    entrywise = capturable = has_row_rule = True
     checks: ClassVar = {"betas": pair_of(DECAY_RATE), "eps": NON_NEGATIVE, "amsgrad": FLAG}
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
@@ -25,12 +25,14 @@ class AdamRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         beta1, beta2 = options["betas"]
-        mean = state["exp_avg"].lerp(inputs.gradient, 1 - beta1)
-        square = (beta2 * state["exp_avg_sq"]).add_(inputs.geometry.square(inputs.gradient), alpha=1 - beta2)
+        mean = state["exp_avg"].lerp_(inputs.gradient, 1 - beta1)
+        square = (
+            state["exp_avg_sq"].mul_(beta2).add_(inputs.geometry.square(inputs.gradient), alpha=1 - beta2)
+        )
         changed = {"exp_avg": mean, "exp_avg_sq": square}
         if options["amsgrad"]:
             square = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
-        return adam_direction(mean, square, inputs.step, (beta1, beta2), options["eps"]), changed
+        return adam_direction(mean, square, inputs.clock, (beta1, beta2), options["eps"]), changed
 
     def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
         beta1, beta2 = options["betas"]
@@ -43,7 +45,7 @@ class AdamRule(Rule):
             0.0,
             beta2,
             1 - beta2,
-            *denominator(step, (beta1, beta2), options["eps"]),
+            *denominator(1 - beta1**step, 1 - beta2**step, options["eps"]),
         )
 
 
@@ -76,6 +78,8 @@ class RiemannianAdam(RuleOptimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
         fused: bool | None = None,
+        compile: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))
 

@@ -17,13 +17,14 @@ from riemtorch.optim.engine.options import (
     given_options,
     pair_of,
 )
+from riemtorch.optim.kernels import RowRule, Trust
 from riemtorch.optim.moments import MEAN, SQUARE, moment_slots, next_moments
 
 
 class LAMBRule(Rule):
     name = "LAMB"
     uses_frames = True
-    entrywise = True
+    entrywise = capturable = has_row_rule = True
     applies_decay = True
     checks: ClassVar = {
         "betas": pair_of(DECAY_RATE),
@@ -62,7 +63,7 @@ class LAMBRule(Rule):
         radii = geometry.radii() if geometry.flat else geometry.radii().clamp_min(options["min_radius"])
         if options["bias_correction"]:
             # The first correction is folded into the root.
-            first, second = (1 - beta1**inputs.step) ** 2, 1 - beta2**inputs.step
+            first, second = inputs.clock.correction(beta1) ** 2, inputs.clock.correction(beta2)
             spread = (moments[SQUARE] * (first / second)).add_(first * options["eps"]).sqrt_()
         else:
             spread = moments[SQUARE].sqrt().add_(options["eps"])
@@ -72,6 +73,24 @@ class LAMBRule(Rule):
             update = update.add(geometry.outward(), alpha=options["weight_decay"])
         norms = geometry.norms(update)
         return geometry.scale(update, torch.where((radii == 0) | (norms == 0), 1, radii / norms)), moments
+
+    def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
+        (beta1, beta2), eps = options["betas"], options["eps"]
+        first, second = 1 - beta1**step, 1 - beta2**step
+        scale, floor, inner_floor = (
+            (first / second**0.5, 0.0, eps * second) if options["bias_correction"] else (1.0, eps, 0.0)
+        )
+        least, most = (
+            (None, None) if options["bias_correction"] else (options["lower_bound"], options["upper_bound"])
+        )
+        trust = Trust(
+            inner_floor,
+            options["clip_gradient"] or math.inf,
+            least or 0.0,
+            most or math.inf,
+            options["rescale_grad"],
+        )
+        return RowRule((MEAN, SQUARE), beta1, 1 - beta1, 1.0, 0.0, beta2, 1 - beta2, scale, floor, trust)
 
 
 class LAMB(RuleOptimizer):
@@ -109,5 +128,8 @@ class LAMB(RuleOptimizer):
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         stabilize: int | None = None,
+        fused: bool | None = None,
+        compile: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))

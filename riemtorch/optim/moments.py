@@ -1,10 +1,9 @@
-"""Adam's moments for each entry of a frame array, which several rules build on."""
-
-import math
+"""Adam's moments for each entry of a frame array, which several rules build on. They are updated in place."""
 
 from torch import Tensor
 
-from riemtorch.optim.engine import Kind, Layout, Slot, State
+from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
+from riemtorch.optim.engine.clock import Clock, Number
 
 MEAN, SQUARE = "exp_avg", "exp_avg_sq"
 
@@ -14,29 +13,31 @@ def moment_slots(layout: Layout) -> dict[str, Slot]:
 
 
 def averaged_square(square: Tensor, gradient: Tensor, beta: float) -> Tensor:
-    return (beta * square).addcmul_(gradient, gradient, value=1 - beta)
+    return square.mul_(beta).addcmul_(gradient, gradient, value=1 - beta)
 
 
 def next_moments(state: State, gradient: Tensor, betas: tuple[float, float]) -> State:
     return {
-        MEAN: state[MEAN].lerp(gradient, 1 - betas[0]),
+        MEAN: state[MEAN].lerp_(gradient, 1 - betas[0]),
         SQUARE: averaged_square(state[SQUARE], gradient, betas[1]),
     }
 
 
-def denominator(step: int, betas: tuple[float, float], eps: float) -> tuple[float, float]:
+def denominator(first: Number, second: Number, eps: float) -> tuple[Number, Number]:
     """(a, b) with both bias corrections folded in, so that Adam's direction is m/(a√v + b)."""
-    correction = 1 - betas[0] ** step
-    return correction / math.sqrt(1 - betas[1] ** step), correction * eps
+    return first / second**0.5, first * eps
 
 
-def adam_direction(mean: Tensor, square: Tensor, step: int, betas: tuple[float, float], eps: float) -> Tensor:
-    scale, floor = denominator(step, betas, eps)
+def adam_direction(
+    mean: Tensor, square: Tensor, clock: Clock, betas: tuple[float, float], eps: float, lag: int = 0
+) -> Tensor:
+    scale, floor = denominator(clock.correction(betas[0], lag), clock.correction(betas[1], lag), eps)
     return mean / square.sqrt().mul_(scale).add_(floor)
 
 
-def adam_update(
-    state: State, gradient: Tensor, step: int, betas: tuple[float, float], eps: float
-) -> tuple[Tensor, State]:
-    moments = next_moments(state, gradient, betas)
-    return adam_direction(moments[MEAN], moments[SQUARE], step, betas, eps), moments
+def adam_update(state: State, inputs: Inputs, options: Options) -> tuple[Tensor, State]:
+    """For the parameters that a rule leaves to Adam, by its options `adam_…`."""
+    betas = options["adam_betas"]
+    moments = next_moments(state, inputs.gradient, betas)
+    update = adam_direction(moments[MEAN], moments[SQUARE], inputs.clock, betas, options["adam_eps"])
+    return update.mul_(options["adam_lr_ratio"]), moments

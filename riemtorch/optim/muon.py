@@ -28,7 +28,7 @@ _FINITE = number(math.isfinite, "a finite number")
 
 class MuonRule(Rule):
     name = "Muon"
-    uses_frames = True
+    uses_frames = capturable = True
     checks: ClassVar = {
         "momentum": DECAY_RATE,
         "nesterov": FLAG,
@@ -55,11 +55,8 @@ class MuonRule(Rule):
         gradient, momentum = inputs.gradient, options["momentum"]
         shape = _matrix_shape(inputs.layout, options)
         if shape is None:
-            update, moments = adam_update(
-                state, gradient, inputs.step, options["adam_betas"], options["adam_eps"]
-            )
-            return update.mul_(options["adam_lr_ratio"]), moments
-        mean = state[MOMENTUM].lerp(gradient, 1 - momentum)
+            return adam_update(state, inputs, options)
+        mean = state[MOMENTUM].lerp_(gradient, 1 - momentum)
         update = gradient.lerp(mean, momentum) if options["nesterov"] else mean
         update = (
             _newton_schulz(update.reshape(-1, *shape), options).to(gradient.dtype).reshape(gradient.shape)
@@ -136,5 +133,7 @@ class Muon(RuleOptimizer):
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         stabilize: int | None = None,
+        compile: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))

@@ -12,7 +12,7 @@ from riemtorch.optim.kernels import RowRule
 
 class SGDRule(Rule):
     name = "SGD"
-    entrywise = True
+    entrywise = capturable = has_row_rule = True
     checks: ClassVar = {"momentum": NON_NEGATIVE, "dampening": FRACTION, "nesterov": FLAG}
 
     def check_combination(self, options: Options) -> None:
@@ -26,7 +26,9 @@ class SGDRule(Rule):
         gradient, momentum = inputs.gradient, options["momentum"]
         if not momentum:
             return gradient, {}
-        buffer = (momentum * state["momentum_buffer"]).add_(gradient, alpha=_intake(inputs.fresh, options))
+        buffer = (momentum * state["momentum_buffer"]).add_(
+            gradient, alpha=_intake(bool(options["dampening"]) and inputs.clock.fresh(), options)
+        )
         return gradient.add(buffer, alpha=momentum) if options["nesterov"] else buffer, {
             "momentum_buffer": buffer
         }
@@ -70,6 +72,8 @@ class RiemannianSGD(RuleOptimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
         fused: bool | None = None,
+        compile: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))
 

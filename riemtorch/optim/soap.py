@@ -6,17 +6,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from riemtorch.linalg.modes import gram, multiply
+from riemtorch.linalg.modes import add_gram_, multiply
+from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.roots import eigenpairs, is_finite
 from riemtorch.optim.axes import AXIS_CHECKS, has_dense_factor, plan_axes
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
 from riemtorch.optim.engine.options import DECAY_RATE, POSITIVE, given_options, pair_of, whole_number
 from riemtorch.optim.moments import MEAN, SQUARE, adam_direction, averaged_square, moment_slots
 
+ROTATED_MEAN = "rotated_exp_avg"
+
 
 class SOAPRule(Rule):
     name = "SOAP"
     uses_frames = True
+    stack_size = 2**18  # it reads more state than it computes with, so copying large tensors does not pay
     checks: ClassVar = AXIS_CHECKS | {
         "betas": pair_of(DECAY_RATE),
         "eps": POSITIVE,
@@ -26,7 +30,10 @@ class SOAPRule(Rule):
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
         sizes, rotated = _plan(layout, options)
-        return moment_slots(layout) | {
+        slots = moment_slots(layout)
+        if _keeps_mean_rotated(layout):
+            slots[ROTATED_MEAN] = slots.pop(MEAN)
+        return slots | {
             f"{name}{axis}": Slot(Kind.TENSOR, (sizes[axis], sizes[axis]))
             for axis in rotated
             for name in ("statistics", "basis")
@@ -34,31 +41,56 @@ class SOAPRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor | None, State]:
         sizes, rotated = _plan(inputs.layout, options)
-        stored, (beta1, beta2) = inputs.gradient.shape, options["betas"]
+        stored, (beta1, beta2), clock = inputs.gradient.shape, options["betas"], inputs.clock
         shape = (stored[0], -1, *sizes[1:])  # a sparse step has fewer rows
         gradient = inputs.gradient.reshape(shape)
         beta = beta2 if options["statistics_beta"] is None else options["statistics_beta"]
-        statistics = {axis: gram(gradient, axis).lerp_(state[f"statistics{axis}"], beta) for axis in rotated}
+        statistics = {
+            axis: add_gram_(state[f"statistics{axis}"], gradient, axis, beta, 1 - beta) for axis in rotated
+        }
         changed = {f"statistics{axis}": value for axis, value in statistics.items()}
-        if inputs.fresh:
+        if clock.fresh():
             return None, changed | {f"basis{axis}": _eigenbasis(value) for axis, value in statistics.items()}
 
-        def rotate(array: Tensor, back: bool = False) -> Tensor:
-            for axis in rotated:
-                array = multiply(state[f"basis{axis}"] if back else state[f"basis{axis}"].mT, array, axis)
-            return array
-
-        step = inputs.step - 1
-        mean = state[MEAN].lerp(inputs.gradient, 1 - beta1)
-        square = averaged_square(state[SQUARE].reshape(shape), rotate(gradient), beta2)
-        update = adam_direction(rotate(mean.reshape(shape)), square, step, (beta1, beta2), options["eps"])
-        update = rotate(update, back=True).reshape(stored)
-        if step % options["precondition_frequency"] == 0:
+        bases = {axis: state[f"basis{axis}"] for axis in rotated}
+        turned, keeps_rotated = _rotate(gradient, bases), _keeps_mean_rotated(inputs.layout)
+        if keeps_rotated:
+            mean = turned_mean = state[ROTATED_MEAN].reshape(shape).lerp_(turned, 1 - beta1)
+        else:
+            mean = state[MEAN].reshape(shape).lerp_(gradient, 1 - beta1)
+            turned_mean = _rotate(mean, bases)
+        square = averaged_square(state[SQUARE].reshape(shape), turned, beta2)
+        update = adam_direction(turned_mean, square, clock, (beta1, beta2), options["eps"], lag=1)
+        update = _rotate(update, bases, back=True).reshape(stored)
+        if rotated and clock.when(lambda step: (step - 1) % options["precondition_frequency"] == 0):
+            clock.stay_eager()
             for axis, value in statistics.items():
-                changed[f"basis{axis}"], order = _refreshed(value, state[f"basis{axis}"])
-                order = order.view(len(order), *[1] * axis, -1, *[1] * (len(sizes) - axis - 1))
-                square = square.take_along_dim(order, axis + 1)
-        return update, changed | {MEAN: mean, SQUARE: square.reshape(stored)}
+                changed[f"basis{axis}"], order = _refreshed(value, bases[axis])
+                square = _reordered(square, order, axis + 1)
+            if keeps_rotated:
+                mean = _rotate(
+                    _rotate(mean, bases, back=True), {axis: changed[f"basis{axis}"] for axis in rotated}
+                )
+        return update, changed | {
+            ROTATED_MEAN if keeps_rotated else MEAN: mean.reshape(stored),
+            SQUARE: square.reshape(stored),
+        }
+
+
+def _keeps_mean_rotated(layout: Layout) -> bool:
+    """That saves a third of the rotations. But a manifold must project m, and sparse rows miss the refreshes."""
+    return layout.batch_axes is None and not layout.sparse
+
+
+def _rotate(array: Tensor, bases: dict[int, Tensor], back: bool = False) -> Tensor:
+    for axis, basis in bases.items():
+        array = multiply(basis.mT if back else basis, array, axis)
+    return array
+
+
+def _reordered(array: Tensor, order: Tensor, dim: int) -> Tensor:
+    index = order.view(len(order), *[1] * (dim - 1), -1, *[1] * (array.ndim - dim - 1))
+    return array.gather(dim, index.expand_as(array))
 
 
 def _plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]:
@@ -71,19 +103,30 @@ def _plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]
 
 
 def _eigenbasis(statistics: Tensor) -> Tensor:
-    """By descending eigenvalue. Where that fails it is the identity, which later refreshes improve."""
-    vectors = eigenpairs(statistics)[1].flip(-1)
+    """In rows, by descending eigenvalue. Where that fails it is the identity, which later refreshes improve."""
+    vectors = eigenpairs(statistics)[1].mT.flip(1)
     identity = torch.eye(vectors.shape[-1], dtype=vectors.dtype, device=vectors.device)
     return torch.where(is_finite(vectors)[:, None, None], vectors, identity)
 
 
 def _refreshed(statistics: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The basis after one step of subspace iteration, and the old place of each of its columns."""
-    image = statistics @ basis
-    values, order = (basis * image).sum(1).sort(descending=True, stable=True)
-    image = (image / values[:, :1, None]).take_along_dim(order[:, None], 2)
-    usable = is_finite(image)[:, None, None]  # not if the statistics are zero or have overflowed
-    return torch.linalg.qr(torch.where(usable, image, basis.take_along_dim(order[:, None], 2))).Q, order
+    """The basis after one step of subspace iteration, and the old place of each of its vectors.
+
+    Vectors are rows, which are cheap to permute and are the columns that LAPACK wants.
+    """
+    image = basis @ statistics
+    values, order = torch.linalg.vecdot(basis, image).sort(descending=True, stable=True)
+    usable = values.sum(1).isfinite() & (
+        values[:, 0] > 0
+    )  # not if the statistics are zero or have overflowed
+    if not (can_branch_on(usable) and usable.all()):
+        image, values = (
+            torch.where(usable[:, None, None], image, basis),
+            values.masked_fill(~usable[:, None], 1),
+        )
+    rows = order + basis.shape[1] * torch.arange(len(order), device=order.device)[:, None]
+    image = image.flatten(0, 1).index_select(0, rows.flatten()).view(basis.shape).div_(values[:, :1, None])
+    return torch.linalg.qr(image.mT).Q.mT, order
 
 
 class SOAP(RuleOptimizer):
@@ -129,5 +172,6 @@ class SOAP(RuleOptimizer):
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         stabilize: int | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))

@@ -105,6 +105,10 @@ class ManifoldParameter(ManifoldTensor, nn.Parameter):
         return self
 
 
+# Other subclasses, such as sharded and fake tensors, may have no memory of their own.
+ORDINARY_TENSORS = frozenset({Tensor, nn.Parameter, ManifoldTensor, ManifoldParameter})
+
+
 def _choose_manifold(data: Any, given: ManifoldLike | None) -> ManifoldLike:
     carried = manifold_of(data)
     if given is None:

@@ -1,5 +1,6 @@
 """The one step loop, and the interface that update rules implement."""
 
+from riemtorch.optim.engine.clock import Clock
 from riemtorch.optim.engine.optimizer import RuleOptimizer
 from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.rule import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
@@ -7,6 +8,7 @@ from riemtorch.optim.engine.worker import Call
 
 __all__ = [
     "Call",
+    "Clock",
     "Geometry",
     "Inputs",
     "Joint",

@@ -15,18 +15,21 @@ class Whole:
         return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
 
     def write(self, tensors: Sequence[Tensor], stacked: Tensor) -> None:
-        torch._foreach_copy_(list(tensors), stacked.unbind())
+        if len(tensors) == 1:
+            tensors[0].copy_(stacked[0])
+        else:
+            torch._foreach_copy_(list(tensors), stacked.unbind())
 
     def read_gradients(self, gradients: Sequence[Tensor]) -> Tensor:
-        return self.read([as_real(gradient) for gradient in gradients])
+        return self.read(list(map(as_real, gradients)) if gradients[0].is_complex() else gradients)
 
     def norms(self, stacked: Tensor) -> Tensor:
         """One for each tensor that was read."""
         return torch.linalg.vector_norm(stacked.reshape(len(stacked), -1), dim=1)
 
-    def scale(self, stacked: Tensor, factors: Tensor) -> Tensor:
-        """Multiply each tensor that was read by its own factor."""
-        return stacked * factors.view(-1, *[1] * (stacked.ndim - 1))
+    def spread(self, values: Tensor, ndim: int) -> Tensor:
+        """A number for each tensor that was read, shaped to broadcast against a stack with this many axes."""
+        return values.view(-1, *[1] * (ndim - 1))
 
 
 class Packed(Whole):
@@ -45,9 +48,10 @@ class Packed(Whole):
     def norms(self, stacked: Tensor) -> Tensor:
         return torch.stack(torch._foreach_norm(stacked[0].split(self.sizes)))
 
-    def scale(self, stacked: Tensor, factors: Tensor) -> Tensor:
-        repeated = [factor.expand(size) for factor, size in zip(factors.unbind(), self.sizes, strict=True)]
-        return torch.cat(repeated)[None].mul_(stacked)
+    def spread(self, values: Tensor, ndim: int) -> Tensor:
+        return torch.cat(
+            [value.expand(size) for value, size in zip(values.unbind(), self.sizes, strict=True)]
+        )[None]
 
 
 class Rows(Whole):

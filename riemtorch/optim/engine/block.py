@@ -12,6 +12,7 @@ from riemtorch.optim.engine.rule import Joint, Kind, Layout, Options, Rule, Slot
 
 StateTable = MutableMapping[Tensor, dict[str, Any]]
 MASTER = "master"
+_COUNTERS = ("step", "fresh", "sparse")
 
 
 class Entry(NamedTuple):
@@ -31,6 +32,7 @@ class Block:
     """
 
     def __init__(self, members: list[Member], joint: Joint, place: tuple[int, int]) -> None:
+        self.positions, self.capturable = joint.positions, False
         self.place = place
         """The group's index, and the first member's position in it."""
         self.members, self.rows, self.role, self.lead = members, joint.rows, joint.role, members[0]
@@ -40,8 +42,6 @@ class Block:
                 f"{self.lead.label} is preconditioned together with parameters of another dtype or "
                 "device: give each dtype and device a parameter group of its own"
             )
-        self.twins_before = 0
-        """Earlier blocks on the same memory. In one stack, their updates would overwrite each other."""
         self.layout = Layout(())
         self.slots: dict[str, Slot] = {}
         self.entries: list[Entry] = []
@@ -63,7 +63,7 @@ class Block:
             self.slots = rule.slots(layout, options)
         except ValueError as error:
             raise ValueError(f"{self.lead.label}: {error}") from None
-        self.layout = layout
+        self.layout, self.capturable = layout, options["capturable"]
         self.entries = [
             Entry(owner, name, shape, slot.fill)
             for name, slot in self.slots.items()
@@ -82,10 +82,13 @@ class Block:
         if "step" not in lead:
             lead.update(step=0, fresh=True, sparse=False)
         dtype, device = self.lead.dtype, self.lead.device
+        if self.capturable or type(lead["step"]) is not int:
+            lead["step"] = self._fitted_count(lead["step"])
         switched = lead["sparse"] != self.layout.sparse
-        if switched and lead["fresh"]:  # it was allocated for the other layout
+        if lead["fresh"] and len(lead) > len(_COUNTERS):  # it may have been allocated for another layout
+            kept = (MASTER, *_COUNTERS, *(() if switched else self.slots))
             for name in [
-                name for name, value in lead.items() if isinstance(value, Tensor) and name != MASTER
+                name for name, value in lead.items() if isinstance(value, Tensor) and name not in kept
             ]:
                 del lead[name]
         for owner, name, shape, fill in self.entries:
@@ -107,6 +110,12 @@ class Block:
                     else value.to(device, dtype).contiguous()
                 )
         return states
+
+    def _fitted_count(self, step: Any) -> Any:
+        if not self.capturable:
+            return int(step)
+        unknown = isinstance(step, Tensor) and step.is_meta and self.lead.device.type != "meta"
+        return torch.as_tensor(0 if unknown else step, dtype=torch.int64, device=self.lead.device)
 
     def _shapes(self, slot: Slot) -> list[torch.Size]:
         match slot.kind:

@@ -1,65 +1,151 @@
 """The step by a fused CPU kernel, where one applies."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from riemtorch.optim.engine.member import ORDINARY_TENSORS, as_real
-from riemtorch.optim.engine.rule import Options, Rule
-from riemtorch.optim.engine.task import Task
-from riemtorch.optim.kernels import launch_type
+from riemtorch.optim.engine.context import Context, Gradients
+from riemtorch.optim.engine.group import Group
+from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.rule import Options
+from riemtorch.optim.engine.task import Task, count
+from riemtorch.optim.kernels import launches
+from riemtorch.tensors.tensor import ORDINARY_TENSORS
+
+_LARGE_PRODUCT = 2**22  # np² of an n×p point
+# The kernels end by projecting both point and momentum, so `stabilize` holds at every step.
 
 
-def prepare(rule: Rule, task: Task, options: Options) -> Callable[[], None] | None:
-    """A call that takes the task's step, or None if it is left to torch operations."""
-    if options["fused"] is not None and not options["fused"]:
-        return None
-    member, gradient = task.block.lead, task.gradients[0]
-    row_rule = rule.row_rule(task.step, task.fresh, options)
-    if row_rule is None or member.row_space is None or gradient is None:
-        return _decline(
-            task, options, f"there is none for {rule.name} on {member.manifold!r} on {member.device}"
+def applies(group: Group, task: Task, gradient: Tensor, under_compile: bool = False) -> bool:
+    """Raises if no kernel does though `fused=True`."""
+    options = group.options
+    insists = options["fused"]
+    if not insists and (insists is not None or under_compile or options["compile"] or options["capturable"]):
+        return False
+    if (reason := _obstacle(group, task, gradient)) and insists:
+        raise ValueError(
+            f"{task.block.lead.label}: fused=True asks for the fused kernels, but {reason}. "
+            "Use fused=None, which takes them wherever they apply"
         )
-    param, values, indices = member.param, gradient, None
+    return not reason
+
+
+def worth_running(group: Group, tasks: list[Task]) -> list[Task]:
+    """One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few."""
+    spaces: dict[Task, Any] = {task: task.block.lead.row_space for task in tasks}
+    large = {task for task, space in spaces.items() if space.width * space.columns > _LARGE_PRODUCT}
+    matrices = sum(task.block.lead.shape.numel() // spaces[task].width for task in large)
+    enough = group.options["fused"] or matrices >= torch.get_num_threads()
+    return tasks if enough else [task for task in tasks if task not in large]
+
+
+def _obstacle(group: Group, task: Task, gradient: Tensor) -> str | None:
+    member = task.block.lead
+    param = member.param
+    if member.row_space is None or not group.rule.has_row_rule:
+        return f"there is none for {group.rule.name} on {member.manifold!r} on {member.device}"
+    if group.rule.uses_frames and (not member.flat or gradient.is_sparse):
+        return f"those of {group.rule.name} take plain parameters with dense gradients"
+    if member.row_space.columns and gradient.is_sparse:
+        return "they take no sparse gradient of matrices"
+    options = group.options
+    if member.row_space.piece == "spd" and options["weight_decay"] and options["decoupled_weight_decay"]:
+        return "decoupled decay needs a matrix logarithm here"
     if member.has_master or gradient.dtype is not param.dtype:
-        return _decline(task, options, "they take single or double precision")
+        return "they take single or double precision"
     if (
         type(param) not in ORDINARY_TENSORS
         or type(gradient) not in ORDINARY_TENSORS
         or not param.is_contiguous()
     ):
-        return _decline(task, options, "they take ordinary contiguous tensors")
+        return "they take ordinary contiguous tensors"
     if not gradient.is_cpu:
-        return _decline(task, options, "the gradient is on another device")
-    if task.sparse_gradient is not None:
+        return "the gradient is on another device"
+    if gradient.is_sparse:
         if gradient.sparse_dim() != 1:
-            return _decline(task, options, "they take gradients that are sparse in the first axis only")
-        indices, values = gradient._indices().contiguous(), gradient._values()
-    if not values.data_ptr() or not param.data_ptr():  # torch stores no memory for some all-zero gradients
-        return _decline(task, options, "the gradient or the parameter has no memory of its own")
-    if param.is_complex() or values.is_neg():
-        param, values = as_real(param), as_real(values).resolve_neg()
-
-    # The kernels end by projecting both point and momentum, so `stabilize` holds at every step.
-    try:
-        launch = launch_type()(
-            member.row_space, row_rule, options, param, values.contiguous(), indices, task.states[0]
-        )
-    except IndexError:
-        raise task.index_error() from None
-
-    def update() -> None:
-        launch.run()
-        torch.autograd.graph.increment_version(param)  # so that autograd notices a stale graph
-        task.count()
-
-    return update
-
-
-def _decline(task: Task, options: Options, reason: str) -> Callable[[], None] | None:
-    if options["fused"]:
-        raise ValueError(
-            f"{task.block.lead.label}: fused=True asks for the fused kernels, but {reason}. "
-            "Use fused=None, which takes them wherever they apply"
-        )
+            return "they take gradients that are sparse in the first axis only"
+        gradient = gradient._values()
+    if not gradient.data_ptr() or not param.data_ptr():  # torch stores no memory for some all-zero gradients
+        return "the gradient or the parameter has no memory of its own"
     return None
+
+
+def _raw(values: Tensor) -> Tensor:
+    """With its numbers as they lie in memory."""
+    return (as_real(values).resolve_neg() if values.is_complex() or values.is_neg() else values).contiguous()
+
+
+class _OnMemory:
+    """An update that works on addresses, which `holds` confirms."""
+
+    def __init__(self, group: Group, tasks: list[Task]) -> None:
+        self.rule, self.tasks = group.rule, tasks
+        self.params = [task.block.lead.param for task in tasks]
+        self.positions = [task.block.positions[0] for task in tasks]
+        names, *_, self.trust = self.rule.row_rule(1, True, group.options)
+        slots = [[task.states[0][name] for name in names] for task in tasks]
+        self.targets = [
+            (task.block.lead.row_space, as_real(task.block.lead.param.detach()), own)
+            for task, own in zip(tasks, slots, strict=True)
+        ]
+        self.tensors = self.params + [slot for own in slots for slot in own]
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
+
+    def holds(self, gradients: Gradients) -> bool:
+        addresses = list(map(Tensor.data_ptr, self.tensors))
+        return addresses == self.addresses and all(map(Tensor.is_contiguous, self.params))
+
+
+class Batch(_OnMemory):
+    """Dense parameters of one timing, which one call updates."""
+
+    def __init__(self, group: Group, tasks: list[Task]) -> None:
+        super().__init__(group, tasks)
+        self.launch = launches().Dense(self.targets, self.trust is not None)
+
+    def holds(self, gradients: Gradients) -> bool:
+        return super().holds(gradients) and all(
+            map(Tensor.data_ptr, map(gradients.__getitem__, self.positions))
+        )
+
+    def run(self, gradients: Gradients, options: Options, context: Context) -> tuple[()]:
+        state = self.tasks[0].states[0]
+        row_rule = self.rule.row_rule(state["step"] + 1, state["fresh"], options)
+        self.launch.run(row_rule, options, [_raw(gradients[position]) for position in self.positions])
+        torch.autograd.graph.increment_version(self.params)  # so that autograd notices a stale graph
+        count(self.tasks)
+        return ()
+
+
+def batches(group: Group, tasks: list[Task]) -> Iterator[Batch]:
+    alike: dict[Hashable, list[Task]] = defaultdict(list)
+    for task in tasks:
+        alike[task.timing()].append(task)
+    return (Batch(group, similar) for similar in alike.values())
+
+
+class Table(_OnMemory):
+    """A parameter with sparse gradients."""
+
+    def __init__(self, group: Group, task: Task) -> None:
+        super().__init__(group, [task])
+        self.launch = launches().Sparse(*self.targets)
+
+    def aim(self, gradient: Tensor, options: Options) -> bool:
+        """Whether it can take this gradient. Raises for an index out of range."""
+        values, state = gradient._values(), self.tasks[0].states[0]
+        if gradient.sparse_dim() != 1 or not values.numel() or not values.data_ptr():
+            return False
+        row_rule = self.rule.row_rule(state["step"] + 1, state["fresh"], options)
+        if not self.launch.aim(row_rule, options, _raw(values), gradient._indices().contiguous()):
+            raise self.tasks[0].index_error()
+        return True
+
+    def run(self, *_: Any) -> tuple[()]:
+        self.launch.run()
+        torch.autograd.graph.increment_version(self.params)
+        count(self.tasks)
+        return ()

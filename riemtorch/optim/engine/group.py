@@ -1,11 +1,14 @@
 """A parameter group, analysed into blocks."""
 
 import operator
-from collections import Counter
+import warnings
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from riemtorch.optim.engine.block import Block, StateTable
-from riemtorch.optim.engine.member import Member
+from riemtorch.optim.engine.member import Member, Roster
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_values, plain
 from riemtorch.optim.engine.rule import Joint, Layout, Rule
 
@@ -20,23 +23,55 @@ class Group:
         self.options: dict[str, Any] = {}
         self.members: list[Member] = []
         self.blocks: list[Block] = []
+        self.graphs: Any = None
+        """Compiled steps. They hold every option but `lr` as a constant."""
+        self._own_lr: Tensor | None = None
+        self._changes_in_a_row, self._altered_since_step = 0, False
         self._seen: dict[str, Any] = {}
+        self._roster: Roster | None = None
+
+    @property
+    def steady(self) -> bool:
+        """Whether compiling is worth while. It is not if a schedule keeps changing an option other than lr."""
+        return self._changes_in_a_row < 2
 
     def refresh(self, group: dict[str, Any], table: StateTable) -> None:
         """Check and take up whatever has changed. After an error it tries again at the next call."""
         changed = self._changed_options(group)
-        members = self._current_members(group)
-        if not changed and members is self.members:
+        same = self._roster is not None and self._roster.describes(group["params"])
+        if same and not changed:
             return
-        options = self.options | {name: plain(group[name]) for name in changed}
-        if members is not self.members or any(
-            options[n] != self.options.get(n) for n in changed if n != "lr"
-        ):
-            self._check_changes(options)
+        members = self.members if same else self._current_members(group)
+        options = self.options | {name: plain(group[name]) for name in changed if name != "lr"}
+        altered = {
+            name for name in changed if name != "lr" and options[name] != self.options.get(name, _MISSING)
+        }
+        options["lr"] = self._device_lr(group) if options["capturable"] else plain(group["lr"])
+        if altered:
+            self._check_changes(options, altered)
+        if members is not self.members or any(self._reshapes(name, options[name]) for name in altered):
             self._lay_out(members, options, table)
-        self.options, self.members = options, members
+        if altered or members is not self.members:
+            self.graphs = None
+        self._altered_since_step |= bool(altered and self.options)
+        self.options, self.members, self._roster = (
+            options,
+            members,
+            self._roster if same else Roster(group["params"]),
+        )
         # Tensors and lists can change in place, so they never count as seen.
         self._seen |= {name: group[name] if _is_frozen(group[name]) else _UNSEEN for name in changed}
+        self._seen["lr"] = group["lr"] if options["capturable"] or _is_frozen(group["lr"]) else _UNSEEN
+
+    def note_step(self, compiles: bool) -> None:
+        self._changes_in_a_row = self._changes_in_a_row + 1 if self._altered_since_step else 0
+        self._altered_since_step = False
+        if self._changes_in_a_row == 2 and (compiles or self.options["compile"]):
+            warnings.warn(
+                f"{self.label}: an option other than lr keeps changing, so the step is not compiled while "
+                "that lasts. OneCycleLR and CyclicLR need cycle_momentum=False",
+                stacklevel=2,
+            )
 
     def next_step(self, table: StateTable) -> int:
         """One more than the most steps that any of its parameters has taken."""
@@ -51,23 +86,40 @@ class Group:
             check_values(group, {name: self.checks[name] for name in suspects}, self.label)
         return suspects
 
-    def _check_changes(self, options: dict[str, Any]) -> None:
+    def _check_changes(self, options: dict[str, Any], altered: set[str]) -> None:
         """As when the group was added. Schedules may take momentum anywhere, as they may in torch."""
-        changed = {name for name, old in self.options.items() if options[name] != old} - {
-            "lr",
-            "momentum",
-            "betas",
-        }
-        if changed:
+        if options["fused"] and (options["compile"] or options["capturable"]):
+            raise ValueError(
+                f"{self.label}: the fused CPU kernels are neither compiled nor captured; use fused=None"
+            )
+        if options["capturable"] and (options["stabilize"] or not self.rule.capturable):
+            cause = "stabilize" if options["stabilize"] else self.rule.name
+            raise ValueError(
+                f"{self.label}: {cause} decides by the step count on the host, so it is not capturable"
+            )
+        if self.options and altered - _SCHEDULED:
             self.rule.check_combination(options)
             for name, complaint in self.rule.unused_options(options).items():
-                if name in changed:
+                if name in altered:
                     raise ValueError(f"{self.label}: {complaint}")
+
+    def _reshapes(self, name: str, value: Any) -> bool:
+        """Whether this change may call for other state."""
+        return name not in _SCHEDULED or bool(value) != bool(self.options.get(name))
+
+    def _device_lr(self, group: dict[str, Any]) -> Tensor:
+        """A captured graph holds its address. So the user's tensor is kept, and our own takes any new value."""
+        given, own = group["lr"], self._own_lr
+        device = group["params"][0].device if group["params"] else None
+        if own is not None and own.device == device:
+            group["lr"] = own if given is own else own.fill_(float(given))
+        elif not isinstance(given, Tensor) or given.device != device:
+            dtype = torch.float64 if _is_double(group) else torch.float32
+            group["lr"] = self._own_lr = torch.tensor(float(given), dtype=dtype, device=device)
+        return group["lr"]
 
     def _current_members(self, group: dict[str, Any]) -> list[Member]:
         params, old = group["params"], self.members
-        if len(params) == len(old) and all(map(Member.describes, old, params)):
-            return old
         if len(set(params)) != len(params):
             raise ValueError(
                 f"{self.label} lists a parameter twice: list each once, as model.parameters() does"
@@ -97,15 +149,17 @@ class Group:
             Block([members[i] for i in joint.positions], joint, (self.index, joint.positions[0]))
             for joint in joints
         ]
-        twins: Counter[int] = Counter()
         for block in blocks:
-            memory = block.lead.memory()
-            block.twins_before, twins[memory] = twins[memory], twins[memory] + 1
             block.lay_out(self.rule, options, table.get(block.lead.param, {}).get("sparse", False))
         self.blocks = blocks
 
 
 _MISSING, _UNSEEN = object(), object()
+_SCHEDULED = frozenset({"momentum", "betas", "weight_decay"})
+
+
+def _is_double(group: dict[str, Any]) -> bool:
+    return any(param.dtype.to_real() == torch.float64 for param in group["params"])
 
 
 def _is_frozen(value: Any) -> bool:

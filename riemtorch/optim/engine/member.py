@@ -1,6 +1,9 @@
 """One parameter, as the engine sees it."""
 
+import itertools
+import operator
 import warnings
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -11,11 +14,10 @@ from torch import Tensor, nn
 from riemtorch.manifolds import Euclidean, Manifold
 from riemtorch.manifolds.views import RealPairs
 from riemtorch.optim.kernels import RowSpace, row_space
-from riemtorch.tensors import ManifoldParameter, ManifoldTensor, manifold_of
+from riemtorch.tensors import manifold_of
+from riemtorch.tensors.tensor import ORDINARY_TENSORS
 
 _PLAIN = Euclidean()
-# Other subclasses, such as sharded and fake tensors, may have no memory of their own.
-ORDINARY_TENSORS = frozenset({Tensor, nn.Parameter, ManifoldTensor, ManifoldParameter})
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -23,8 +25,28 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _traits(param: Tensor) -> tuple[Any, ...]:
-    return getattr(param, "manifold", None), param.shape, param.dtype, param.device, Manifold.revision
+_FORM = operator.attrgetter("shape", "dtype", "device")
+
+
+class Roster:
+    """All that members depend on, for many parameters at once."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self._params, self._revision = list(params), Manifold.revision
+        self._manifolds, self._forms = list(_manifolds(params)), list(map(_FORM, params))
+
+    def describes(self, params: list[Tensor]) -> bool:
+        return (
+            len(params) == len(self._params)
+            and self._revision == Manifold.revision
+            and all(map(operator.is_, params, self._params))
+            and all(map(operator.is_, _manifolds(params), self._manifolds))
+            and all(map(operator.eq, map(_FORM, params), self._forms))
+        )
+
+
+def _manifolds(params: list[Tensor]) -> Iterator[Any]:
+    return map(getattr, params, itertools.repeat("manifold"), itertools.repeat(None))
 
 
 class Member:
@@ -50,13 +72,13 @@ class Member:
         self.row_space: RowSpace | None = (
             row_space(self.manifold, self.shape, self.dtype) if param.is_cpu and not self.learnable else None
         )
-        self._traits = _traits(param)
+        self._roster, self._stored_shape = Roster([param]), param.shape
         self.table_axes = None if self.flat and not manifold.ndim else param.ndim - manifold.ndim
         """The axes that the manifold says index points. Unlike `batch_axes`, it is not for a plain tensor."""
         self.batch_axes = len(self.shape) - self.manifold.ndim
 
     def describes(self, param: Tensor) -> bool:
-        return param is self.param and _traits(param) == self._traits
+        return self._roster.describes([param])
 
     @cached_property
     def point_shape(self) -> torch.Size:
@@ -80,13 +102,16 @@ class Member:
             return torch.autocast(kind, enabled=False)
         return nullcontext()
 
-    def memory(self) -> int:
-        """Equal for parameters that are tied through their data."""
-        ordinary = type(self.param) in ORDINARY_TENSORS and not self.param.is_meta
-        return self.param.data_ptr() if ordinary else id(self)
+    def memory(self) -> tuple[int, int]:
+        """The range of addresses that it lies in, which is empty if that is not known."""
+        param = self.param
+        if type(param) not in ORDINARY_TENSORS or param.is_meta or not param.numel():
+            return 0, 0
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
+        return param.data_ptr(), param.data_ptr() + reach * param.itemsize
 
     def check_gradient(self, gradient: Tensor, whole_rows: bool) -> None:
-        if gradient.shape != self._traits[1]:
+        if gradient.shape != self._stored_shape:
             raise ValueError(
                 f"{self.label} has a gradient of shape {tuple(gradient.shape)}: call zero_grad()"
             )

@@ -1,5 +1,6 @@
 """The step loop."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -8,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from riemtorch.optim.engine import checkpoint, fused, stacked
-from riemtorch.optim.engine.block import Block
+from riemtorch.optim.engine import checkpoint
 from riemtorch.optim.engine.closure import NO_CLOSURE, Evaluation, differentiate
+from riemtorch.optim.engine.context import Context, Gradients, GraphCalls, Update
 from riemtorch.optim.engine.group import Group
-from riemtorch.optim.engine.member import Member, settle_on_manifolds
+from riemtorch.optim.engine.hooks import with_hooks_on_demand
+from riemtorch.optim.engine.member import settle_on_manifolds
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
+from riemtorch.optim.engine.plan import Plan
 from riemtorch.optim.engine.rule import Rule, State
 from riemtorch.optim.engine.services import Problems
-from riemtorch.optim.engine.task import Task
 from riemtorch.optim.engine.worker import Worker
+
+_GRAD = operator.attrgetter("grad")
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -30,11 +34,15 @@ class RuleOptimizer(torch.optim.Optimizer):
     - `maximize` ascends.
     - `stabilize=n` projects points and momentum again at every n-th step of a parameter.
     - `fused` is None to use the fused CPU kernels where they apply, True to insist, False to avoid.
+    - `compile` compiles the step of each bucket of dense parameters, as `torch.compile(step)` does.
+    - `capturable` keeps the step counts and `lr` on the device, for CUDA graphs.
 
     A sparse gradient is lazy: rows outside it, and their state, are neither read nor written.
     """
 
     rule: ClassVar[Rule]
+    observes: ClassVar[bool] = False
+    """Whether `observe` gives anything."""
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         defaults = {
@@ -42,9 +50,12 @@ class RuleOptimizer(torch.optim.Optimizer):
             "maximize": False,
             "stabilize": None,
             "fused": None,
+            "compile": False,
+            "capturable": False,
         } | defaults
         check_values(defaults, ENGINE_CHECKS | self.rule.checks, type(self).__name__)
         self._groups: list[Group] = []
+        self._plans: dict[Group, Plan] = {}
         self._hire_worker()
         super().__init__(params, defaults)
         first, *others = (self.rule.unused_options(group.options) for group in self._groups)
@@ -55,12 +66,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
-        self._groups = []
+        self._groups, self._plans = [], {}
         if "_worker" not in vars(self):
             self._hire_worker()
 
     def close(self) -> None:
-        """Release threads and hooks now. That also happens when the optimizer is garbage-collected."""
+        """Release threads, hooks and the last step's hold on the state. Garbage collection does so too."""
+        self._plans.clear()
         self._worker.stop()
 
     def __enter__(self) -> Self:
@@ -101,11 +113,12 @@ class RuleOptimizer(torch.optim.Optimizer):
     def forget_observations(self) -> None:
         """Called when a step has been taken."""
 
+    @with_hooks_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's result. Bad input raises before anything changes."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._step)(closure)  # kernels work on raw memory
-        return self._step(closure)
+            return torch.compiler.disable(_take_under_compile, recursive=False)(self, closure)
+        return _advance(self._step(closure, False), None)[1]
 
     def state_dict(self) -> dict[str, Any]:
         handle = self.register_state_dict_post_hook(
@@ -122,7 +135,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         # torch would cast the state to each parameter's dtype, so it is given the groups alone.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             table.update(checkpoint.read_state(self.rule, saved, self.param_groups, type(self).__name__))
-            return {"state": {}, "param_groups": list(map(checkpoint.without_stamps, saved["param_groups"]))}
+            # An option that is newer than the checkpoint keeps the value that it has here.
+            groups = [
+                {name: live[name] for name in self.defaults} | checkpoint.without_stamps(stored)
+                for live, stored in zip(self.param_groups, saved["param_groups"], strict=True)
+            ]
+            return {"state": {}, "param_groups": groups}
 
         # As hooks, so that the user's own run before the first and after the second.
         with (
@@ -131,20 +149,23 @@ class RuleOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
+    def _step(self, closure: Callable[[], Any] | None, under_compile: bool) -> GraphCalls:
         evaluation = self._evaluate(closure)
-        unchecked: list[Member] = []
-        problems = Problems()
-        updates: list[Callable[[], None]] = []
-        for group in self._current_groups():
-            self._prepare(group, evaluation, unchecked, problems, updates)
-        if unchecked:
+        context = Context(self._worker, Problems(), evaluation.probes, self.observe, under_compile)
+        work = [self._prepare(group, evaluation, context) for group in self._current_groups()]
+        if unchecked := [member for plan, *_ in work for member in plan.unchecked]:
             settle_on_manifolds(unchecked)
-        for update in updates:
-            update()
+        for turn in (0, 1):
+            for plan, gradients, turns in work:
+                for update in turns[turn]:
+                    yield from update.run(gradients, plan.group.options, context)
+        for plan, *_ in work:
+            plan.note_step()
+            if not self.observes:
+                self._plans[plan.group] = plan
         self.forget_observations()
-        if problems.found:
-            problems.announce()
+        if context.problems.found:
+            context.problems.announce()
         return evaluation.loss
 
     def _hire_worker(self) -> None:
@@ -161,63 +182,45 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _current_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
+            self._plans.clear()
             self._groups = [Group(self.rule, i, type(self).__name__) for i in range(len(self.param_groups))]
         for group, param_group in zip(self._groups, self.param_groups, strict=True):
             group.refresh(param_group, self.state)
         return self._groups
 
     def _prepare(
-        self,
-        group: Group,
-        evaluation: Evaluation,
-        unchecked: list[Member],
-        problems: Problems,
-        updates: list[Callable[[], None]],
-    ) -> None:
-        """Check a group's gradients, and add the calls that will update it."""
-        leftover: list[Task] = []
-        early: list[Task] = []
-        for block in group.blocks:
-            task = self._task(group, block, evaluation, unchecked)
-            if task is None:
-                continue
-            if task.empty:
-                updates.append(task.count)
-            elif update := fused.prepare(self.rule, task, group.options):
-                updates.append(update)
-            else:
-                task.observed = self.observe(block.lead.param)
-                (early if block.learnable else leftover).append(task)
-        if leftover:
-            updates += stacked.prepare(self.rule, leftover, group.options, self._worker, problems)
-        if early:  # points step in the geometry that their gradients were taken in, so before their curvature
-            updates[:0] = stacked.prepare(self.rule, early, group.options, self._worker, problems)
+        self, group: Group, evaluation: Evaluation, context: Context
+    ) -> tuple[Plan, Gradients, tuple[list[Update], list[Update]]]:
+        """Check a group's gradients, and find the updates that go first and those that follow."""
+        params, found = self.param_groups[group.index]["params"], evaluation.gradients
+        gradients = list(map(_GRAD if found is None else found.get, params))
+        group.note_step(context.under_compile)
+        plan = self._plans.pop(group, None)  # it is kept again only if the step succeeds
+        if plan is None or not plan.holds(gradients, self.state, context):
+            plan = Plan(group, gradients, self.state, context)
+        turns = plan.early.copy(), plan.updates.copy()
+        plan.sparse_updates(gradients, *turns)
+        return plan, gradients, turns
 
-    def _task(
-        self, group: Group, block: Block, evaluation: Evaluation, unchecked: list[Member]
-    ) -> Task | None:
-        found = evaluation.gradients
-        gradients = [
-            member.param.grad if found is None else found.get(member.param) for member in block.members
-        ]
-        sparse_gradient, any_gradient = None, False
-        for member, gradient in zip(block.members, gradients, strict=True):
-            if gradient is None:
-                continue
-            any_gradient = True
-            member.check_gradient(gradient, whole_rows=self.rule.uses_frames)
-            if member.needs_point_check:
-                unchecked.append(member)
-            if gradient.is_sparse:
-                sparse_gradient = gradient
-        if not any_gradient:
-            return None
-        sparse = sparse_gradient is not None or self.state[block.lead.param].get("sparse", False)
-        if sparse != block.layout.sparse:
-            block.lay_out(self.rule, group.options, sparse)
-        task = Task(block, block.fit_state(self.state), gradients, sparse_gradient)
-        if evaluation.probes and any(
-            probes := [evaluation.probes.get(member.param) for member in block.members]
-        ):
-            task.probes = probes
-        return task
+
+def _advance(calls: GraphCalls, outputs: Any) -> tuple[bool, Any]:
+    """Whether the step is complete, and its result or else the next call that it needs."""
+    try:
+        return False, calls.send(outputs)
+    except StopIteration as end:
+        return True, end.value
+
+
+def _take_under_compile(optimizer: RuleOptimizer, closure: Callable[[], Any] | None) -> Any:
+    """The caller's compiler sees each bucket's graph, and none of the bookkeeping around them."""
+    calls = torch.compiler.disable(lambda: optimizer._step(closure, True))()
+    advance, outputs = torch.compiler.disable(_advance), None
+    try:
+        while True:
+            complete, value = advance(calls, outputs)
+            if complete:
+                return value
+            graph, inputs = value
+            outputs = graph.forward(*inputs)
+    finally:
+        torch.compiler.disable(lambda: calls.close())()

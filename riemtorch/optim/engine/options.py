@@ -23,7 +23,7 @@ def number(accepts: Callable[[float], bool], expected: str) -> Check:
         if type(value) is float:
             return accepts(value)
         if isinstance(value, Tensor):
-            return value.numel() == 1 and not value.is_complex() and accepts(value.item())
+            return value.numel() == 1 and not value.is_complex() and (value.is_meta or accepts(value.item()))
         return isinstance(value, Real) and not isinstance(value, bool) and accepts(float(value))
 
     return Check(check, expected)
@@ -61,12 +61,14 @@ ENGINE_CHECKS = {
     "maximize": FLAG,
     "stabilize": whole_number(1).or_none(),
     "fused": FLAG.or_none(),
+    "compile": FLAG,
+    "capturable": FLAG,
 }
 
 # torch lets a group carry labels of the user's own, so only what is surely meant as an option is refused.
 _OPTIONS_ELSEWHERE = frozenset(
     {"momentum", "dampening", "nesterov", "betas", "beta1", "beta2", "eps", "amsgrad", "learning_rate"}
-    | {"foreach", "capturable", "differentiable", "preconditioner", "fit", "graft", "damping"}
+    | {"foreach", "differentiable", "preconditioner", "fit", "graft", "damping"}
     | {"maximise", "learningrate", "epsilon", "wd", "decoupled"}
 )
 

@@ -4,25 +4,18 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.access import Whole
-from riemtorch.optim.engine.block import MASTER
-from riemtorch.optim.engine.member import as_real
-from riemtorch.optim.engine.task import Task
+from riemtorch.optim.engine.member import Member
 
 
 class Part:
     """The members at one position of a bucket's blocks. They share a geometry, shape and dtype."""
 
-    def __init__(self, tasks: list[Task], position: int, access: Whole) -> None:
-        members = [task.block.members[position] for task in tasks]
-        self.member, self.manifold, self.access = members[0], members[0].manifold, access
-        self.params = [as_real(member.param) for member in members]
-        self.states = [task.states[position] for task in tasks]
-        self.moves = tasks[0].gradients[position] is not None
-        self.x = access.read(self.params)
-        if self.member.has_master:
+    def __init__(self, member: Member, x: Tensor, master: Tensor | None, moves: bool) -> None:
+        self.member, self.moves, self.x = member, moves, x
+        if master is not None:
             # The master stands only while it still rounds to the parameter, which the user may have set.
-            master = self.read(MASTER)
-            self.x = torch.where(self.manifold.cast(master, self.x.dtype) == self.x, master, self.x)
+            self.x = torch.where(member.manifold.cast(master, x.dtype) == x, master, x)
+        self.manifold = member.manifold
 
     def zero_frame(self) -> Tensor:
         return self.x.new_zeros(len(self.x), *self.member.frame_shape)
@@ -39,28 +32,14 @@ class Part:
             else manifold.to_frame(x, manifold.from_frame(x, z))
         )
 
-    def read(self, name: str) -> Tensor:
-        return self.access.read([state[name] for state in self.states])
-
-    def write(self, name: str, value: Tensor) -> None:
-        self.access.write([state[name] for state in self.states], value)
-
-    def move_to(self, y: Tensor) -> None:
-        if self.member.has_master:
-            self.write(MASTER, y)
-            y = self.manifold.cast(y, self.params[0].dtype)
-        self.access.write(self.params, y)
-
 
 class Points:
     """All parts of a bucket. It is the `Geometry` that the rule is handed."""
 
-    def __init__(self, tasks: list[Task], access: Whole) -> None:
-        block = tasks[0].block
-        self.parts = [Part(tasks, position, access) for position in range(len(block.members))]
-        self.access = access
-        self.flat = all(part.member.flat and part.moves for part in self.parts)
-        self._leading = (len(tasks),) if block.rows is None else (len(tasks), block.rows)
+    def __init__(self, parts: list[Part], rows: int | None, access: Whole) -> None:
+        self.parts, self.access = parts, access
+        self.flat = all(part.member.flat and part.moves for part in parts)
+        self._leading = (len(parts[0].x),) if rows is None else (len(parts[0].x), rows)
 
     def join(self, frames: list[Tensor]) -> Tensor:
         if len(frames) == 1:
@@ -97,7 +76,7 @@ class Points:
         return self.access.norms(frame)
 
     def scale(self, frame: Tensor, factors: Tensor) -> Tensor:
-        return self.access.scale(frame, factors)
+        return frame * self.access.spread(factors, frame.ndim)
 
     def radii(self) -> Tensor:
         (part,) = self.parts

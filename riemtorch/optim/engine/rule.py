@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from riemtorch.optim.engine.clock import Clock
 from riemtorch.optim.engine.options import Check
 from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.services import Services
@@ -110,10 +111,8 @@ class Inputs:
 
     gradient: Tensor
     """The Riemannian gradient, in frame coordinates if the rule `uses_frames`."""
-    step: int
-    """1 at a parameter's first step."""
-    fresh: bool
-    """Whether the state still holds its fill values."""
+    clock: Clock
+    """The step count and the learning rate. A compiled step would not see `options["lr"]` change."""
     layout: Layout
     geometry: Geometry
     randomness: Randomness
@@ -126,10 +125,10 @@ class Inputs:
 
 
 class Rule(ABC):
-    """A pure function from a gradient and state to a direction and new state.
+    """A function from a gradient and state to a direction and new state.
 
     The engine then moves the point along -lr times the direction. It also owns the options `lr`,
-    `weight_decay`, `decoupled_weight_decay`, `maximize`, `stabilize` and `fused`.
+    `weight_decay`, `decoupled_weight_decay`, `maximize`, `stabilize`, `fused`, `compile` and `capturable`.
     """
 
     name: ClassVar[str]
@@ -144,6 +143,11 @@ class Rule(ABC):
     """Whether it ignores the shape of a plain parameter, so that those of any shapes can be laid end to end."""
     applies_decay: ClassVar[bool] = False
     """Whether its direction includes decoupled weight decay, which the engine then leaves out."""
+    stack_size: ClassVar[int] = 2**20
+    """The most entries of parameters and state that a CPU stacks. Past the cache, copying costs more than it saves."""
+    capturable: ClassVar[bool] = False
+    """Whether it needs the step count only through `Clock.correction`, and reads nothing back from the device."""
+    has_row_rule: ClassVar[bool] = False
     differentiates_closure: ClassVar[bool] = False
     """Whether a closure may return the loss without calling `backward`. `wants_curvature` needs this."""
 
@@ -153,7 +157,7 @@ class Rule(ABC):
 
     @abstractmethod
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor | None, State]:
-        """The direction, or None to stay put, and the slots that changed. No argument is modified."""
+        """The direction, or None to stay put, and the slots that changed. Only those may change in place."""
 
     def check_combination(self, options: Options) -> None:
         """Raise ValueError if options that are each valid contradict each other."""
@@ -178,6 +182,6 @@ class Rule(ABC):
         """Whether to measure a Hessian-vector product at this step of the group."""
         return False
 
-    def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule | None:
-        """The same update in the form that the fused kernels run, if it has one."""
-        return None
+    def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
+        """If it `has_row_rule`: the same update in the form that the fused kernels run."""
+        raise NotImplementedError

@@ -27,11 +27,16 @@ class Problems:
             warnings.warn(problem, stacklevel=2)
 
 
+class Shared(Protocol):
+    worker: Worker
+    problems: Problems
+
+
 class Services:
     """For one stack. `index` is a position along its first axis."""
 
-    def __init__(self, blocks: Sequence[Named], worker: Worker, problems: Problems) -> None:
-        self._blocks, self._worker, self._problems = blocks, worker, problems
+    def __init__(self, blocks: Sequence[Named], step: Shared) -> None:
+        self._blocks, self._worker, self._problems = blocks, step.worker, step.problems
 
     def report(self, index: int, kind: type[Exception], message: str) -> None:
         """Warn or raise, with the parameter's name, once the step is complete."""

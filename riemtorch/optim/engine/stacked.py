@@ -1,73 +1,120 @@
-"""The step in stacked torch operations: any rule, manifold and device. It defines the result."""
+"""Sort blocks into buckets, and read and write each bucket around its computation."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import full_precision
 from riemtorch.optim.engine.access import WHOLE, Packed, Rows, Whole
-from riemtorch.optim.engine.points import Part, Points
+from riemtorch.optim.engine.block import MASTER
+from riemtorch.optim.engine.clock import Clock, DeviceClock
+from riemtorch.optim.engine.compute import GRADIENT, OBSERVED, POINT, PROBE, RESPONSE, Arrays, Recipe, compute
+from riemtorch.optim.engine.context import Context, Gradients, GraphCalls
+from riemtorch.optim.engine.group import Group
+from riemtorch.optim.engine.member import as_real
 from riemtorch.optim.engine.randomness import Randomness
-from riemtorch.optim.engine.rule import IN_FRAMES, Inputs, Kind, Options, Rule, State
-from riemtorch.optim.engine.services import Problems, Services
-from riemtorch.optim.engine.task import Task
-from riemtorch.optim.engine.worker import Worker
+from riemtorch.optim.engine.rule import Kind, Options, Rule
+from riemtorch.optim.engine.services import Services
+from riemtorch.optim.engine.task import Task, count
+from riemtorch.optim.engine.tracing import GraphCache, Graphs
 
-# Entries of parameters and state in one stack. Past the cache, copying costs a CPU more than it saves.
-_CPU_BUCKET_SIZE = 2**20
-_ACCELERATOR_BUCKET_SIZE = 2**26
+_ACCELERATOR_STACK_SIZE = 2**26
+
+
+class Bucket:
+    """Blocks that take the same operations. It serves for as many steps as their state stays the same tensors."""
+
+    def __init__(self, group: Group, tasks: list[Task], access: Whole) -> None:
+        self.group, self.tasks, self.access = group, tasks, access
+        self.blocks = [task.block for task in tasks]
+        self.block = block = self.blocks[0]
+        self.recipe = Recipe(group.rule, block, access)
+        self.moving = [i for i, moves in enumerate(tasks[0].moves) if moves]
+        self.positions = {i: [block.positions[i] for block in self.blocks] for i in self.moving}
+        self.stored: dict[tuple[int, str], tuple[Whole, list[Tensor]]] = {}
+        for i in range(len(block.members)):
+            self.stored[i, POINT] = access, [block.members[i].param for block in self.blocks]
+        for owner, name, _, _ in block.entries:
+            whole = name != MASTER and block.slots[name].kind is Kind.TENSOR
+            self.stored[owner, name] = (
+                WHOLE if whole else access,
+                [task.states[owner][name] for task in tasks],
+            )
+        self.complex = [(i, POINT) for i, member in enumerate(block.members) if member.param.is_complex()]
+        self.flat = all(member.flat for member in block.members)
+
+    def run(self, gradients: Gradients, options: Options, context: Context) -> GraphCalls:
+        lead, state = self.block.lead, self.tasks[0].states[0]
+        with (
+            torch.no_grad(),
+            lead.without_autocast(),
+            nullcontext() if self.flat else full_precision(lead.device),
+        ):
+            stored = self.stored | {
+                key: (self.access, list(map(as_real, self.stored[key][1]))) for key in self.complex
+            }
+            given = {key: access.read(tensors) for key, (access, tensors) in stored.items()}
+            if (
+                not self.flat and len(self.tasks) == 1
+            ):  # a view would keep the rule's changes if a retraction raised
+                given |= {key: value.clone() for key, value in given.items() if key[1] != POINT}
+            given |= self._measurements(gradients, context)
+            step = 0 if options["capturable"] else state["step"] + 1
+            clock = Clock(step, state["fresh"], options["lr"]) if step else self._device_clock(given, options)
+            key, services = (options.get("seed", 0), step, *self.block.place), Services(self.blocks, context)
+            compiles = (options["compile"] or context.under_compile) and self.group.steady
+            if compiles and not isinstance(self.access, Rows) and (graphs := self._graphs(given, context)):
+                result = yield from graphs.run(given, options, clock, key, services, context.under_compile)
+            else:
+                result = compute(self.recipe, given, options, clock, Randomness(*key), services)
+            for name, value in result.items():
+                access, tensors = stored[name]
+                access.write(tensors, value)
+            count(self.tasks)
+
+    def _graphs(self, given: Arrays, context: Context) -> Graphs | None:
+        if self.group.graphs is None:
+            self.group.graphs = GraphCache(self.group.label, context.problems)
+        shapes = tuple(block.lead.shape for block in self.blocks)
+        return self.group.graphs.find(
+            (_kind(self.group.rule, self.tasks[0]), shapes, *given), self.recipe, context.problems
+        )
+
+    def _measurements(self, gradients: Gradients, context: Context) -> Arrays:
+        found = {
+            (i, GRADIENT): self.access.read_gradients([gradients[position] for position in positions])
+            for i, positions in self.positions.items()
+        }
+        for i in self.moving if context.probes else ():
+            probes: list[Any] = [context.probes.get(param) for param in self.stored[i, POINT][1]]  # type: ignore[union-attr]
+            if probes[0] is not None:
+                found[i, PROBE] = WHOLE.read([probe.frame for probe in probes])
+                found[i, RESPONSE] = WHOLE.read_gradients([probe.response for probe in probes])
+        for name in self.tasks[0].observed:
+            found[0, OBSERVED + name] = WHOLE.read([task.observed[name] for task in self.tasks])
+        return found
+
+    def _device_clock(self, given: Arrays, options: Options) -> DeviceClock:
+        counts = torch.stack([task.states[0]["step"] for task in self.tasks]).to(self.block.lead.dtype) + 1
+        spread = self.access.spread(counts, 1 + len(self.block.layout.shape))
+        return DeviceClock(spread, self.tasks[0].states[0]["fresh"], options["lr"].to(counts).reshape(()))
+
+
+def dense_buckets(group: Group, tasks: list[Task]) -> Iterator[Bucket]:
+    alike: dict[Hashable, list[Task]] = defaultdict(list)
+    for task in tasks:
+        alike[_kind(group.rule, task), task.timing()].append(task)
+    for bucket in (bucket for similar in alike.values() for bucket in _capped(similar, group.rule)):
+        shapes = [task.block.lead.shape for task in bucket]
+        yield Bucket(group, bucket, WHOLE if len(set(shapes)) == 1 else Packed(shapes))
 
 
 @torch.no_grad()
-def prepare(
-    rule: Rule, tasks: list[Task], options: Options, worker: Worker, problems: Problems
-) -> list[Callable[[], None]]:
-    """Sort tasks into buckets, and return a call for each that takes its step."""
-    alike: dict[Hashable, list[Task]] = defaultdict(list)
-    buckets: list[tuple[list[Task], Whole]] = []
-    for task in tasks:
-        if task.sparse_gradient is None:
-            alike[_signature(rule, task)].append(task)
-        else:
-            buckets.append(([task], Rows(*_distinct_rows(task, task.sparse_gradient))))
-    for bucket in (bucket for similar in alike.values() for bucket in _capped(similar)):
-        shapes = [task.block.lead.shape for task in bucket]
-        buckets.append((bucket, WHOLE if len(set(shapes)) == 1 else Packed(shapes)))
-    return [
-        partial(_update, rule, bucket, options, access, Services([t.block for t in bucket], worker, problems))
-        for bucket, access in buckets
-    ]
-
-
-def _signature(rule: Rule, task: Task) -> Hashable:
-    block, lead = task.block, task.block.lead
-    timing = lead.device, block.twins_before, task.step, task.fresh
-    if rule.entrywise and lead.flat:
-        return lead.param.dtype, *timing
-    members = tuple(
-        (member.manifold.geometry, member.shape, member.param.dtype, gradient is None)
-        for member, gradient in zip(block.members, task.gradients, strict=True)
-    )
-    return members, block.layout, tuple(task.observed), *timing
-
-
-def _capped(tasks: list[Task]) -> Iterator[list[Task]]:
-    limit = _CPU_BUCKET_SIZE if tasks[0].block.lead.param.is_cpu else _ACCELERATOR_BUCKET_SIZE
-    bucket: list[Task] = []
-    total = 0
-    for task in tasks:
-        if bucket and total + task.block.size > limit:
-            yield bucket
-            bucket, total = [], 0
-        bucket.append(task)
-        total += task.block.size
-    yield bucket
-
-
-def _distinct_rows(task: Task, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def sparse_bucket(group: Group, task: Task, gradient: Tensor) -> Bucket:
     if gradient.is_cpu:
         indices = gradient._indices()
         if (indices < 0).any() or (
@@ -77,120 +124,25 @@ def _distinct_rows(task: Task, gradient: Tensor) -> tuple[Tensor, Tensor]:
     if task.block.lead.has_master and not gradient.is_complex():
         gradient = gradient.float()  # duplicates are summed at full precision
     gradient = gradient.coalesce()
-    return gradient.indices(), gradient.values()
+    return Bucket(group, [task], Rows(gradient.indices(), gradient.values()))
 
 
-def _update(rule: Rule, tasks: list[Task], options: Options, access: Whole, services: Services) -> None:
-    first = tasks[0]
-    with torch.no_grad(), first.block.lead.without_autocast():
-        points = Points(tasks, access)
-        measured = [
-            _measure(rule, part, tasks, position, options) for position, part in enumerate(points.parts)
-        ]
-        gradient, *pair = (points.join(list(pieces)) for pieces in zip(*measured, strict=True))
-        inputs = Inputs(
-            gradient=gradient,
-            step=first.step,
-            fresh=first.fresh,
-            layout=first.block.layout,
-            geometry=points,
-            randomness=Randomness(options.get("seed", 0), first.step, *first.block.place),
-            curvature=(pair[0], pair[1]) if pair else None,
-            observed={
-                name: WHOLE.read([t.observed[name] for t in tasks]).to(gradient) for name in first.observed
-            },
-            services=services,
-        )
-        state = _read_state(first, points)
-        direction, changed = rule.direction(inputs, state, options)
-        if direction is not None:
-            _move(rule, first, points, direction, state | changed, options)
-        _write_unmoved_state(first, points, changed)
+def _kind(rule: Rule, task: Task) -> Hashable:
+    block, lead = task.block, task.block.lead
+    if rule.entrywise and lead.flat:
+        return lead.param.dtype, lead.device
+    members = tuple((member.manifold.geometry, member.shape, member.param.dtype) for member in block.members)
+    return members, task.moves, block.layout, tuple(task.observed), lead.device
+
+
+def _capped(tasks: list[Task], rule: Rule) -> Iterator[list[Task]]:
+    limit = rule.stack_size if tasks[0].block.lead.param.is_cpu else _ACCELERATOR_STACK_SIZE
+    bucket: list[Task] = []
+    total = 0
     for task in tasks:
-        task.count()
-
-
-def _measure(
-    rule: Rule, part: Part, tasks: list[Task], position: int, options: Options
-) -> tuple[Tensor, ...]:
-    """A part's gradient as the rule takes it; then, if it was probed, the probe and its Hessian product."""
-    probes: list[Any] = [task.probes[position] for task in tasks if task.probes]
-    if not part.moves:
-        return (part.zero_frame(),) * (3 if probes else 1)
-    manifold, x = part.manifold, part.x
-    given: list[Any] = [task.gradients[position] for task in tasks]
-    egrad = _of_objective(rule, part.access.read_gradients(given), x, options)
-    gradient = manifold.egrad2frame(x, egrad) if rule.uses_frames else manifold.egrad2rgrad(x, egrad)
-    if not probes:
-        return (gradient,)
-    v = WHOLE.read([probe.frame for probe in probes])
-    response = WHOLE.read_gradients([probe.response for probe in probes])
-    product = manifold.egrad2frame(x, _of_objective(rule, response, part.lift(v), options))
-    return gradient, v, product if part.member.flat else product + manifold.curvature_term(x, egrad, v)
-
-
-def _of_objective(rule: Rule, of_loss: Tensor, of_decay: Tensor, options: Options) -> Tensor:
-    """A derivative of what is minimised: ±loss, plus weight_decay·|x|²/2 if that is coupled."""
-    derivative = of_loss.to(of_decay.dtype)
-    if (scale := rule.gradient_scale(options) * (-1 if options["maximize"] else 1)) != 1:
-        derivative = scale * derivative
-    if options["weight_decay"] and not options["decoupled_weight_decay"]:
-        derivative = derivative.add(of_decay, alpha=options["weight_decay"])
-    return derivative
-
-
-def _read_state(task: Task, points: Points) -> State:
-    lead, state = points.parts[0], {}
-    for name, slot in task.block.slots.items():
-        if slot.kind in IN_FRAMES:
-            state[name] = points.join(
-                [part.read(name) if part.moves else part.zero_frame() for part in points.parts]
-            )
-        elif slot.kind is Kind.TENSOR:
-            state[name] = WHOLE.read([stored[name] for stored in lead.states])
-        else:
-            state[name] = lead.read(name)
-    return state
-
-
-def _move(rule: Rule, task: Task, points: Points, direction: Tensor, state: State, options: Options) -> None:
-    """Move the points, carry their tangents and frames along, and write those back."""
-    slots = task.block.slots
-    tangents = {name: state[name] for name, slot in slots.items() if slot.kind is Kind.TANGENT}
-    frames = {name: points.split(state[name]) for name, slot in slots.items() if slot.kind in IN_FRAMES}
-    stabilize = bool(options["stabilize"]) and task.step % options["stabilize"] == 0
-
-    for position, (part, heading) in enumerate(zip(points.parts, points.split(direction), strict=True)):
-        if not part.moves:
-            continue
-        manifold = part.manifold
-        u = -options["lr"] * (manifold.from_frame(part.x, heading) if rule.uses_frames else heading)
-        if options["weight_decay"] and options["decoupled_weight_decay"] and not rule.applies_decay:
-            u = u.add(manifold.toward_origin(part.x), alpha=options["lr"] * options["weight_decay"])
-        y, carried = _retract(part, u, tangents)
-        if stabilize:
-            y = manifold.projx(y)
-            carried = {name: manifold.proju(y, v) for name, v in carried.items()}
-        for name, pieces in frames.items():
-            project = manifold.project_frame if slots[name].kind is Kind.FRAME else part.project_direction
-            carried[name] = project(y, pieces[position])
-        part.move_to(y)
-        for name, value in carried.items():
-            part.write(name, value)
-
-
-def _write_unmoved_state(task: Task, points: Points, changed: State) -> None:
-    slots, lead = task.block.slots, points.parts[0]
-    for name, value in changed.items():
-        if slots[name].kind is Kind.TENSOR:
-            WHOLE.write([stored[name] for stored in lead.states], value)
-        elif slots[name].kind in (Kind.POINT, Kind.ROW):
-            lead.write(name, value)
-
-
-def _retract(part: Part, u: Tensor, tangents: State) -> tuple[Tensor, State]:
-    if not tangents:
-        return part.manifold.retr(part.x, u), {}
-    (first, v), *others = tangents.items()
-    y, v = part.manifold.retr_transp(part.x, u, v)
-    return y, {first: v} | {name: part.manifold.transp(part.x, y, w) for name, w in others}
+        if bucket and total + task.block.size > limit:
+            yield bucket
+            bucket, total = [], 0
+        bucket.append(task)
+        total += task.block.size
+    yield bucket

@@ -1,56 +1,58 @@
-"""A block's share of one step."""
+"""A block that has a gradient, with its state."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.block import Block
-from riemtorch.optim.engine.closure import Probe
 
 
 class Task:
-    """`gradients` are Euclidean, one for each member; a member without one stays where it is."""
+    """`moves` says which members have a gradient. The others stay where they are."""
 
-    __slots__ = (
-        "block",
-        "empty",
-        "fresh",
-        "gradients",
-        "observed",
-        "probes",
-        "sparse_gradient",
-        "states",
-        "step",
-    )
+    __slots__ = ("block", "moves", "observed", "states", "twins_before")
 
-    def __init__(
-        self,
-        block: Block,
-        states: list[dict[str, Any]],
-        gradients: list[Tensor | None],
-        sparse_gradient: Tensor | None,
-    ) -> None:
-        self.block, self.states, self.gradients, self.sparse_gradient = (
-            block,
-            states,
-            gradients,
-            sparse_gradient,
-        )
-        self.probes: list[Probe | None] | None = None
+    def __init__(self, block: Block, states: list[dict[str, Any]], moves: tuple[bool, ...]) -> None:
+        self.block, self.states, self.moves = block, states, moves
+        self.twins_before = 0
+        """Earlier tasks on the same memory. Updated at once, they would overwrite each other."""
         self.observed: dict[str, Tensor] = {}
-        self.step: int = states[0]["step"] + 1
-        self.fresh: bool = states[0]["fresh"]
-        self.empty = 0 in block.layout.shape or (sparse_gradient is not None and not sparse_gradient._nnz())
 
-    def count(self) -> None:
-        """Record that the step was taken."""
-        state = self.states[0]
-        state["step"], state["sparse"] = self.step, self.block.layout.sparse
-        if self.fresh and self.block.slots and not self.empty:
-            state["fresh"] = False
+    def timing(self) -> tuple[Hashable, ...]:
+        """Equal for tasks that may be updated at once."""
+        step, fresh = self.states[0]["step"], self.states[0]["fresh"]
+        return None if isinstance(step, Tensor) else step, fresh, self.twins_before
 
     def index_error(self) -> IndexError:
         return IndexError(
             f"{self.block.lead.label} has a sparse gradient with an index out of range: "
             "build it with check_invariants=True to find where"
         )
+
+
+def count(tasks: Sequence[Task], empty: bool = False) -> None:
+    """Record that tasks of one timing have taken a step."""
+    first, block = tasks[0].states[0], tasks[0].block
+    if isinstance(step := first["step"], Tensor):
+        torch._foreach_add_([task.states[0]["step"] for task in tasks], 1)
+    else:
+        step += 1
+        for task in tasks:
+            task.states[0]["step"] = step
+    if first["fresh"] or block.layout.sparse:
+        for task in tasks:
+            task.states[0]["sparse"] = task.block.layout.sparse
+            task.states[0]["fresh"] &= empty or not task.block.slots
+
+
+class Skip:
+    """The update of a block with no entries, or of a sparse gradient with no rows."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def run(self, *_: Any) -> tuple[()]:
+        count([self.task], empty=True)
+        return ()

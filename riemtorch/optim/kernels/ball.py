@@ -3,7 +3,7 @@
 import math
 
 from riemtorch.optim.kernels.job import Job
-from riemtorch.optim.kernels.primitives import Numbers, piece
+from riemtorch.simd.primitives import Numbers, piece
 
 HAS_TIME = False
 settle = None

@@ -25,13 +25,13 @@ import numpy as np
 from numba import types
 
 from riemtorch.optim.kernels import tile as passes
-from riemtorch.optim.kernels.compiler import compile_cached
 from riemtorch.optim.kernels.job import Job, read_job
-from riemtorch.optim.kernels.lanes import REGISTER_BYTES, any_infinite, convert, if_below, zeros
-from riemtorch.optim.kernels.primitives import Numbers, piece, pointer
 from riemtorch.optim.kernels.rows import next_chunk
 from riemtorch.optim.kernels.rule import blend, denominator, record
 from riemtorch.optim.kernels.tile import Tile, note, noted
+from riemtorch.simd.compiler import compile_cached
+from riemtorch.simd.lanes import REGISTER_BYTES, any_infinite, convert, if_below, zeros
+from riemtorch.simd.primitives import Numbers, piece, pointer
 
 _UNROLLED = 8  # rows of up to this many registers get a kernel of their own, with no loop along the row
 _OVERFLOW_SCALE = 2.0**-68

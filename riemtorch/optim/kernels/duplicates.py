@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from riemtorch.optim.kernels.compiler import compile_cached
 from riemtorch.optim.kernels.job import Job, read_job
-from riemtorch.optim.kernels.primitives import pointer
+from riemtorch.simd.compiler import compile_cached
+from riemtorch.simd.primitives import pointer
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _WORK = Job._fields.index("work")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from riemtorch.optim.kernels.compiler import compile_cached
 from riemtorch.optim.kernels.job import Job, read_job
-from riemtorch.optim.kernels.primitives import Pointer, piece, pointer, shift
 from riemtorch.optim.kernels.rows import locate, next_chunk, next_duplicate
 from riemtorch.optim.kernels.rule import blend, denominator, record
+from riemtorch.simd.compiler import compile_cached
+from riemtorch.simd.primitives import Pointer, piece, pointer, shift
 
 
 @functools.cache

@@ -27,6 +27,7 @@ class Job(NamedTuple):
     heads: int
     following: int
     # From `RowSpace`.
+    columns: int
     curvature: float
     radius: float
     # From the options that the engine owns.
@@ -37,6 +38,8 @@ class Job(NamedTuple):
     """lr times the decoupled decay."""
     shrink: float
     """1 - pull, rounded once."""
+    outward: float
+    """The decoupled decay, for a rule that applies it itself."""
     # From `RowRule`.
     keep: float
     intake: float
@@ -46,6 +49,10 @@ class Job(NamedTuple):
     square_intake: float
     scale: float
     floor: float
+    inner_floor: float
+    clip: float
+    least: float
+    most: float
 
 
 _IS_INTEGER = [kind is int for kind in Job.__annotations__.values()]

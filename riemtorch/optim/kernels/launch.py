@@ -1,82 +1,139 @@
-"""Describe a step to a kernel, and run it."""
+"""Describe a step to the kernels, and run it.
+
+Kernels work on raw memory: the caller vouches that all tensors are contiguous, on the CPU, of one
+dtype and of the right shapes.
+"""
 
 import ctypes
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from riemtorch.optim.kernels import RowRule, RowSpace, curved, duplicates, flat, threads
-from riemtorch.optim.kernels.job import PACKER
+from riemtorch.optim.kernels import RowRule, RowSpace, curved, duplicates, flat, matrix, sequence, trust
+from riemtorch.optim.kernels.job import PACKER, Job
+from riemtorch.simd import threads
 
 # Entries that a thread takes at a time: enough to be worth waking it, and few enough to even out the end.
 _LEAST_CHUNK, _MOST_CHUNK = 2**13, 2**17
 _COST_OF_A_SCATTERED_ROW = 48  # in entries: it waits for memory
 _FLAT_ROW = 4096
 _TILE_ROWS = 16
+_TICKET, _GRADIENT, _INDICES, _LR = map(Job._fields.index, ("ticket", "gradient", "indices", "lr"))
+
+Target = tuple[RowSpace, Tensor, Sequence[Tensor]]
+"""A parameter's space, its points, and the state in the order of the rule's slots."""
 
 
-class Launch:
-    """One kernel call. Making it changes nothing, and raises IndexError for a sparse index out of range.
+class Dense:
+    """The jobs of many parameters, which run in one parallel region. It keeps their tensors' memory alive."""
 
-    Kernels work on raw memory: the caller vouches that all tensors are contiguous, on the CPU, of
-    one dtype and of the right shapes.
-    """
+    def __init__(self, targets: Sequence[Target], whole: bool) -> None:
+        """With `whole`, the rule has a trust ratio, which needs each tensor in one piece."""
+        self._keep_alive = [
+            (points.detach(), [slot.detach() for slot in slots]) for _, points, slots in targets
+        ]
+        self._jobs = np.zeros((len(targets), len(Job._fields)), np.int64)
+        self._reals = self._jobs.view(np.float64)
+        calls, total = [], 0
+        for job, (space, points, slots) in zip(self._jobs, targets, strict=True):
+            width = points.numel() if whole else space.width or _FLAT_ROW
+            count = -(-points.numel() // width)
+            cost = width * (space.columns or 1)
+            chunk = _chunk(count, cost)
+            fields = _fields(space, count, chunk, width, 1, points, slots)
+            PACKER.pack_into(job.data, 0, *fields, *[0.0] * (len(job) - len(fields)))
+            calls += [
+                (trust.kernel(space.double) if whole else _kernel(space, len(slots))).address,
+                job.ctypes.data,
+            ]
+            total += count * cost
+        self._calls = np.array([*calls, 0], np.int64)
+        self._address, self._chunks = (
+            self._calls.ctypes.data,
+            -(-total // max(_LEAST_CHUNK, min(total // 16, _MOST_CHUNK))),
+        )
 
-    __slots__ = ("_address", "_chunks", "_keep_alive", "_kernel")
+    def run(self, rule: RowRule, options: Mapping[str, Any], gradients: Sequence[Tensor]) -> None:
+        self._jobs[:, _TICKET] = 0
+        self._jobs[:, _GRADIENT] = list(map(Tensor.data_ptr, gradients))
+        self._reals[:, _LR:] = _coefficients(rule, options)
+        threads.run(sequence.kernel(), self._address, self._chunks)
 
-    def __init__(
-        self,
-        space: RowSpace,
-        rule: RowRule,
-        options: Mapping[str, Any],
-        points: Tensor,
-        gradient: Tensor,
-        indices: Tensor | None,
-        state: Mapping[str, Any],
-    ) -> None:
-        piece, width, double, curvature, radius = space
-        size, entries, per_row = points.numel(), 0, 1
-        if indices is None:
-            cost = width = width or _FLAT_ROW
-            count = -(-size // width)
-        else:
-            entries = indices.numel()
-            row_size = gradient.numel() // entries
-            width = width or row_size
-            per_row, cost = row_size // width, width + _COST_OF_A_SCATTERED_ROW
-            count = entries * per_row
-        chunk = min(max(count * cost // 16, _LEAST_CHUNK), _MOST_CHUNK) // cost or 1
-        if chunk > _TILE_ROWS:
-            chunk -= chunk % _TILE_ROWS
 
-        memory = _buffer_type(entries.bit_length())()
-        self._address = address = ctypes.addressof(memory)
-        self._chunks, self._keep_alive = -(-count // chunk), (memory, gradient, indices)
-        slots = [0, 0, 0]
-        for i, name in enumerate(rule.slots):
-            slots[i] = state[name].data_ptr()
-        lr, decay = options["lr"], options["weight_decay"]
-        decay, pull = (0.0, lr * decay) if options["decoupled_weight_decay"] else (decay, 0.0)
-        heads = address + PACKER.size
+class Sparse:
+    """One table's job, to be aimed at each gradient in turn. It keeps the tensors' memory alive."""
+
+    def __init__(self, target: Target) -> None:
+        space, points, slots = target
+        self._keep_alive: Any = points.detach(), [slot.detach() for slot in slots]
+        row_size = points.numel() // len(points)
+        width = space.width or row_size
+        self._per_row, self._cost = row_size // width, width + _COST_OF_A_SCATTERED_ROW
+        fields = _fields(space, 0, 0, width, self._per_row, points, slots)
+        self._table, self._state, self._space = (
+            fields[3:_GRADIENT],
+            fields[_GRADIENT + 1 : _INDICES],
+            space[3:],
+        )
+        self._kernel, self._link = _kernel(space, len(slots)), duplicates.linker().ctypes
+        self._capacity = self._address = self._chunks = 0
+
+    def aim(self, rule: RowRule, options: Mapping[str, Any], values: Tensor, indices: Tensor) -> bool:
+        """It changes no tensor. False if an index is out of range."""
+        entries = indices.numel()
+        if entries > self._capacity:
+            self._capacity = 2 * entries
+            self._memory = ctypes.create_string_buffer(PACKER.size + 16 * self._capacity)
+            self._address = ctypes.addressof(self._memory)
+        count, heads = entries * self._per_row, self._address + PACKER.size
+        chunk = _chunk(count, self._cost)
+        self._chunks, self._gradient = -(-count // chunk), (values, indices)
         PACKER.pack_into(
-            memory, 0, 0, count, chunk, width, per_row, size, points.data_ptr(), gradient.data_ptr(), *slots,
-            0 if indices is None else indices.data_ptr(), heads, heads + 8 * entries,
-            curvature, radius, lr, -1.0 if options["maximize"] else 1.0, decay, pull, 1 - pull, *rule[1:],
+            self._memory, 0, 0, count, chunk, *self._table, values.data_ptr(), *self._state,
+            indices.data_ptr(), heads, heads + 8 * entries, *self._space, *_coefficients(rule, options),
         )  # fmt: skip
-        if indices is not None and not duplicates.linker().ctypes(address):
-            raise IndexError
-        if piece == "flat":
-            self._kernel = flat.kernel(len(rule.slots), double)
-        else:
-            self._kernel = curved.kernel(piece, width, len(rule.slots), double)
+        return bool(self._link(self._address))
 
     def run(self) -> None:
         threads.run(self._kernel, self._address, self._chunks)
+        del self._gradient
 
 
-@functools.cache
-def _buffer_type(entry_bits: int) -> Any:
-    """Room for a `Job`, then its `heads` and `following`."""
-    return ctypes.c_int64 * (PACKER.size // 8 + (2 << entry_bits))
+def _chunk(count: int, cost: int) -> int:
+    chunk = min(max(count * cost // 16, _LEAST_CHUNK), _MOST_CHUNK) // cost or 1
+    return chunk - chunk % _TILE_ROWS if chunk > _TILE_ROWS else chunk
+
+
+def _fields(
+    space: RowSpace, count: int, chunk: int, width: int, per_row: int, points: Tensor, slots: Sequence[Tensor]
+) -> tuple[Any, ...]:
+    """A `Job` up to its `lr`, with no gradient yet."""
+    state = (*map(Tensor.data_ptr, slots), 0, 0, 0)[:3]
+    return 0, count, chunk, width, per_row, points.numel(), points.data_ptr(), 0, *state, 0, 0, 0, *space[3:]
+
+
+def _coefficients(rule: RowRule, options: Mapping[str, Any]) -> tuple[float, ...]:
+    """A `Job` from its `lr` on."""
+    lr, decay = options["lr"], options["weight_decay"]
+    decay, outward = (0.0, decay) if options["decoupled_weight_decay"] else (decay, 0.0)
+    *bounds, scale = rule.trust or (0.0, 0.0, 0.0, 0.0, 1.0)
+    return (
+        lr,
+        -scale if options["maximize"] else scale,
+        decay,
+        lr * outward,
+        1 - lr * outward,
+        outward,
+        *rule[1:-1],
+        *bounds,
+    )
+
+
+def _kernel(space: RowSpace, slot_count: int) -> Any:
+    if space.piece == "flat":
+        return flat.kernel(slot_count, space.double)
+    if space.columns:
+        return matrix.kernel(space.piece, slot_count, space.double)
+    return curved.kernel(space.piece, space.width, slot_count, space.double)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from riemtorch.optim.kernels.job import Job
-from riemtorch.optim.kernels.primitives import Pointer, piece, pointer, take_ticket
+from riemtorch.simd.primitives import Pointer, piece, pointer, take_ticket
 
 
 @piece

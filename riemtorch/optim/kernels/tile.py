@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from riemtorch.optim.kernels.job import Job
-from riemtorch.optim.kernels.lanes import REGISTER_BYTES, convert, load, registers, store, totals, zeros
-from riemtorch.optim.kernels.primitives import Numbers, Pointer, piece, pointer, prefetch, shift
 from riemtorch.optim.kernels.rows import locate, next_duplicate
+from riemtorch.simd.lanes import REGISTER_BYTES, convert, load, registers, store, totals, zeros
+from riemtorch.simd.primitives import Numbers, Pointer, piece, pointer, prefetch, shift
 
 _NOTES = 6
 _SUMS = 3

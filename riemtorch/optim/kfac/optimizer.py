@@ -48,6 +48,7 @@ class KFAC(RuleOptimizer):
     """
 
     rule = KFACRule()
+    observes = True
 
     def __init__(
         self,
@@ -72,6 +73,7 @@ class KFAC(RuleOptimizer):
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         stabilize: int | None = None,
+        compile: bool = False,
     ) -> None:
         options = given_options(locals(), "model", "exclude", "grad_scaler")
         if not isinstance(model, nn.Module):

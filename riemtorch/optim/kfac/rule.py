@@ -80,13 +80,12 @@ class KFACRule(Rule):
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         sizes, geometry = inputs.layout.role, inputs.geometry
         if not isinstance(sizes, Sizes):
-            update, moments = adam_update(
-                state, inputs.gradient, inputs.step, options["adam_betas"], options["adam_eps"]
-            )
-            return update.mul_(options["adam_lr_ratio"]), moments
+            return adam_update(state, inputs, options)
 
         changed = _averaged_factors(state, inputs.observed, options["factor_decay"])
-        if inputs.fresh or (inputs.step - 1) % options["inverse_frequency"] == 0:
+        clock = inputs.clock
+        if clock.fresh() or clock.when(lambda step: (step - 1) % options["inverse_frequency"] == 0):
+            clock.stay_eager()
             changed |= _inverses(inputs, state | changed, options["damping"])
         state = state | changed
 
@@ -97,13 +96,13 @@ class KFACRule(Rule):
 
         momentum = options["momentum"]
         changed[MOMENTUM] = inputs.gradient.lerp(state[MOMENTUM], momentum)
-        mean = changed[MOMENTUM] / (1 - momentum**inputs.step)
+        mean = changed[MOMENTUM] / clock.correction(momentum)
         if geometry.flat:
             update = times("inverse")(mean)
         else:
             update = _conjugate_gradients(times("damped"), times("inverse"), mean, geometry, options)
-        if options["kl_clip"] is not None and options["lr"]:
-            change = options["lr"] ** 2 * _dots(update, mean)
+        if options["kl_clip"] is not None:
+            change = clock.lr**2 * _dots(update, mean)
             update = geometry.scale(update, (change / options["kl_clip"]).clamp_min(1).rsqrt())
         return update, changed
 
@@ -122,7 +121,9 @@ def _averaged_factors(state: State, observed: State, decay: float) -> State:
 
 def _inverses(inputs: Inputs, state: State, damping: float) -> State:
     weight = state["factor_weight"]
-    for index in (weight == 0).nonzero()[:, 0].tolist() if inputs.fresh and not inputs.observed else ():
+    for index in (
+        (weight == 0).nonzero()[:, 0].tolist() if inputs.clock.fresh() and not inputs.observed else ()
+    ):
         inputs.services.report(
             index,
             UserWarning,

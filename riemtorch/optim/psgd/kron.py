@@ -11,6 +11,9 @@ from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
 
 _BALANCE_PROBABILITY = 0.01
+# A longer factor is fitted without forming n×n Gram matrices where that is cheaper, and rotated only sometimes.
+_LONG = 256
+_ROTATION_PROBABILITY = 0.1
 
 
 @register_group("kron")
@@ -23,6 +26,8 @@ class Kronecker(LieGroup):
 
         inverse_free:  a = Ph, b = v,      Qᵢ ← rotate(Qᵢ - E·Qᵢ)
         triangular:    a = Qh, b = Q'⁻¹v,  Qᵢ ← Qᵢ - triu(E)·Qᵢ
+
+    The rotation costs n³ and keeps Q'Q, so a factor longer than 256 takes it at one fit in ten.
     """
 
     settings_used = ("update", "max_dense_size", "max_dense_bytes")
@@ -56,11 +61,17 @@ class Kronecker(LieGroup):
                 a, b = multiply(q, a, axis), _divide_by_transpose(q, b, axis)
         else:
             a = _precondition(factors, a)
-        fitted = {}
+        fitted, has_long = (
+            {},
+            any(q.ndim == 3 and q.shape[1] > _LONG for q in factors) and not self.triangular,
+        )
+        rotates_long = has_long and step.randomness.coin(_ROTATION_PROBABILITY)
         for axis, q in enumerate(factors):
             fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
             rows = fibres(a, axis), None if b is None else fibres(b, axis)
             fitted[f"q{axis}"], fitted[f"bound{axis}"] = fit_factor(q, state[f"bound{axis}"], *rows, step)
+            if self.dense[axis] and not self.triangular and (rotates_long or q.shape[1] <= _LONG):
+                fitted[f"q{axis}"] = turn_toward_symmetry(fitted[f"q{axis}"], step.randomness)
         if step.randomness.coin(_BALANCE_PROBABILITY):
             fitted |= _balanced({f"q{i}": fitted[f"q{i}"] for i in range(len(self.row_state), len(factors))})
         return fitted
@@ -68,19 +79,31 @@ class Kronecker(LieGroup):
     def _fit_dense(
         self, q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
     ) -> tuple[Tensor, Tensor]:
+        samples = a.shape[1] if b is None else 2 * a.shape[1]
+        if not self.triangular and a.shape[2] > max(_LONG, 2 * samples):
+            return _fit_from_few_samples(q, bound, a, b, step)
         of_a = a.mT @ a
         of_b = a.shape[1] * torch.eye(a.shape[2], dtype=a.dtype, device=a.device) if b is None else b.mT @ b
         size, bound = step.size(bound, spectral_norm_from_below(of_a + of_b, step.randomness))
         excess = size[:, None, None] * (of_a - of_b)
-        if self.triangular:
-            return torch.baddbmm(q, excess.triu(), q, alpha=-1), bound
-        return turn_toward_symmetry(torch.baddbmm(q, excess, q, alpha=-1), step.randomness), bound
+        return torch.baddbmm(q, excess.triu() if self.triangular else excess, q, alpha=-1), bound
 
     def _factors(self, state: State) -> list[Tensor]:
         return [state[f"q{axis}"] for axis in range(len(self.sizes))]
 
     def _squeezed(self, array: Tensor) -> Tensor:
         return array.reshape(len(array), -1, *self.sizes[1:])  # a sparse step has fewer rows
+
+
+def _fit_from_few_samples(
+    q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
+) -> tuple[Tensor, Tensor]:
+    """The inverse-free update in O(n²·samples): A and B have low rank, or B is a multiple of the identity."""
+    rows, of_identity = (a, a.shape[1]) if b is None else (torch.cat([a, b], 1), 0)
+    size, bound = step.size(bound, spectral_norm_from_below(rows @ rows.mT, step.randomness) + of_identity)
+    size = size[:, None, None]
+    signed = size * (a if b is None else torch.cat([a, -b], 1))
+    return (q * (1 + size * of_identity)).baddbmm_(signed.mT, rows @ q, alpha=-1), bound
 
 
 def _fit_diagonal(q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import can_branch_on
 from riemtorch.optim.engine import Options, Randomness, State
 from riemtorch.optim.engine.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, number
 from riemtorch.optim.psgd.group import SETTING_CHECKS, LieGroup, Step
@@ -57,13 +58,17 @@ def fit(
     # An h of zeros, as from a masked loss, would only drive P toward 1/damping.
     informative = (peak > 0) & (peak < math.inf)
     starting = informative & (state[GAIN] == 0)
-    gain = torch.where(starting, _starting_gain(v, h, peak, options["damping"]), state[GAIN])
+    gain = state[GAIN]
+    if not can_branch_on(starting) or starting.any():
+        gain = torch.where(starting, _starting_gain(v, h, peak, options["damping"]), gain)
     damped = torch.addcmul(h, noise, magnitude.mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
     step = Step(options["preconditioner_lr"], options["bound_decay"], randomness)
     fitted = group.fit(state, v, damped.mul_(per_block(gain, h)), step)  # type: ignore[arg-type]
     # An exploding h overflows the fit's squares. Then the factors stay, and the gain makes room.
     finite = torch.stack([new.reshape(len(h), -1).sum(1) for new in fitted.values()]).isfinite().all(0)
     accepted = finite & informative
+    if can_branch_on(accepted) and accepted.all():
+        return state | fitted | {GAIN: gain}
     kept = {name: torch.where(per_block(accepted, new), new, state[name]) for name, new in fitted.items()}
     return state | kept | {GAIN: torch.where(informative & ~finite, gain * _RETREAT, gain)}
 

@@ -83,6 +83,7 @@ class PSGD(RuleOptimizer):
         seed: int = 0,
         maximize: bool = False,
         stabilize: int | None = None,
+        compile: bool = False,
     ) -> None:
         options = given_options(locals()) | {"affine_pairs": ()}
         usual = DEFAULTS_BY_FIT["newton" if fit == "newton" else "whiten"]

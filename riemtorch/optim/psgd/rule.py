@@ -43,6 +43,7 @@ DEFAULTS_BY_FIT: dict[str, dict[str, Any]] = {
 class PSGDRule(Rule):
     name = "PSGD"
     uses_frames = True
+    stack_size = 2**22  # its many products run best in batches
     differentiates_closure = True
     checks: ClassVar = learning.LEARNING_CHECKS | {
         "fit": one_of("whiten", "newton"),
@@ -92,16 +93,17 @@ class PSGDRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         group, gradient = make_group(inputs.layout, options), inputs.gradient
-        beta = min(1 - 1 / inputs.step, options["momentum"])
+        clock, fresh = inputs.clock, inputs.clock.fresh()
+        beta = clock.number(lambda step: min(1 - 1 / step, options["momentum"]))
         mean = gradient.lerp(state[MOMENTUM], beta) if options["momentum"] else gradient
         learned = {name: value for name, value in state.items() if name != MOMENTUM}
-        if inputs.fresh:
+        if fresh:
             start = learning.initialize(group, gradient, options, inputs.randomness)
             learned |= {name: value for name, value in start.items() if name not in group.row_state}
 
         whitens = _option("whiten", options) if options["fit"] == "whiten" else None
         pair: tuple[Tensor | None, Tensor] | None = inputs.curvature
-        if whitens and (inputs.fresh or _fits_at(inputs.step, options)):
+        if whitens and (fresh or clock.when(lambda step: _fits_at(step, options))):
             pair = None, mean if whitens == "momentum" else gradient
         if pair is not None:
             project = None if inputs.geometry.flat else inputs.geometry.project
@@ -111,8 +113,8 @@ class PSGDRule(Rule):
         if whitens == "momentum":
             # Averaging shrinks noise by this much and whitening undoes that, so lr keeps its meaning.
             direction = direction * math.sqrt((1 - options["momentum"]) / (1 + options["momentum"]))
-        if options["lr"] and (longest := _option("max_step", options)) < math.inf:
-            direction = _limit_norm(direction, longest / options["lr"])
+        if (longest := _option("max_step", options)) < math.inf:
+            direction = _limit_norm(direction, longest, clock.lr)
         changed = {name: value for name, value in learned.items() if value is not state[name]}
         return direction, changed | {MOMENTUM: mean} if options["momentum"] else changed
 
@@ -165,9 +167,9 @@ def _affine_joints(layouts: Sequence[Layout], pairs: Sequence[tuple[int, int]]) 
     return [Joint(tuple(pair), layouts[pair[0]].shape[0]) for pair in pairs]
 
 
-def _limit_norm(direction: Tensor, limit: float) -> Tensor:
+def _limit_norm(direction: Tensor, limit: float, lr: Any = 1) -> Tensor:
     norm = torch.linalg.vector_norm(direction.reshape(len(direction), -1), dim=1)
-    return direction * per_block((limit / norm).clamp_max(1), direction)
+    return direction * per_block((limit / (lr * norm)).clamp_max(1), direction)
 
 
 def _limit_rms(direction: Tensor, limit: float) -> Tensor:

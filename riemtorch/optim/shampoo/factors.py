@@ -47,7 +47,7 @@ class Factors:
 
     def accumulate(self) -> None:
         beta, stack = self.options["statistics_beta"], len(self.inputs.gradient)
-        due = self.inputs.fresh or (self.inputs.step - 1) % self.options["statistics_frequency"] == 0
+        due = self.inputs.clock.fresh() or self._every(self.options["statistics_frequency"], 0)
         for index, blocks in enumerate(self.blocks):
             for axis, (_, dense) in enumerate(self.parts.axes):
                 if dense and not due:
@@ -62,12 +62,14 @@ class Factors:
     def refresh_roots(self) -> None:
         """Install the roots that are due, and submit the statistics that are."""
         delay, frequency = self.options["async_delay"], self.options["precondition_frequency"]
-        since_start = self.inputs.step - 1 - self.options["start_preconditioning_step"]
-        if since_start >= delay and (since_start - delay) % frequency == 0:
+        start = self.options["start_preconditioning_step"]
+        if self._every(frequency, start + delay):
+            self.inputs.clock.stay_eager()
             self._install(
                 {key: self._finished(key) if delay else self._computed(key) for key in self._dense()}
             )
-        if delay and since_start >= 0 and since_start % frequency == 0:
+        if delay and self._every(frequency, start):
+            self.inputs.clock.stay_eager()
             for key in self._dense():
                 self._set(f"submitted{key}", self._unbiased(key))
                 self.inputs.services.start(key, self.root, self.state[f"submitted{key}"])
@@ -93,10 +95,13 @@ class Factors:
             min(size, sizes.numel() // size) if axis.dense else size
             for size, axis in zip(sizes, self.parts.axes, strict=True)
         ]
-        share = 1 if beta == 1 else (1 - beta**self.inputs.step) / (1 - beta)
-        limit = math.sqrt(share * math.prod(ranks) ** (1 / len(ranks)))
+        share = 1 if beta == 1 else self.inputs.clock.correction(beta) / (1 - beta)
+        limit = (share * math.prod(ranks) ** (1 / len(ranks))) ** 0.5
         norms = torch.linalg.vector_norm(blocks, dim=tuple(range(1, blocks.ndim)), keepdim=True)
         return blocks * (limit / norms).clamp_max(1)
+
+    def _every(self, frequency: int, after: int) -> bool:
+        return self.inputs.clock.when(lambda step: step > after and (step - after - 1) % frequency == 0)
 
     def _dense(self) -> Iterator[str]:
         for index in range(len(self.blocks)):
@@ -109,7 +114,9 @@ class Factors:
         beta, statistics = self.options["statistics_beta"], self.state[f"statistics{key}"]
         frequency = self.options["statistics_frequency"] if f"root{key}" in self.state else 1
         return (
-            statistics if beta == 1 else statistics / (1 - beta ** ((self.inputs.step - 1) // frequency + 1))
+            statistics
+            if beta == 1
+            else statistics / self.inputs.clock.number(lambda step: 1 - beta ** ((step - 1) // frequency + 1))
         )
 
     def _computed(self, key: str) -> Tensor:

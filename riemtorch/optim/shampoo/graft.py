@@ -41,9 +41,9 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
     eps = options["graft_eps"]
     if kind == "adam":
         eps = 1e-8 if eps is None else eps
-        return adam_direction(averaged(gradient), square, inputs.step, (momentum, beta), eps), changed
+        return adam_direction(averaged(gradient), square, inputs.clock, (momentum, beta), eps), changed
     if kind == "none" and beta < 1:
-        square = square / (1 - beta**inputs.step)
+        square = square / inputs.clock.correction(beta)
     if eps is None and kind != "rmsprop":
         return averaged(gradient * (square + _TINY).rsqrt_()), changed
     return averaged(gradient / square.sqrt().add_(1e-8 if eps is None else eps)), changed

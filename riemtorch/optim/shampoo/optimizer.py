@@ -82,5 +82,6 @@ class Shampoo(RuleOptimizer):
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         stabilize: int | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__(params, **given_options(locals()))

@@ -84,8 +84,9 @@ class ShampooRule(Rule):
         factors.accumulate()
         factors.refresh_roots()
         changed |= factors.changed
-        if not (weight := _weight(inputs.step, options)):
+        if inputs.clock.when(lambda step: not _weight(step, options)):
             return diagonal, changed
+        weight = inputs.clock.number(lambda step: _weight(step, options))
 
         update = geometry.project_direction(factors.precondition())
         if options["momentum"]:

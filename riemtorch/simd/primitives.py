@@ -19,6 +19,11 @@ def piece(function: Callable[..., Any]) -> Callable[..., Any]:
     return register_jitable(forceinline=True, **COMPILER_OPTIONS)(function)
 
 
+def routine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A piece that is too long to copy into each of its callers."""
+    return register_jitable(**COMPILER_OPTIONS)(function)
+
+
 @intrinsic
 def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
     """A pointer to numbers of this kind at an integer address."""

@@ -4,6 +4,7 @@ Rows are short and of any length. Left to the compiler, most of their time goes 
 remainders of loops and to one square root at a time.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -161,6 +162,24 @@ def totals(typing_context: Any, start: Any) -> Any:
         return values[0]
 
     return start.dtype(start), generate
+
+
+@intrinsic
+def total(typing_context: Any, lanes: Any) -> Any:
+    """The sum of a register's lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return functools.reduce(
+            builder.fadd, (builder.extract_element(arguments[0], _INT32(i)) for i in range(lanes.count))
+        )
+
+    return lanes.real(lanes), generate
+
+
+@intrinsic
+def lane_count(typing_context: Any, start: Any) -> Any:
+    """How many of the numbers at a pointer fill a register."""
+    return types.int64(start), lambda context, *_: context.get_constant(types.int64, Lanes(start.dtype).count)
 
 
 def _place(builder: Any, lanes: Lanes, vector: Any, start: Any, count: Any) -> tuple[Any, Any, Any]:

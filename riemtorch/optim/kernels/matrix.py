@@ -1,0 +1,58 @@
+"""The kernel for manifolds whose points are matrices. A piece gives the geometry, one point at a time."""
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from riemtorch.optim.kernels.dense import combine
+from riemtorch.optim.kernels.job import read_job
+from riemtorch.optim.kernels.rows import next_chunk
+from riemtorch.optim.kernels.rule import denominator, record
+from riemtorch.simd.compiler import compile_cached
+from riemtorch.simd.primitives import pointer, shift
+
+_SQUARE_SCRATCH = 5
+
+
+@functools.cache
+def kernel(piece: str, slot_count: int, double: bool) -> Any:
+    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    real = np.float64 if double else np.float32
+    eps = float(np.finfo(real).eps)
+    geometry = importlib.import_module(f"riemtorch.optim.kernels.{piece}")
+    to_gradient, move = geometry.to_gradient, geometry.move
+
+    def run(address: int) -> None:
+        job = read_job(address, real)
+        start, stop = next_chunk(address, job)
+        if start == stop:
+            return
+        size = job.width
+        memory = np.empty(size + _SQUARE_SCRATCH * job.columns**2, real)
+        work = pointer(memory.ctypes.data, real)
+        scratch, average, peak = shift(work, size), pointer(job.square, real), pointer(job.peak, real)
+        while start < stop:
+            for i in range(start, stop):
+                x, momentum = (
+                    shift(pointer(job.x, real), i * size),
+                    shift(pointer(job.momentum, real), i * size),
+                )
+                combine(work, job.sign, shift(pointer(job.gradient, real), i * size), job.decay, x, size)
+                square, rate = to_gradient(x, work, scratch, job), -job.lr
+                if slot_count > 1:
+                    average[i] = record(square, average[i], job)
+                    if slot_count > 2:
+                        peak[i] = max(average[i], peak[i])
+                    rate /= denominator(peak[i] if slot_count > 2 else average[i], job)
+                if slot_count > 0:
+                    combine(momentum, job.keep, momentum, job.intake, work, size)
+                source = momentum if slot_count > 0 else work
+                combine(work, rate * job.from_momentum, source, rate * job.from_gradient, work, size)
+                move(x, work, momentum, slot_count > 0, scratch, job, eps)
+            start, stop = next_chunk(address, job)
+        memory[0] = 0  # keeps the array alive while pointers into it are used
+
+    return compile_cached(run, f"{piece}_{slot_count}_{real.__name__}", types.void(types.int64))

@@ -1,0 +1,58 @@
+"""The kernel for a rule with a trust ratio on flat space: one pass for the norms, and one for the step."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from riemtorch.optim.kernels.job import Job, read_job
+from riemtorch.optim.kernels.rows import next_chunk
+from riemtorch.optim.kernels.rule import record
+from riemtorch.simd.compiler import compile_cached
+from riemtorch.simd.lanes import convert, lane_count, load, store, total
+from riemtorch.simd.primitives import Numbers, piece, pointer, shift
+
+
+@piece
+def _direction(x: Numbers, mean: Numbers, square: Numbers, job: Job) -> Numbers:
+    return mean / (job.scale * math.sqrt(square + job.inner_floor) + job.floor) + job.outward * x
+
+
+@functools.cache
+def kernel(double: bool) -> Any:
+    """A C function of a job's address. The job is one tensor, which one thread takes."""
+    real = np.float64 if double else np.float32
+
+    def run(address: int) -> None:
+        job = read_job(address, real)
+        start, stop = next_chunk(address, job)
+        if start == stop:
+            return
+        points, gradient = pointer(job.x, real), pointer(job.gradient, real)
+        means, squares, lanes = pointer(job.momentum, real), pointer(job.square, real), lane_count(points)
+        of_x = of_u = convert(load(points, 0), np.float64)
+        for i in range(0, job.size, lanes):
+            count = min(job.size - i, lanes)
+            x = load(shift(points, i), count)
+            g = job.sign * load(shift(gradient, i), count)
+            g = min(max(g + job.decay * x if job.decay != 0 else g, -job.clip), job.clip)
+            mean = job.keep * load(shift(means, i), count) + job.intake * g
+            square = record(g * g, load(shift(squares, i), count), job)
+            store(shift(means, i), count, mean)
+            store(shift(squares, i), count, square)
+            wide_x, wide_u = convert(x, np.float64), convert(_direction(x, mean, square, job), np.float64)
+            of_x, of_u = of_x + wide_x * wide_x, of_u + wide_u * wide_u
+        radius, length = min(max(math.sqrt(total(of_x)), job.least), job.most), math.sqrt(total(of_u))
+        rate = job.lr * (1.0 if radius == 0 or length == 0 else radius / length)
+        for i in range(0, job.size, lanes):
+            count = min(job.size - i, lanes)
+            x, mean, square = (
+                load(shift(points, i), count),
+                load(shift(means, i), count),
+                load(shift(squares, i), count),
+            )
+            store(shift(points, i), count, x - rate * _direction(x, mean, square, job))
+
+    return compile_cached(run, f"trust_{real.__name__}", types.void(types.int64))
