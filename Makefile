@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-psgd bench-convergence
+.PHONY: demo test lint bench bench-psgd bench-convergence gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/riemtorch embed --dataset mammals --dim 10 --seed 0 --out mammals.npz
@@ -17,6 +17,17 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/adam_step.py
+	$(BIN)/python benchmarks/retractions.py
+	$(BIN)/python benchmarks/plain_step.py
+	$(BIN)/python benchmarks/distances.py
+	$(BIN)/python benchmarks/scaling.py
+
+# It installs nothing, and runs from the checkout with the given interpreter's packages.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs a CUDA device: set PYTHON=")'
+	$(PYTHON) -m pytest -q -m cuda tests/test_gpu_path.py tests/test_optimizers.py tests/test_manifold_laws.py \
+		tests/test_every_optimizer_on_every_manifold.py -k "not known_optimum and not derivatives and not kfac"
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 bench-psgd: $(VENV)/.package
 	$(BIN)/python benchmarks/psgd.py

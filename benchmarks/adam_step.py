@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import geoopt
 import torch
-from timing import THREADS, interleaved_medians, machine
+from timing import interleaved_medians, start_report, table_row
 
 import riemtorch as rt
 
@@ -46,7 +46,7 @@ def measure(workload: Workload) -> dict[str, float]:
         steps[library.__name__] = kind(params[-1:], lr=1e-3).step
     dense = itertools.cycle([] if sparse else [gradient(workload) for _ in range(3)])
 
-    def next_gradient() -> None:
+    def next_gradient(_: str) -> None:
         # Sparse rows are drawn anew, so that they are not in the cache. geoopt overwrites a dense gradient.
         params[0].grad = params[1].grad = gradient(workload) if sparse else next(dense).clone()
 
@@ -57,19 +57,12 @@ def measure(workload: Workload) -> dict[str, float]:
 
 
 def main() -> None:
-    torch.set_num_threads(THREADS)
-    torch.manual_seed(0)
-    print(f"{machine()}, geoopt {geoopt.__version__}\n")
-    print("| Workload | geoopt | riemtorch | Ratio | Target |\n|---|---|---|---|---|")
+    start_report("Workload", "geoopt", "riemtorch", "Ratio", "Target")
     for workload in WORKLOADS:
         times = measure(workload)
         name = f"{workload.manifold} {workload.shape[0]:,}×{workload.shape[1]}"
         name = f"dense {name}" if workload.touched is None else f"sparse {name}, {workload.touched:,} rows"
-        theirs, ours = 1e3 * times["geoopt"], 1e3 * times["riemtorch"]
-        print(
-            f"| {name} | {theirs:.3g} ms | {ours:.3g} ms | {theirs / ours:.1f}× | {workload.target}× |",
-            flush=True,
-        )
+        table_row(name, times, ("geoopt",), workload.target)
 
 
 if __name__ == "__main__":

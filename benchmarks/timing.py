@@ -12,14 +12,14 @@ THREADS = 2
 
 
 def interleaved_medians(
-    contenders: dict[str, Callable[[], object]], before: Callable[[], None], rounds: int, calls: int
+    contenders: dict[str, Callable[[], object]], before: Callable[[str], None], rounds: int, calls: int
 ) -> dict[str, float]:
     """Median seconds of a call. Contenders take turns of `calls` calls, and `before` runs untimed ahead of each."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name, call in contenders.items():
             for _ in range(calls):
-                before()
+                before(name)
                 start = time.perf_counter()
                 call()
                 if turn:  # the first turn warms up
@@ -34,3 +34,18 @@ def machine() -> str:
         (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor()
     )
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def start_report(*columns: str) -> None:
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    print(f"\n{machine()}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def table_row(
+    name: str, times: dict[str, float], peers: tuple[str, ...], target: float, rival: str = ""
+) -> None:
+    """The ratio is to `rival`, and by default to the fastest peer."""
+    cells = [f"{1e3 * times[who]:.3g} ms" if who in times else "–" for who in (*peers, "riemtorch")]
+    theirs = times[rival] if rival else min(times[who] for who in peers if who in times)
+    print(f"| {name} | {' | '.join(cells)} | {theirs / times['riemtorch']:.3g}× | {target}× |", flush=True)

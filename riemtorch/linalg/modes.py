@@ -5,6 +5,8 @@ from torch import Tensor
 
 def fibres(array: Tensor, axis: int) -> Tensor:
     """The vectors along an axis, as the rows of a matrix."""
+    if array.ndim == 3:
+        return array if axis else array.mT
     return array.movedim(axis + 1, -1).reshape(len(array), -1, array.shape[axis + 1])
 
 
@@ -21,8 +23,6 @@ def gram(array: Tensor, axis: int) -> Tensor:
 def add_gram_(total: Tensor, array: Tensor, axis: int, keep: float, intake: float) -> Tensor:
     """total ← keep·total + intake·gram(array, axis), in place."""
     rows = fibres(array, axis)
-    if len(total) == 1:
-        return total[0].addmm_(rows[0].mT, rows[0], beta=keep, alpha=intake)[None]
     return total.baddbmm_(rows.mT, rows, beta=keep, alpha=intake)
 
 
@@ -30,10 +30,8 @@ def multiply(factor: Tensor, array: Tensor, axis: int) -> Tensor:
     """Multiply each vector along the axis by a matrix, or by a diagonal one given as a vector."""
     if factor.ndim == 2:
         return array * factor.reshape(len(array), *[1] * axis, -1, *[1] * (array.ndim - axis - 2))
+    if array.ndim == 3:
+        return array.bmm(factor.mT) if axis else factor.bmm(array)
     if axis == 0:  # as a product from the left, the result is contiguous
-        return _product(factor, array.reshape(*array.shape[:2], -1)).view(array.shape)
-    return from_fibres(_product(fibres(array, axis), factor.mT), array, axis)
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return (a[0] @ b[0])[None] if len(a) == 1 else a @ b  # BLAS is slower on a batch of one
+        return (factor @ array.reshape(*array.shape[:2], -1)).view(array.shape)
+    return from_fibres(fibres(array, axis) @ factor.mT, array, axis)

@@ -1,5 +1,6 @@
 """Adam's moments for each entry of a frame array, which several rules build on. They are updated in place."""
 
+import torch
 from torch import Tensor
 
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
@@ -32,7 +33,8 @@ def adam_direction(
     mean: Tensor, square: Tensor, clock: Clock, betas: tuple[float, float], eps: float, lag: int = 0
 ) -> Tensor:
     scale, floor = denominator(clock.correction(betas[0], lag), clock.correction(betas[1], lag), eps)
-    return mean / square.sqrt().mul_(scale).add_(floor)
+    spread = square.sqrt().mul_(scale).add_(floor)
+    return torch.div(mean, spread, out=spread if spread.shape == mean.shape else None)
 
 
 def adam_update(state: State, inputs: Inputs, options: Options) -> tuple[Tensor, State]:
