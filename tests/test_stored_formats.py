@@ -10,7 +10,11 @@ import riemtorch as rt
 from riemtorch import embed
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CHECKPOINTS = torch.load(FIXTURES / "optimizers_v1.pt", weights_only=True)
+CHECKPOINTS = {
+    name: case
+    for file in ("optimizers_v1.pt", "preconditioners_v1.pt")
+    for name, case in torch.load(FIXTURES / file, weights_only=True).items()
+}
 
 
 @pytest.mark.parametrize("case", CHECKPOINTS.values(), ids=CHECKPOINTS)

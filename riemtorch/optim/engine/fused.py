@@ -15,7 +15,7 @@ from riemtorch.optim.engine.task import Task, count
 from riemtorch.optim.kernels import launches
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
 
-_LARGE_PRODUCT = 2**22  # np² of an n×p point
+_TINY_PRODUCT, _LARGE_PRODUCT = 2**10, 2**22  # np² of an n×p point
 # The kernels end by projecting both point and momentum, so `stabilize` holds at every step.
 
 
@@ -34,11 +34,16 @@ def applies(group: Group, task: Task, gradient: Tensor, under_compile: bool = Fa
 
 
 def worth_running(group: Group, tasks: list[Task]) -> list[Task]:
-    """One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few."""
+    """One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few.
+
+    So are all but tiny ones on a processor without masked loads, on which the products rely.
+    """
+    masked = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     spaces: dict[Task, Any] = {task: task.block.lead.row_space for task in tasks}
-    large = {task for task, space in spaces.items() if space.width * space.columns > _LARGE_PRODUCT}
+    limit = _LARGE_PRODUCT if masked else _TINY_PRODUCT
+    large = {task for task, space in spaces.items() if space.width * space.columns > limit}
     matrices = sum(task.block.lead.shape.numel() // spaces[task].width for task in large)
-    enough = group.options["fused"] or matrices >= torch.get_num_threads()
+    enough = group.options["fused"] or (masked and matrices >= torch.get_num_threads())
     return tasks if enough else [task for task in tasks if task not in large]
 
 
