@@ -179,8 +179,10 @@ def test_half_precision_accumulates_steps_below_its_resolution(make):
     )  # a linear cost has a minimum on the hyperboloid only if timelike
     narrow_optimizer, wide_optimizer = make(params, lr=5e-4), make(wide, lr=5e-4)
     for _ in range(200):
-        step_with(narrow_optimizer, params, gradients)
-        step_with(wide_optimizer, wide, [gradient.float() for gradient in gradients])
+        # A constant gradient is diagonal in SOAP's basis, which then scales mere rounding error up to a step.
+        noisy = [gradient + torch.randn_like(gradient) / 4 for gradient in gradients]
+        step_with(narrow_optimizer, params, noisy)
+        step_with(wide_optimizer, wide, [gradient.float() for gradient in noisy])
     for param, reference, start in zip(params, wide, starts, strict=True):
         assert (param - reference).norm() < 0.2 * (start - reference).norm()
 
