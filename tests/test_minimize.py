@@ -186,6 +186,10 @@ def test_a_barrier_is_backed_away_from(method):
         ({"options": {"radius": 2}}, "lbfgs has no option radius"),
         ({"options": {"history_size": 0}}, "history_size must be"),
         ({"manifold": [rt.Sphere()] * 2}, "as many points"),
+        (
+            {"manifold": [rt.Sphere()] * 2, "x0": [START] * 2, "fun": np.sum, "jac": lambda x: x[:1]},
+            "gave 1 arrays",
+        ),
         ({"manifold": rt.Stiefel()}, "a point has 2 axes"),
         ({"x0": math.nan * START}, "NaN"),
         ({"x0": torch.tensor(START), "jac": None, "fun": lambda x: x.sum().item()}, "autograd cannot trace"),

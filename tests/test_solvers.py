@@ -185,8 +185,10 @@ def test_single_precision(space, method):
 def test_shortcuts_match_the_general_formulas(space):
     manifold, x = space.manifold, space.random(2)
     egrad, z = torch.randn_like(x), manifold.to_frame(x, space.tangent(x))
-    at = (x, egrad, z, torch.randn_like(x))
-    assert_close(manifold.frame_hessian(*at), rt.Manifold.frame_hessian(manifold, *at), 1e-9)
+    own, general = manifold.hessian_at(x, egrad), rt.Manifold.hessian_at(manifold, x, egrad)
+    for scale in (1, -2):  # a product must leave what the next one shares
+        response = torch.randn_like(x)
+        assert_close(own(scale * z, response), general(scale * z, response), 1e-9)
     assert_close(manifold.tangent_of(x, z), manifold.from_frame(x, z), 1e-9)
     y, carried = manifold.frame_step(x, 1e-3 * z, torch.stack([z, 2 * z]))
     other, expected = rt.Manifold.frame_step(manifold, x, 1e-3 * z, z[None])

@@ -16,7 +16,7 @@ _ABS = ScalarFunction(torch.abs)
 def cholesky(a: Tensor) -> Tensor:
     """The lower factor, or NaN for a matrix that is not positive definite."""
     lower, failure = torch.linalg.cholesky_ex(a)
-    if can_branch_on(a) and not failure.any():
+    if can_branch_on(a) and not (failure.any() if failure.ndim else failure):
         return lower
     return lower.masked_fill(failure[..., None, None] != 0, math.nan)
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WIDE = (torch.float32, torch.float64)
+
 
 def sym(a: Tensor) -> Tensor:
     """(A + A') / 2, with no conjugation."""
@@ -36,16 +38,19 @@ def real_trace_product(a: Tensor, b: Tensor, keepdim: bool = True) -> Tensor:
     return (a.conj() * b).real.sum((-2, -1), keepdim=keepdim)
 
 
-def add_product(base: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """base + AB, in one operation where the shapes allow."""
-    if base.ndim == 3 and base.shape == a.shape and len(a) == len(b) and b.ndim == 3:
-        return torch.baddbmm(base, a, b)
-    return base + a @ b
+def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
+    """base + alpha·AB, in one operation where the shapes allow."""
+    if base.shape == a.shape and base.dtype is a.dtype:
+        if b.ndim == a.ndim == 2:
+            return torch.addmm(base, a, b, alpha=alpha)
+        if b.ndim == a.ndim == 3 and a.shape[0] == b.shape[0]:
+            return torch.baddbmm(base, a, b, alpha=alpha)
+    return torch.add(base, a @ b, alpha=alpha)
 
 
 def at_least_float32(a: Tensor) -> Tensor:
     """Widen half precision, in which torch has no factorisations."""
-    return a.to(torch.promote_types(a.dtype, torch.float32))
+    return a if a.dtype in _WIDE else a.to(torch.promote_types(a.dtype, torch.float32))
 
 
 def inverse(a: Tensor) -> Tensor:

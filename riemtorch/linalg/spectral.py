@@ -51,9 +51,14 @@ class Spectrum(NamedTuple):
 def spectrum(a: Tensor) -> Spectrum:
     """That of the Hermitian part of a. Here and below, a matrix that is not finite gives NaN."""
     a = a / 2 + a.mH / 2
-    finite, poison = finite_part(a.detach())
+    return Spectrum(a, *eigenpairs(a.detach()))
+
+
+def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a matrix that is Hermitian already, and through which no derivative flows."""
+    finite, poison = finite_part(a)
     values, vectors = torch.linalg.eigh(finite)
-    return Spectrum(a, values + poison, vectors)
+    return values if finite is a else values + poison, vectors
 
 
 def singular_triplets(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:

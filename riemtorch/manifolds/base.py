@@ -1,7 +1,7 @@
 """The manifold abstraction."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +16,8 @@ from riemtorch.manifolds.pairwise import pairwise_distances
 from riemtorch.tensors import ManifoldTensor
 
 Device = torch.device | str | int | None
+Hessian = Callable[[Tensor, Tensor], Tensor]
+"""From a tangent's frame, and the derivative of the Euclidean gradient along it, to the frame of the product."""
 
 
 class Manifold(Checks, nn.Module):
@@ -120,16 +122,16 @@ class Manifold(Checks, nn.Module):
         """The second derivative at 0 of expmap(x, t·u). The default differentiates `proju` and `inner`."""
         return geodesic_acceleration(self, x, u)
 
-    def frame_hessian(self, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
-        """The Riemannian Hessian's product with a tangent's frame z, from the derivative of `egrad` along it.
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
+        """The product with the Riemannian Hessian. A solver takes many at a point, so prepare what they share.
 
         Along a geodesic, f'' = Hess(u, u) + <egrad, acc(u)>. Half the last term's gradient in z is added.
         """
 
-        def bending(w: Tensor) -> Tensor:
-            return (egrad.conj() * self.acc(x, self.from_frame(x, w))).real.sum() / 2
+        def bending(z: Tensor) -> Tensor:
+            return (egrad.conj() * self.acc(x, self.from_frame(x, z))).real.sum() / 2
 
-        return self.egrad2frame(x, response) + torch.func.grad(bending)(z)
+        return lambda z, response: self.egrad2frame(x, response) + torch.func.grad(bending)(z)
 
     def toward_origin(self, x: Tensor) -> Tensor:
         """logmap(x, origin), along which decoupled weight decay moves. Zero if compact.

@@ -6,11 +6,18 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.angles import matrix_atan2
-from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like, inverse, real_trace_product
+from riemtorch.linalg.matrices import (
+    add_product,
+    at_least_float32,
+    hermitian,
+    identity_like,
+    inverse,
+    real_trace_product,
+)
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds import orthonormal
 from riemtorch.manifolds.arguments import as_retraction
-from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.base import Hessian, Manifold
 
 
 class Grassmann(Manifold):
@@ -46,7 +53,7 @@ class Grassmann(Manifold):
         return polar_factor(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return u - x @ (x.mH @ u)
+        return add_product(u, x, x.mH @ u, alpha=-1)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self.proju(x, u)
@@ -72,11 +79,11 @@ class Grassmann(Manifold):
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return -x @ (u.mH @ u)
 
-    def frame_hessian(self, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if self.overrides(Grassmann, "acc"):
-            return super().frame_hessian(x, egrad, z, response)
-        bending = orthonormal.half_gradient_of_bending(x, egrad, self.tangent_of(x, z), 1.0)
-        return self.egrad2frame(x, response + bending)
+            return super().hessian_at(x, egrad)
+        bending = orthonormal.bending(x, egrad, 1.0)
+        return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         start, end = at_least_float32(x), at_least_float32(y)

@@ -12,7 +12,6 @@ from riemtorch.linalg.angles import matrix_expm1
 from riemtorch.linalg.matrices import (
     add_product,
     at_least_float32,
-    hermitian,
     identity_like,
     inverse,
     skew_hermitian,
@@ -40,7 +39,8 @@ def fill_origin(zeros: Tensor) -> None:
 
 
 def project_tangent(x: Tensor, u: Tensor) -> Tensor:
-    return add_product(u, x, -hermitian(x.mH @ u))
+    overlap = x.mH @ u
+    return add_product(u, x, overlap + overlap.mH, alpha=-0.5)
 
 
 def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
@@ -106,14 +106,20 @@ def geodesic_bend(x: Tensor, u: Tensor, v: Tensor, weight: float) -> Tensor:
     return (1 - weight) * (k @ other_a + other_k @ a)
 
 
-def half_gradient_of_bending(x: Tensor, egrad: Tensor, u: Tensor, weight: float) -> Tensor:
-    """Of <egrad, the geodesic's acceleration> with respect to its velocity u, up to a normal part."""
+def bending(x: Tensor, egrad: Tensor, weight: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """(u, base) ↦ base + half the gradient of <egrad, the geodesic's acceleration> in u, up to a normal part."""
     overlap = x.mH @ egrad
-    result = u @ (overlap + overlap.mH) * -0.5
+    twice_normal = overlap + overlap.mH
     if weight == 1:
-        return result
-    a, k = _split(x, u)
-    return result + (1 - weight) * (x @ skew_hermitian(k.mH @ egrad) - (egrad - x @ overlap) @ a)
+        return lambda u, base: add_product(base, u, twice_normal, alpha=-0.5)
+    outside = egrad - x @ overlap
+
+    def add(u: Tensor, base: Tensor) -> Tensor:
+        a, k = _split(x, u)
+        turning = x @ skew_hermitian(k.mH @ egrad) - outside @ a
+        return add_product(base, u, twice_normal, alpha=-0.5).add(turning, alpha=1 - weight)
+
+    return add
 
 
 def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from riemtorch.linalg.definite import keep_definite, make_definite
 from riemtorch.linalg.matrices import at_least_float32, real_trace_product
 from riemtorch.manifolds import spd_affine_invariant, spd_log_euclidean
 from riemtorch.manifolds.arguments import as_retraction
+from riemtorch.manifolds.base import Hessian
 from riemtorch.manifolds.symmetric_matrices import SymmetricMatrices
 
 
@@ -106,10 +107,10 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
             return super().frame_step(x, z, carried)
         return spd_affine_invariant.frame_step(x, z, carried)
 
-    def frame_hessian(self, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if not self._is_plain_aim(x, "acc", "egrad2frame"):
-            return super().frame_hessian(x, egrad, z, response)
-        return spd_affine_invariant.frame_hessian(x, egrad, z, response)
+            return super().hessian_at(x, egrad)
+        return spd_affine_invariant.hessian_at(x, egrad)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return keep_definite(x, dtype)

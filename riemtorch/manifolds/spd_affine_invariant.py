@@ -6,9 +6,10 @@ from torch import Tensor
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import cholesky, congruence, refined_cholesky, solve_lower, whiten
 from riemtorch.linalg.differences import EXP, LOG, SQRT
-from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.matrices import add_product, identity_like
 from riemtorch.linalg.precision import in_full_precision
-from riemtorch.linalg.spectral import Spectrum, gram_spectrum, singular_triplets, spectrum
+from riemtorch.linalg.spectral import Spectrum, eigenpairs, gram_spectrum, singular_triplets, spectrum
+from riemtorch.manifolds.base import Hessian
 from riemtorch.manifolds.symmetric_matrices import saturation
 
 
@@ -59,17 +60,21 @@ def expmap(x: Tensor, u: Tensor) -> Tensor:
 
 def frame_step(x: Tensor, w: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Y = FF' for F = L·exp(W/2). F is a parallel frame, and differs from Y's Cholesky factor by a rotation."""
-    _, values, vectors = spectrum(w)
-    factor = cholesky(x) @ (vectors * (values / 2).exp()[..., None, :]) @ vectors.mT
-    y = sym(factor @ factor.mT)
+    values, vectors = eigenpairs(w)
+    turned = cholesky(x) @ (vectors * values.mul(0.5).exp_().unsqueeze(-2))  # F times the eigenvectors
+    y = sym(turned @ turned.mT)
     lower = cholesky(y)
-    y = y + 0 * lower  # NaN if rounding has made it singular
-    return y, None if carried is None else congruence(solve_lower(lower, factor), carried)
+    y = y.add(lower, alpha=0)  # NaN if rounding has made it singular
+    if carried is None:
+        return y, None
+    rotation = solve_lower(lower, turned) @ vectors.mT
+    return y, rotation @ carried @ rotation.mT
 
 
-def frame_hessian(x: Tensor, egrad: Tensor, w: Tensor, response: Tensor) -> Tensor:
+def hessian_at(x: Tensor, egrad: Tensor) -> Hessian:
     lower = cholesky(x)
-    return sym(lower.mT @ (response @ lower + sym(egrad) @ lower @ w))
+    gradient = congruence(lower.mT, egrad)
+    return lambda w, response: sym(add_product(lower.mT @ response @ lower, gradient, w))
 
 
 def separation(x: Tensor, y: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from riemtorch.linalg import series
 from riemtorch.linalg.subspaces import project_rows, projector_onto
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_retraction
-from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
+from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
 
 
 class Sphere(Manifold):
@@ -107,10 +107,11 @@ class Sphere(Manifold):
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return -real_dot(u, u) * x
 
-    def frame_hessian(self, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if self.overrides(Sphere, "acc"):
-            return super().frame_hessian(x, egrad, z, response)
-        return self.egrad2frame(x, response - real_dot(x, egrad) * z)
+            return super().hessian_at(x, egrad)
+        normal = real_dot(x, egrad)
+        return lambda z, response: self.egrad2frame(x, response.addcmul(normal, z, value=-1))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         w, cosine = self._split(x, y)

@@ -10,7 +10,7 @@ from riemtorch.linalg.matrices import add_product, real_trace_product
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds import orthonormal
 from riemtorch.manifolds.arguments import as_retraction
-from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.shooting import stiefel_logmap
 
 
@@ -109,11 +109,13 @@ class Stiefel(Manifold):
             return normal
         return normal + orthonormal.geodesic_bend(x, u, u, self.rotation_weight)
 
-    def frame_hessian(self, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if self.overrides(Stiefel, "acc"):
-            return super().frame_hessian(x, egrad, z, response)
-        bending = orthonormal.half_gradient_of_bending(x, egrad, self.tangent_of(x, z), self.rotation_weight)
-        return self.egrad2frame(x, response + bending)
+            return super().hessian_at(x, egrad)
+        bending = orthonormal.bending(x, egrad, self.rotation_weight)
+        if self.frames_are_tangents:
+            return lambda z, response: self.egrad2frame(x, bending(z, response))
+        return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
 
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         shrink = 1 - math.sqrt(self.rotation_weight)
@@ -134,6 +136,8 @@ class Stiefel(Manifold):
     random_naive = Manifold.random  # which is uniform here
 
     def _project_and_scale(self, x: Tensor, u: Tensor, rotation_scale: float) -> Tensor:
+        if rotation_scale == 1:
+            return orthonormal.project_tangent(x, u)
         overlap = x.mH @ u
         inside = torch.add(overlap * (rotation_scale / 2 - 1), overlap.mH, alpha=-rotation_scale / 2)
         return add_product(u, x, inside)

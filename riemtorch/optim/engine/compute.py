@@ -9,7 +9,7 @@ from riemtorch.optim.engine import faults
 from riemtorch.optim.engine.access import Whole
 from riemtorch.optim.engine.block import MASTER, Block
 from riemtorch.optim.engine.clock import Clock
-from riemtorch.optim.engine.points import Part, Points, hessian_product
+from riemtorch.optim.engine.points import Part, Points, hessian_at
 from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.rule import IN_FRAMES, Inputs, Kind, Options, Rule, State
 from riemtorch.optim.engine.services import Services
@@ -92,7 +92,7 @@ def _measure(
         return (gradient,)
     v = given[position, PROBE]
     response = _of_objective(rule, given[position, RESPONSE], part.lift(v), options)
-    product = hessian_product(part.member, x, egrad, v, response)
+    product = hessian_at(part.member, x, egrad)(v, response)
     if guarded:
         product = faults.moderate_only(part, faults.finite_only(part, product), in_frames=True)
     return gradient, v, product

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.access import Whole
 from riemtorch.optim.engine.member import Member
 
@@ -109,7 +110,10 @@ class Points:
         )
 
 
-def hessian_product(member: Member, x: Tensor, egrad: Tensor, z: Tensor, response: Tensor) -> Tensor:
-    """The Riemannian Hessian's product with the frame array z, from the derivative of `egrad` along it."""
+def hessian_at(member: Member, x: Tensor, egrad: Tensor) -> Hessian:
     manifold = member.manifold
-    return manifold.egrad2frame(x, response) if member.flat else manifold.frame_hessian(x, egrad, z, response)
+    return (
+        (lambda _, response: manifold.egrad2frame(x, response))
+        if member.flat
+        else manifold.hessian_at(x, egrad)
+    )

@@ -51,7 +51,7 @@ class ConjugateGradient(Method):
         beta = _beta(point, memory, options) if memory else 0.0
         # If the conjugate direction leads nowhere, start again from the gradient.
         for direction in [*([memory["direction"] * beta - point.gradient] if beta else []), -point.gradient]:
-            line = Line(objective, point, direction, point.gradient[None])
+            line = Line(objective, point, direction)
             if line.slope(0.0) < 0 and (alpha := _search(line, memory, options)):
                 break
         else:

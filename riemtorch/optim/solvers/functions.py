@@ -1,5 +1,6 @@
 """A user's function of tensors or NumPy arrays, as an `Objective`."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.member import Member, as_real, settle_on_manifolds
-from riemtorch.optim.solvers.objective import Objective, Responder, as_stored, double_backward
+from riemtorch.optim.solvers.objective import Iterate, Objective, Responder, as_stored, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 from riemtorch.tensors import manifold_of
 from riemtorch.tensors.protocol import require_manifold
@@ -49,10 +50,14 @@ class FunctionObjective(Objective):
         names = [f"x0[{i}]" for i in range(len(given))] if self._several else ["x0"]
         members = list(map(_member, given, manifolds, names))
         super().__init__(Space(members), most_evaluations)
-        settle_on_manifolds([member for member in members if member.needs_point_check])
-        self.start = [member.point() for member in members]
+        self._params = [member.param for member in members]
         self._fun, self._jac, self._hessp = fun, jac, hessp
         self._args = args if isinstance(args, tuple) else (args,)
+
+    def start(self) -> Iterate:
+        members = self.space.members
+        settle_on_manifolds([member for member in members if member.needs_point_check])
+        return self.at([member.point() for member in members])
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -68,10 +73,8 @@ class FunctionObjective(Objective):
             torch.set_num_threads(usual)
 
     def for_user(self, x: Points) -> Any:
-        stored = [
-            as_stored(part.clone(), member.param) for part, member in zip(x, self.space.members, strict=True)
-        ]
-        return self._packed([part.numpy() for part in stored] if self._numpy else stored)
+        parts = list(map(_as_array if self._numpy else _as_tensor, x, self._params))
+        return parts if self._several else parts[0]
 
     def compute(self, x: Points) -> tuple[float, Points]:
         if not self._jac:
@@ -95,15 +98,11 @@ class FunctionObjective(Objective):
         self.count_evaluation()
         return double_backward(*self._differentiate(x, keep_graph=True)[1:])
 
-    def _packed(self, parts: list[Any]) -> Any:
-        return parts if self._several else parts[0]
-
     @torch.enable_grad()
     def _differentiate(self, x: Points, keep_graph: bool) -> tuple[float, list[Tensor], list[Tensor]]:
-        leaves = [
-            as_stored(p.clone(), m.param).requires_grad_() for p, m in zip(x, self.space.members, strict=True)
-        ]
-        cost = self._fun(self._packed(list(leaves)), *self._args)
+        given = self.for_user(x)
+        leaves = [leaf.requires_grad_() for leaf in (given if self._several else [given])]
+        cost = self._fun(given, *self._args)
         if not math.isfinite(value := _number(cost)):
             return value, leaves, list(map(torch.zeros_like, leaves))
         found: Any = [None]
@@ -117,16 +116,29 @@ class FunctionObjective(Objective):
         return value, leaves, [torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in pairs]
 
     def _from_user(self, result: Any, source: str) -> Points:
-        members, parts = self.space.members, list(result) if self._several else [result]
-        tensors = [_own_tensor(part, source) for part in parts]
-        shapes, wanted = [tuple(t.shape) for t in tensors], [tuple(member.param.shape) for member in members]
-        if shapes != wanted:
-            raise ValueError(f"{source} gave shape {self._packed(shapes)}, and x has {self._packed(wanted)}")
-        if any(t.is_complex() and not m.param.is_complex() for t, m in zip(tensors, members, strict=True)):
-            raise ValueError(
-                f"{source} gave complex numbers for a real x: make x0 complex, or take the real part"
-            )
-        return [as_real(tensor.to(member.param)) for tensor, member in zip(tensors, members, strict=True)]
+        parts = list(result) if self._several else [result]
+        if len(parts) != len(self._params):
+            raise ValueError(f"{source} gave {len(parts)} arrays, and x has {len(self._params)}")
+        return list(map(_derivative, parts, self._params, itertools.repeat(source)))
+
+
+def _as_tensor(x: Tensor, like: Tensor) -> Tensor:
+    return as_stored(x.clone(), like)
+
+
+def _as_array(x: Tensor, like: Tensor) -> np.ndarray:
+    return as_stored(x, like).numpy().copy()
+
+
+def _derivative(given: Any, like: Tensor, source: str) -> Tensor:
+    tensor = _own_tensor(given, source)
+    if tensor.shape != like.shape:
+        raise ValueError(f"{source} gave shape {tuple(tensor.shape)}, and x has {tuple(like.shape)}")
+    if tensor.is_complex() and not like.is_complex():
+        raise ValueError(
+            f"{source} gave complex numbers for a real x: make x0 complex, or take the real part"
+        )
+    return as_real(tensor.to(like))
 
 
 def _member(x: Any, manifold: Any, name: str) -> Member:

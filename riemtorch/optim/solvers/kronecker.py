@@ -24,14 +24,14 @@ def probe_count(space: Space) -> int:
     """0 if it cannot serve: without a frame, the metric is the preconditioner."""
     sides = [(size, other) for shape in space.shapes for size, other in (_sides(shape), _sides(shape)[::-1])]
     needs = [math.ceil(_SAMPLES * size / other) for size, other in sides if _is_dense(size, other)]
-    return max([_LEAST_PROBES, *needs]) if all(space.framed) and all(space.sizes) else 0
+    return max([_LEAST_PROBES, *needs]) if space.all_framed and all(space.sizes) else 0
 
 
 def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], seed: int) -> list[Tensor] | None:
     """Each member's left and right factor, as a matrix or a diagonal's column. None if they are not finite."""
     space = point.space
     noise = Randomness(seed).normal(point.gradient, (probe_count(space), len(point.gradient)))
-    probes = torch.stack([space.project(point.x, row) for row in noise])
+    probes = space.project(point.x, noise)
     responses = torch.stack(list(map(hessian, probes)))
     if not responses.isfinite().all():
         return None

@@ -1,9 +1,9 @@
 """Limited-memory BFGS."""
 
 import math
+from operator import mul
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -21,52 +21,53 @@ class LBFGS(Method):
 
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:
         search = armijo if options["line_search_fn"] == "armijo" else strong_wolfe
-        empty = point.gradient.new_empty(0, len(point.gradient))
         # Rows s₁, y₁, s₂, y₂, …, from the oldest. If they mislead, the gradient alone gets a try.
-        for history in (memory.get("history", empty), empty):
-            direction = _direction(point, history)
+        for history in (memory.get("history"), None):
+            direction = None if history is None else _direction(point, history)
             guess = 1.0 if direction is not None else first_guess(point)
-            kept = history[max(len(history) - 2 * options["history_size"] + 2, 0) :]
-            line = Line(
-                objective,
-                point,
-                -point.gradient if direction is None else direction,
-                point.gradient[None],
-                kept,
-            )
+            if history is not None and (excess := history.shape[0] + 2 - 2 * options["history_size"]) > 0:
+                history = history[excess:]
+            line = Line(objective, point, -point.gradient if direction is None else direction, history)
             if line.slope(0.0) < 0 and (alpha := search(line, guess, Conditions())):
-                carried, new = line.carried(alpha), line.point(alpha)
-                memory["history"] = torch.cat([carried[2:], carried[:1] * alpha, new.gradient - carried[1:2]])
-                return new
+                memory["history"] = _with_new_pair(line, alpha)
+                return line.point(alpha)
             if direction is None:
                 break
         raise line.failure()
 
 
+def _with_new_pair(line: Line, alpha: float) -> Tensor:
+    """The transported direction and gradient become s and y where they lie, which saves copying the history."""
+    history = line.carried(alpha)
+    if alpha != 1:
+        history[-2].mul_(alpha)
+    change = history[-1]
+    torch.sub(line.point(alpha).gradient, change, out=change)
+    return history
+
+
 def _direction(point: Iterate, history: Tensor) -> Tensor | None:
     """The two-loop recursion, on the coefficients of the stored vectors. None if no pair shows positive curvature."""
-    if not len(history):
-        return None
-    basis = torch.cat([history, point.gradient[None]])
+    basis = torch.cat([history, point.gradient.unsqueeze(0)])
     # Anew each time, since a transport need not keep inner products.
-    gram = (point.space.lower(point.x, basis) @ basis.T).cpu().numpy().astype(float)
-    entry, least = gram.item, point.space.eps
+    gram, least = point.space.lower(point.x, basis).mm(basis.T).tolist(), point.space.eps
     steps = [
         s
-        for s in range(0, len(history), 2)
-        if entry(s, s + 1) > least * math.sqrt(abs(entry(s, s))) * math.sqrt(abs(entry(s + 1, s + 1)))
+        for s in range(0, len(gram) - 1, 2)
+        if gram[s][s + 1] > least * math.sqrt(abs(gram[s][s])) * math.sqrt(abs(gram[s + 1][s + 1]))
+        and gram[s + 1][s + 1] > 0
     ]
     if not steps:
         return None
-    weights, shares = np.zeros(len(basis)), {}
-    weights[-1] = -1
+    weights, shares = [0.0] * (len(gram) - 1) + [-1.0], {}
     for s in reversed(steps):
-        shares[s] = gram[s].dot(weights) / entry(s, s + 1)
+        shares[s] = sum(map(mul, gram[s], weights)) / gram[s][s + 1]
         weights[s + 1] -= shares[s]
-    weights *= entry(steps[-1], steps[-1] + 1) / entry(steps[-1] + 1, steps[-1] + 1)
+    scale = gram[steps[-1]][steps[-1] + 1] / gram[steps[-1] + 1][steps[-1] + 1]
+    weights = [scale * weight for weight in weights]
     for s in steps:
-        weights[s] += shares[s] - gram[s + 1].dot(weights) / entry(s, s + 1)
-    return torch.from_numpy(weights).to(basis) @ basis
+        weights[s] += shares[s] - sum(map(mul, gram[s + 1], weights)) / gram[s][s + 1]
+    return basis.T.mv(basis.new_tensor(weights))
 
 
 class RiemannianLBFGS(Solver):

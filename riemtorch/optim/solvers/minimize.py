@@ -98,7 +98,7 @@ def minimize(
 
     device = objective.space.members[0].device
     with without_autocast(device), full_precision(device), objective.threads():
-        point, message = objective.at(objective.start), f"the budget of {maxiter:,} iterations is spent"
+        point, message = objective.start(), f"the budget of {maxiter:,} iterations is spent"
         history = [Progress(point.value, point.grad_norm, objective.evaluations)]
         tolerance, rounded = default_tolerance(point) if tol is None else tol, False
         try:

@@ -89,11 +89,13 @@ class Objective(ABC):
             respond = self.exact_responder(x)
         except NotImplementedError:  # a sparse gradient has no graph
             respond = None
+        multiply = space.hessian(x, point.egrad)
 
         def product(vector: Tensor) -> Tensor:
             self.hessian_products += 1
-            responses = respond(space.velocities(x, vector)) if respond else self._differences(point, vector)
-            return space.hessian(x, point.egrad, vector, responses)
+            frames = space.split(vector)
+            responses = respond(space.velocities(x, frames)) if respond else self._differences(point, vector)
+            return multiply(frames, responses)
 
         return product
 

@@ -16,21 +16,22 @@ _LONG_STEP, _LONG_STEP_C1 = 2.0, 0.25
 class Line:
     """φ(α) = f(retr(x, α·direction)), with φ'(α) = <gradient there, the transported direction>.
 
-    The `luggage`, stacks of vectors, is transported with it.
+    The `history`, a stack of vectors, is transported with the direction and the first gradient.
     """
 
-    def __init__(self, objective: Objective, start: Iterate, direction: Tensor, *luggage: Tensor) -> None:
+    def __init__(
+        self, objective: Objective, start: Iterate, direction: Tensor, history: Tensor | None = None
+    ) -> None:
         self.objective, self.start, self.direction = objective, start, direction
-        self._stack = torch.cat([direction[None], *luggage])
+        pair = torch.stack([direction, start.gradient])
+        self._stack = pair if history is None else torch.cat([history, pair])
         self._points, self._slopes = {0.0: start}, {0.0: start.inner(start.gradient, direction)}
         self._noise = objective.noise(start)
         self._carried: dict[float, Tensor] = {}
 
     def point(self, alpha: float) -> Iterate:
         if alpha not in self._points:
-            self._points[alpha], carried = self.objective.after(
-                self.start, self.direction * alpha, self._stack
-            )
+            self._points[alpha], carried = self.objective.after(self.start, self._step(alpha), self._stack)
             self._carried = {alpha: carried}  # for one trial only, since a history is large
         return self._points[alpha]
 
@@ -43,17 +44,15 @@ class Line:
         if alpha not in self._slopes:
             point = self.point(alpha)
             self._slopes[alpha] = (
-                point.inner(point.gradient, self.carried(alpha)[0]) if point.finite else math.nan
+                point.inner(point.gradient, self.carried(alpha)[-2]) if point.finite else math.nan
             )
         return self._slopes[alpha]
 
     def carried(self, alpha: float) -> Tensor:
-        """The direction, then the luggage."""
+        """The history, the direction, and the first gradient."""
         self.point(alpha)
         if alpha not in self._carried:
-            self._carried = {
-                alpha: self.start.space.move(self.start.x, self.direction * alpha, self._stack)[1]
-            }
+            self._carried = {alpha: self.start.space.move(self.start.x, self._step(alpha), self._stack)[1]}
         return self._carried[alpha]
 
     def rise(self, low: float, high: float) -> float:
@@ -84,6 +83,9 @@ class Line:
             "the line search failed: the gradient is wrong, the cost is not smooth or has no minimum, "
             "or rounding allows no more progress"
         )
+
+    def _step(self, alpha: float) -> Tensor:
+        return self.direction if alpha == 1 else self.direction * alpha
 
 
 class Conditions(NamedTuple):

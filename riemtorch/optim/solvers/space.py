@@ -4,6 +4,7 @@ A vector holds frame coordinates, in which the metric is the dot product. For a 
 frame it holds the tangent itself, and `lower` supplies the metric. Leading axes stack vectors.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.manifolds import Manifold
+from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.member import Member
-from riemtorch.optim.engine.points import hessian_product
+from riemtorch.optim.engine.points import hessian_at
 
 Points = Sequence[Tensor]
 """One real tensor for each member. So are Euclidean gradients and velocities."""
@@ -34,20 +36,27 @@ class Space:
         self.compact = all(member.manifold.compact for member in members)
         self.may_have_rim = not all(member.flat or member.manifold.compact for member in members)
         self.has_normals = not all(member.flat for member in members)
+        self.all_framed = all(self.framed)
+        self._frames_are_velocities = all(
+            member.manifold.frames_are_tangents and not member.manifold.overrides(Manifold, "velocity")
+            for member in members
+        )
         self._steps = list(map(_step_for, members))
         self.eps = max(torch.finfo(member.dtype).eps for member in members)
 
     def split(self, vectors: Tensor) -> list[Tensor]:
+        stack = vectors.shape[:-1] if vectors.ndim > 1 else ()
         if len(self.members) == 1:
-            return [vectors.view((*vectors.shape[:-1], *self.shapes[0]))]
+            return [vectors.view((*stack, *self.shapes[0]))]
         pieces = zip(vectors.split(self.sizes, -1), self.shapes, self.members, strict=True)
-        return [
-            piece.reshape((*vectors.shape[:-1], *shape)).to(member.dtype) for piece, shape, member in pieces
-        ]
+        return [piece.reshape((*stack, *shape)).to(member.dtype) for piece, shape, member in pieces]
 
     def join(self, pieces: Sequence[Tensor], stack: Sequence[int] = ()) -> Tensor:
-        flat = [piece.reshape(*stack, size) for piece, size in zip(pieces, self.sizes, strict=True)]
-        return flat[0] if len(flat) == 1 else torch.cat(flat, -1)
+        if len(pieces) == 1:
+            return pieces[0].reshape(*stack, self.sizes[0])
+        return torch.cat(
+            [piece.reshape(*stack, size) for piece, size in zip(pieces, self.sizes, strict=True)], -1
+        )
 
     def gradient(self, x: Points, egrad: Points) -> Tensor:
         pieces = [
@@ -60,18 +69,19 @@ class Space:
     def tangents(self, x: Points, vectors: Tensor) -> list[Tensor]:
         return [member.manifold.tangent_of(p, z) for member, _, p, z in self._with(x, self.split(vectors))]
 
-    def velocities(self, x: Points, vector: Tensor) -> list[Tensor]:
-        """The rate at which the stored entries change along it."""
-        return [member.manifold.velocity(p, u) for member, _, p, u in self._with(x, self.tangents(x, vector))]
+    def velocities(self, x: Points, frames: Points) -> Points:
+        """The rate at which the stored entries change along the pieces of a vector."""
+        if self._frames_are_velocities:
+            return frames
+        return [m.manifold.velocity(p, m.manifold.tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]
 
-    def project(self, x: Points, vector: Tensor) -> Tensor:
+    def project(self, x: Points, vectors: Tensor) -> Tensor:
         """Remove what is no tangent."""
-        return self.join(
-            [
-                member.manifold.project_frame(p, z) if framed else member.manifold.proju(p, z)
-                for member, framed, p, z in self._with(x, self.split(vector))
-            ]
-        )
+        pieces = [
+            member.manifold.project_frame(p, z) if framed else member.manifold.proju(p, z)
+            for member, framed, p, z in self._with(x, self.split(vectors))
+        ]
+        return self.join(pieces, vectors.shape[:-1])
 
     def move(self, x: Points, vector: Tensor, luggage: Tensor | None = None) -> tuple[Points, Any]:
         """The new points, and a stack of vectors transported there."""
@@ -82,7 +92,7 @@ class Space:
 
     def lower(self, x: Points, vectors: Tensor) -> Tensor:
         """What to take dot products with, for the inner products with these."""
-        if all(self.framed):
+        if self.all_framed:
             return vectors
         pieces = [
             z if framed else _covectors(m, p, z) for m, framed, p, z in self._with(x, self.split(vectors))
@@ -90,20 +100,20 @@ class Space:
         return self.join(pieces, vectors.shape[:-1])
 
     def inner(self, x: Points, a: Tensor, b: Tensor) -> float:
-        return self.lower(x, a).dot(b).item()
+        return (a if self.all_framed else self.lower(x, a)).dot(b).item()
 
-    def hessian(self, x: Points, egrad: Points, vector: Tensor, responses: Points) -> Tensor:
-        """The Riemannian Hessian's product, from the Euclidean gradient's derivative along the vector."""
-        pieces = []
-        for (member, framed, p, z), g, h in zip(
-            self._with(x, self.split(vector)), egrad, responses, strict=True
-        ):
-            product = hessian_product(member, p, g, z, h)
-            pieces.append(product if framed else member.manifold.egrad2rgrad(p, product))
-        return self.join(pieces)
+    def hessian(self, x: Points, egrad: Points) -> Callable[[Points, Points], Tensor]:
+        """The Riemannian Hessian's product, from a vector's pieces and the Euclidean gradient's derivative along it."""
+        products = list(map(_hessian_of, self.members, self.framed, x, egrad))
+        return lambda frames, responses: self.join(list(map(operator.call, products, frames, responses)))
 
     def _with(self, x: Points, others: Points) -> Iterator[tuple[Member, bool, Tensor, Tensor]]:
         return zip(self.members, self.framed, x, others, strict=True)
+
+
+def _hessian_of(member: Member, framed: bool, x: Tensor, egrad: Tensor) -> Hessian:
+    product = hessian_at(member, x, egrad)
+    return product if framed else lambda z, response: member.manifold.egrad2rgrad(x, product(z, response))
 
 
 def _step_for(member: Member) -> Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]:

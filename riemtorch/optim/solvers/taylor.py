@@ -64,7 +64,7 @@ def check_hessian(
 
 @torch.no_grad()
 def _check(objective: FunctionObjective, order: int, seed: int) -> TaylorCheck:
-    space, point = objective.space, objective.at(objective.start)
+    space, point = objective.space, objective.start()
     if not point.finite:
         raise ValueError("the cost or its gradient is NaN or infinite at x")
     if space.eps > 1e-10:

@@ -108,37 +108,42 @@ def _truncated_cg(
     """
     inner, norm = point.inner, point.grad_norm
     share = max(min(options["kappa"], min(norm, 1) ** options["theta"]), NOISE * point.space.eps)
-    enough, limit = max(share, min(options["tolerance_grad"] / norm, 1) / 10) ** 2, radius / norm
+    enough = max(share, min(options["tolerance_grad"] / norm, 1) / 10) ** 2
     step, residual = torch.zeros_like(point.gradient), point.gradient / -norm
     if point.space.has_normals:
         # Rounding leaves a trace of the normal part, which no product can cancel and which may outweigh the rest.
         residual = point.space.project(point.x, residual)
     search = precondition(residual) if precondition else residual
-    alignment, decrease, square = inner(residual, search), 0.0, 0.0
+    alignment, decrease, length, largest = inner(residual, search), 0.0, 0.0, torch.finfo(step.dtype).max
     for _ in range(options["max_inner"] or len(step) + 10):
         image = hessian(search)
-        curvature, reach, overlap = inner(search, image), inner(search, search), inner(step, search) / norm
-        if not (math.isfinite(curvature) and alignment > 0 and reach > 0):
-            if not square and not math.isfinite(curvature):
+        curvature = inner(search, image)
+        if not (math.isfinite(curvature) and alignment > 0):
+            if not length and not math.isfinite(curvature):
                 raise Halt("the Hessian's product is NaN or infinite")
             break
-        to_boundary = (
-            math.sqrt(max(overlap * overlap + reach * (limit * limit - square), 0)) - overlap
-        ) / reach
-        at_boundary = curvature * to_boundary <= alignment
-        alpha = to_boundary if at_boundary else alignment / curvature
-        step.add_(search, alpha=alpha * norm)
-        decrease += alpha * norm * norm * (alignment - alpha * curvature / 2)
-        square += alpha * (2 * overlap + alpha * reach)
-        if at_boundary:
-            return Proposal(step, decrease, radius, True)
+        alpha = alignment / curvature if curvature > 0 else math.inf
+        trial = step.add(search, alpha=alpha * norm) if alpha * norm < largest else None
+        if trial is None or not (trial_length := point.norm(trial)) < radius:
+            distance = _to_boundary(point, step, length, search, radius)
+            decrease += distance * (norm * alignment - distance * curvature / 2)
+            return Proposal(step.add(search, alpha=distance), decrease, radius, True)
+        step, length = trial, trial_length
+        decrease += alpha * norm * norm * alignment / 2
         residual = residual.add(image, alpha=-alpha)
         if (remainder := inner(residual, residual)) <= enough:
             break
         turned = precondition(residual) if precondition else residual
         alignment, previous = inner(residual, turned) if precondition else remainder, alignment
         search = turned.add(search, alpha=alignment / previous)
-    return Proposal(step, decrease, norm * math.sqrt(max(square, 0)), False)
+    return Proposal(step, decrease, length, False)
+
+
+def _to_boundary(point: Iterate, step: Tensor, length: float, search: Tensor, radius: float) -> float:
+    """The t ≥ 0 at which step + t·search is as long as the radius."""
+    reach = point.norm(search)
+    overlap = point.inner(step, search / reach) if length else 0.0
+    return (math.sqrt(overlap * overlap + (radius - length) * (radius + length)) - overlap) / reach
 
 
 class RiemannianTrustRegions(Solver):
