@@ -24,6 +24,7 @@ BODY = "dog,mammal\ncat,mammal\nmammal,animal\nbird,animal\n"
 EDGES = [("dog", "mammal"), ("cat", "mammal"), ("mammal", "animal"), ("bird", "animal")]
 TABS, SPACES = BODY.replace(",", "\t"), BODY.replace(",", " ")
 TURNED = "".join(f"{parent},{child}\n" for child, parent in EDGES)
+STRAY_QUOTES = "child,parent,note\n" + BODY + 'ox,mammal,"big\nowl,bird,12"\n'
 AWKWARD = ["NA", "null", "007", "7", "1e3", "São Paulo", "C#", '5" disk', "o'clock", "Paris, TX", "a;b", "€"]
 
 
@@ -110,12 +111,40 @@ def test_every_form_gives_the_same_graph(saved, piped):
     assert edges.pairs.tolist() == sorted(edges.pairs.tolist())
 
 
+@settings(max_examples=200)
+@given(
+    st.lists(st.text('xy \n\r"#,;\t', max_size=12), min_size=4, max_size=4),
+    st.sampled_from("\t,;"),
+    st.permutations(range(3)),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_notes_with_line_breaks_are_passed_over(notes, delimiter, order, quoting):
+    rows = [("Child\nname", "parent", "note")]
+    rows += [(*edge, f"see{note}") for edge, note in zip(EDGES, notes, strict=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := Path(folder, "edges"), "w", newline="") as file:
+            csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(
+                [row[i] for i in order] for row in rows
+            )
+        assert read_edges(path) == EDGES
+
+
+def test_rows_of_several_lines_are_reported_and_keep_the_line_numbers(write):
+    data = 'child,parent,note\ndog,mammal,\ncat,mammal,"purrs,\n\n# a lot"\n'
+    assert "1 row of several lines, from line 3 on" in command(write(data))[2]
+    with pytest.raises(InputError, match="line 6: a name is missing"):
+        command(write(data + ",mammal\n"))
+
+
 @pytest.mark.parametrize(
     "data",
     [
         "# parent child\n" + TURNED,
         "#Parent,Child\n" + TURNED,
         "Exported,today\nBy,the zoo\n,\nchild,parent\n" + BODY,
+        '"Animals\nof the zoo",\n' + BODY,
+        '# the "best\n' + BODY + '# of all"\n',
+        BODY.replace("cat", '"cat\n"'),
         "sep=;\n" + BODY.replace(",", ";"),
         "Parent child relations\n" + BODY,
         '"# a comment, saved by a spreadsheet",\n' + BODY + '"# one, more",\n',
@@ -125,6 +154,7 @@ def test_every_form_gives_the_same_graph(saved, piped):
         BODY.replace(",", "     "),
         "".join(f'"{child}" \t{parent} \n' for child, parent in EDGES),
         ",child,parent,note\n" + "".join(f"{i},{c},{p},{'x' * i}\n" for i, (c, p) in enumerate(EDGES)),
+        "child,parent,note\n" + BODY.replace("\n", ",see\tabove\n"),
         "id,parent_id\nanimal,\n" + BODY,
         "\ufeffchild,parent\n" + BODY.replace("bird", "\ufeffchild,parent\nbird"),
         ("\ufeff" + BODY).encode("utf-16-be"),
@@ -151,6 +181,7 @@ def test_names_stay_as_typed(write, name, row):
         ("sea lion,big cat\n", [("sea lion", "big cat")]),
         ("a,b\nc,d\ne,f\ng,h\n", [("a", "b"), ("c", "d"), ("e", "f"), ("g", "h")]),
         ("child,parent,1\nx,parent,2\n", [("child", "parent"), ("x", "parent")]),
+        ('a, "b\tr\nc\tr\nd\tr\n5"\tr\n', [('a, "b', "r"), ("c", "r"), ("d", "r"), ('5"', "r")]),
         ("a,b\nb,b\na,b\n", [("a", "b"), ("b", "b"), ("a", "b")]),
         ("e\u0301,r\nx,\xe9\no\u0301,r\n", [("\xe9", "r"), ("x", "\xe9"), ("o\u0301", "r")]),
     ],
@@ -178,6 +209,10 @@ def test_edges_are_not_taken_for_anything_else(write, text, edges):
         (BODY + "#tag,topic\n", 5, "--no-comments", [*EDGES, ("#tag", "topic")]),
         (BODY + "ox,mammal # big\n", 5, "--no-comments", [*EDGES, ("ox", "mammal # big")]),
         (TABS + '"ox\tmammal\n', 5, "--no-quotes", [*EDGES, ('"ox', "mammal")]),
+        (TABS + '"ox\tmammal\n5"\tbird\n', 5, "--no-quotes", [*EDGES, ('"ox', "mammal"), ('5"', "bird")]),
+        ('"ox,mammal\nowl,bird"\n' + BODY, 1, "--no-quotes", [('"ox', "mammal"), ("owl", 'bird"'), *EDGES]),
+        (STRAY_QUOTES, 6, "--no-quotes", [*EDGES, ("ox", "mammal"), ("owl", "bird")]),
+        (STRAY_QUOTES, 6, "--quotes", [*EDGES, ("ox", "mammal")]),
         ("a,b;c\nd,e;c\n", 1, "--delimiter semicolon", [("a,b", "c"), ("d,e", "c")]),
         ("a b\nf(x,y) a\ng(x,y) a\n", 2, "--delimiter space", [("a", "b"), ("f(x,y)", "a"), ("g(x,y)", "a")]),
         (BODY.replace(",", "|"), 1, "--delimiter |", EDGES),
@@ -211,6 +246,8 @@ LONG = "".join(f"n{i},root\n" for i in range(30))
         ("a\tb\nc,d\n", "line 2: expected 2 columns"),
         ("a,b,2\n" + BODY, "line 1: expected 2 columns"),
         (BODY + "Paris, TX,city\n", "line 5: expected 2 columns"),
+        (BODY + '"sea\nlion",mammal\n', "line 5: a name .* runs over several lines"),
+        (BODY + 'ox,"mammal\n' + LONG * 400 + 'x"\n', "line 5: a cell .* does not end"),
         (BODY + ",animal\n", "line 5: a name is missing"),
         ("child,parent\n" + BODY + "ox,\n", "line 6: the parent of 'ox' is missing"),
         ("oak,tree\nash,tree\nchild,parent\n" + BODY, "line 2: .* above the header"),

@@ -164,7 +164,7 @@ def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
         )
     group.add_argument("--skip-rows", type=int, default=0, metavar="N", help="ignore the first N lines")
     group.add_argument("--comments", action=either, help="all lines that start with # are comments, or none")
-    group.add_argument("--no-quotes", dest="quotes", action="store_false", help='" is part of a name')
+    group.add_argument("--quotes", action=either, help='whether " encloses a cell, or is part of a name')
     group.add_argument("--encoding", help="default: by the BOM, else UTF-8, else Windows-1252")
     group.add_argument("--decimal", choices=CHOICES["decimal"], help="the decimal mark of the weights")
     group.add_argument("--duplicates", choices=CHOICES["duplicates"], help="join a repeated edge's weights")

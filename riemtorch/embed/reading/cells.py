@@ -1,4 +1,4 @@
-"""What one line holds: a comment, or cells with names and a weight."""
+"""What one record holds: a comment, or cells with names and a weight."""
 
 import csv
 import re
@@ -23,7 +23,7 @@ def split(line: str, delimiter: str, quotes: bool = True) -> list[str]:
 
 
 def _split_quoted(line: str, delimiter: str) -> list[str]:
-    """Empty if a quote never closes. A line at a time, so that a stray quote cannot swallow other edges."""
+    """Empty if a quote never closes."""
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:  # text follows a closing quote: "Big" Ben

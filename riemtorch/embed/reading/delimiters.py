@@ -26,12 +26,16 @@ def find_delimiter(text: Text, sample: list[tuple[int, str]], quotes: bool) -> s
             f"expected a child and a parent with a tab, comma, semicolon or space between them, but found "
             f"{line[:80]!r}; name another delimiter with --delimiter (delimiter=)",
         )
-    if best == "\t" or any(map(columns_titled, tables[best][:20])):
+    if any(map(columns_titled, tables[best][:20])):
         return best
     for mark, table in tables.items():
-        headers = (row for row in table[:20] if columns_titled(row) and all(map(is_title, row)))
+        headers = (
+            row for row in table[:20] if columns_titled(row) and (mark != " " or all(map(is_title, row)))
+        )
         if len(table) > len(tables[best]) and any(headers):
             return mark
+    if best == "\t":
+        return best
     for rival, table in tables.items():
         if rival == best or len(table) < len(tables[best]):
             continue

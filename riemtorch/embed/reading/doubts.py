@@ -17,6 +17,8 @@ _COMMON_HEADERS = [("child", "parent"), ("parent", "child"), ("id1", "id2"), ("s
 
 def check_reading(rows: Rows, options: Options) -> None:
     uses = np.bincount(rows.edges.pairs.ravel())
+    if options.quotes is None:
+        _check_spanning(rows)
     _check_titles(rows, options)
     _check_roots(rows)
     if options.comments is None:
@@ -31,16 +33,28 @@ def check_reading(rows: Rows, options: Options) -> None:
         _check_stray_headers(rows, uses)
 
 
+def _check_spanning(rows: Rows) -> None:
+    """Two stray quotes would make one cell of all the edges between them."""
+    index = rows.edges.index
+    for number, parents in rows.spanning.items():
+        if sum(parent in index for parent in parents) > 1:  # one line holds the record's own edge
+            raise rows.text.error(
+                number,
+                "a quoted cell runs from here over lines that look like edges; pass --quotes if they are its "
+                "text, or --no-quotes if they are edges (quotes=)",
+            )
+
+
 def _check_titles(rows: Rows, options: Options) -> None:
     """A title that names a node where a parent would stand may be an edge, perhaps with the wrong delimiter."""
     layout = rows.layout
     above: set[str] = set()
     for number, line in layout.titles:
         if layout.header:
-            cells = split(line, layout.delimiter, options.quotes)
+            cells = split(line, layout.delimiter, options.quoted)
             suspects = cells if 1 < len(cells) <= layout.width else []
         else:
-            splits = [split(line, mark, options.quotes) for mark in DELIMITERS.values()]
+            splits = [split(line, mark, options.quoted) for mark in DELIMITERS.values()]
             suspects = [cell for cells in splits for cell in cells[-1:] + cells[1:2] * (len(cells) < 4)]
         if not any(cell in rows.edges.index or cell in above for cell in suspects):
             above.update(filter(None, suspects if layout.header and layout.delimiter != " " else ()))

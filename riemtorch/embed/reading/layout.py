@@ -13,6 +13,7 @@ from riemtorch.embed.reading.cells import (
 )
 from riemtorch.embed.reading.delimiters import find_delimiter, usual_width
 from riemtorch.embed.reading.options import Options
+from riemtorch.embed.reading.records import records
 from riemtorch.embed.reading.text import Text
 from riemtorch.embed.reading.titles import Columns, columns_titled, is_numbered, is_title, is_weight_title
 
@@ -38,8 +39,8 @@ class Layout:
 
 def find_layout(text: Text, options: Options) -> Layout:
     remarks, sample = _sample(text, options)
-    delimiter = options.delimiter or find_delimiter(text, sample, options.quotes)
-    rows = [(number, split(line, delimiter, options.quotes)) for number, line in sample]
+    delimiter = options.delimiter or find_delimiter(text, sample, options.quoted)
+    rows = [(number, split(line, delimiter, options.quoted)) for number, line in sample]
     if all(len(cells) < 2 for _, cells in rows):
         raise text.error(sample[0][0], f"{sample[0][1][:80]!r} has no {delimiter!r}; check --delimiter")
     width = usual_width([cells for _, cells in rows])
@@ -70,7 +71,7 @@ def _sample(text: Text, options: Options) -> tuple[list[Line], list[Line]]:
     remarks: deque[Line] = deque(maxlen=_MOST_TITLE_LINES)
     sample: list[Line] = []
     tagged: list[Line] = []
-    for number, line in text.lines(options.skip_rows):
+    for number, line in records(text, options, options.delimiter):
         if options.comments is not False and starts_with_hash(line):
             if not sample:
                 remarks.append((number, line))
@@ -107,7 +108,7 @@ def _header(rows: list[Row], remarks: list[Line], delimiter: str, width: int, op
         return max(known, key=lambda row: sum(map(is_title, row[1])))
     for number, line in reversed(remarks):
         for mark in (delimiter, " "):
-            cells = split(line.lstrip("# \t"), mark, options.quotes)
+            cells = split(line.lstrip("# \t"), mark, options.quoted)
             if len(cells) == width and columns_titled(cells) and all(map(is_title, cells)):
                 return number, cells
     if options.header:

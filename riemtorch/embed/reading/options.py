@@ -21,7 +21,8 @@ class Options:
     skip_rows: int = 0
     comments: bool | None = None
     """Whether every line that starts with # is a comment, or none."""
-    quotes: bool = True
+    quotes: bool | None = None
+    """Whether quotes enclose a cell even if the lines in it look like edges, or never."""
     encoding: str | None = None
     decimal: str | None = None
     duplicates: str | None = None
@@ -51,6 +52,10 @@ class Options:
             raise InputError(
                 f"--encoding {self.encoding!r} is unknown: try utf-8, utf-16 or cp1252"
             ) from None
+
+    @property
+    def quoted(self) -> bool:
+        return self.quotes is None or self.quotes
 
     @property
     def wanted(self) -> list[str]:

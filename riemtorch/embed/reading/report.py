@@ -40,6 +40,8 @@ def facts(rows: Rows, edges: EdgeList, options: Options) -> dict[str, Any]:
         "comment_lines": rows.comments,
         "repeated_headers": rows.repeated_headers,
         "root_rows": len(rows.roots),
+        "multiline_rows": len(rows.spanning),
+        "first_multiline_row": next(iter(rows.spanning), None),
         "hash_edges": len(rows.tagged),
         "first_hash_edge_line": rows.edges.numbers[rows.tagged[0]] if rows.tagged else None,
         "joined_spellings": rows.joined_spellings,
@@ -73,6 +75,8 @@ def describe(read: dict[str, Any]) -> list[str]:
     ]
     if read["weight_column"]:
         form.append(f"weight in {read['weight_column']}" + " (decimal comma)" * (read["decimal"] == "comma"))
+    if count := read["multiline_rows"]:
+        form.append(f"{_count(count, 'row')} of several lines, from line {read['first_multiline_row']} on")
     titles = [
         repr(read["header"][place - 1]) if read["header"] else str(place) for place in read["ignored_columns"]
     ]

@@ -7,7 +7,10 @@ from riemtorch.embed.reading.cells import is_comment, split, starts_with_hash, t
 from riemtorch.embed.reading.collecting import Collector
 from riemtorch.embed.reading.layout import Layout
 from riemtorch.embed.reading.options import Options, delimiter_name
+from riemtorch.embed.reading.records import records
 from riemtorch.embed.reading.text import Text
+
+_CLOSE_IT = "close its quote on the same line, or pass --no-quotes (quotes=False)"
 
 
 @dataclass
@@ -24,16 +27,20 @@ class Rows:
     """The edges whose line starts with #."""
     roots: dict[str, int] = field(default_factory=dict)
     """Names whose parent is left empty, each with its line."""
+    spanning: dict[int, list[str]] = field(default_factory=dict)
+    """For each record of several lines, the parents that those would name on their own."""
 
 
 def scan(text: Text, layout: Layout, options: Options) -> Rows:
     rows = Rows(text, layout, Collector(f"{text.name}, line"))
     child, parent, weight_column, named = layout.columns
-    delimiter, quotes, header, add = layout.delimiter, options.quotes, layout.header, rows.edges.add
+    delimiter, quotes, header, add = layout.delimiter, options.quoted, layout.header, rows.edges.add
     fewest = max(child, parent, weight_column or 0) + 1
     above = layout.header_line or max((number for number, _ in layout.titles), default=0)
     not_comments = {layout.header_line, *(number for number, _ in layout.titles)}
-    for number, line in text.lines(options.skip_rows):
+    for number, line in records(text, options, delimiter):
+        if spans := "\n" in line:
+            rows.spanning[number] = _parents_of_lines(line, layout, fewest)
         tagged = "#" in line and options.comments is not False and starts_with_hash(line)
         if number <= above or (tagged and is_comment(line, options.comments)):
             rows.comments += tagged and number not in not_comments
@@ -42,6 +49,8 @@ def scan(text: Text, layout: Layout, options: Options) -> Rows:
         if cells == header:
             rows.repeated_headers += 1
             continue
+        if spans and len(cells) > 1 and any("\n" in name for name in cells[child:][:1] + cells[parent:][:1]):
+            raise text.error(number, f"a name in {line[:80]!r} runs over several lines; {_CLOSE_IT}")
         if fewest <= len(cells) <= layout.width and cells[child] and cells[parent]:
             weight = None if weight_column is None else to_number(cells[weight_column], layout.decimal)
             if weight_column is None or weight is not None:
@@ -61,14 +70,19 @@ def scan(text: Text, layout: Layout, options: Options) -> Rows:
     return rows
 
 
+def _parents_of_lines(record: str, layout: Layout, fewest: int) -> list[str]:
+    table = [split(line, layout.delimiter, quotes=False) for line in record.split("\n")]
+    return [cells[layout.columns.parent].strip('"') for cells in table if len(cells) >= fewest]
+
+
 def _lacks_only_parent(cells: list[str], layout: Layout) -> bool:
     return bool(cells[layout.columns.child]) and not any(cells[layout.columns.parent :][:1])
 
 
 def _fault(line: str, cells: list[str], layout: Layout, fewest: int) -> str:
     child, parent, weight, _ = layout.columns
-    if not cells:
-        return f"a quote in {line[:80]!r} does not close on its line; close it, or pass --no-quotes (quotes=False)"
+    if not cells or (len(cells) == 1 and "\n" in line):
+        return f"a cell in {line[:80]!r} does not end; {_CLOSE_IT}"
     if len(cells) == weight and weight > max(child, parent):
         return (
             f"the weight is missing in {line[:80]!r}; fill it in, or pass --columns {child + 1},{parent + 1}"

@@ -55,4 +55,4 @@ def is_numbered(cell: str) -> bool:
 
 def _key(cell: str) -> str:
     """`Parent_ID` and `parent name` are `parent`."""
-    return _SUFFIX.sub("", re.sub(r"[ _-]", "", cell.casefold()))
+    return _SUFFIX.sub("", re.sub(r"[\s_-]", "", cell.casefold()))
