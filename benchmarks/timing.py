@@ -43,9 +43,10 @@ def start_report(*columns: str) -> None:
 
 
 def table_row(
-    name: str, times: dict[str, float], peers: tuple[str, ...], target: float, rival: str = ""
+    name: str, times: dict[str, float], peers: tuple[str, ...], target: float | None, rival: str = ""
 ) -> None:
     """The ratio is to `rival`, and by default to the fastest peer."""
     cells = [f"{1e3 * times[who]:.3g} ms" if who in times else "–" for who in (*peers, "riemtorch")]
     theirs = times[rival] if rival else min(times[who] for who in peers if who in times)
-    print(f"| {name} | {' | '.join(cells)} | {theirs / times['riemtorch']:.3g}× | {target}× |", flush=True)
+    cells += [f"{theirs / times['riemtorch']:.3g}×", f"{target}×" if target else "–"]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)

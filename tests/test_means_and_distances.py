@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+
+import mpmath
 import numpy as np
 import pytest
 import scipy.optimize
@@ -109,21 +112,90 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize(
     "manifold", [rt.Euclidean(1), rt.Sphere(), rt.PoincareBall(), rt.Lorentz()], ids=repr
 )
-def test_cdist_makes_and_keeps_nothing_much_larger_than_its_result(manifold):
-    x, y = (manifold.random(count, 20).detach().requires_grad_() for count in (90, 110))
+@pytest.mark.parametrize("coincide", [False, True])
+def test_cdist_makes_and_keeps_nothing_much_larger_than_its_result(manifold, coincide):
+    make = manifold.origin if coincide else manifold.random
+    x, y = (make(count, 20).detach().requires_grad_() for count in (90, 110))
     saved = {}
 
     def keep(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 8
         return tensor
 
-    with Largest() as largest:
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            distances = manifold.cdist(x, y)
-        distances.sum().backward()
+    largest = Largest()
+    for watcher in (largest, nullcontext()):  # under a dispatch mode it takes the path of a GPU
+        saved.clear()
+        with watcher:
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                distances = manifold.cdist(x, y)
+            distances.sum().backward()
+        assert sum(saved.values()) < 90 * 110 * 20
+        assert_close(distances, manifold.dist(x[:, None], y), 1e-10)
     assert largest.size <= 90 * 110
-    assert sum(saved.values()) < 90 * 110 * 20
-    assert_close(distances, manifold.dist(x[:, None], y), 1e-10)
+
+
+def clustered(manifold, dtype, reach):
+    """Two lists, with pairs at every separation from 0 up, and on a sphere as near to opposite."""
+    origin = manifold.origin(8, 6).detach()
+    heading = manifold.proju(origin, torch.randn_like(origin))
+    x = manifold.expmap(origin, reach * heading / manifold.norm(origin, heading, keepdim=True))
+    lengths = torch.cat([torch.zeros(1), torch.logspace(-7, 0, 15)])[:, None, None]
+    y = manifold.projx(x + lengths * x.norm(dim=-1, keepdim=True) * torch.randn(16, 8, 6)).flatten(0, 1)
+    return x.to(dtype), torch.cat([y, -y] if manifold.compact else [y]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("manifold", "reach"),
+    [(rt.Euclidean(1), 1e3), (rt.Sphere(), 1), (rt.Lorentz(), 0.01), (rt.Lorentz(2.5), 2), (rt.Lorentz(), 8)],
+    ids=repr,
+)
+def test_cdist_keeps_the_digits_of_near_pairs(manifold, reach, dtype):
+    x, y = clustered(manifold, dtype, reach)
+    found, plain = manifold.cdist(x, y), manifold.dist(x[:, None], y)
+    assert found.dtype == dtype
+    assert (found.diagonal() == plain.diagonal()).all()
+    with mpmath.workdps(60):
+        exact = torch.tensor([[exact_distance(manifold, a, b) for b in y.tolist()] for a in x.tolist()])
+    allowed = torch.maximum((plain - exact).abs(), 64 * torch.finfo(dtype).eps * exact)
+    assert ((found - exact).abs() <= allowed).all()
+
+
+def exact_distance(manifold, x, y):
+    x, y = mpmath.matrix(x), mpmath.matrix(y)
+    if isinstance(manifold, rt.Sphere):
+        x, y = x / mpmath.norm(x), y / mpmath.norm(y)
+        return float(2 * mpmath.atan2(mpmath.norm(x - y), mpmath.norm(x + y)))
+    if isinstance(manifold, rt.Euclidean):
+        return float(mpmath.norm(x - y))
+    k, x, y = manifold.k, x[1:, 0], y[1:, 0]
+    times = mpmath.sqrt((k + mpmath.fdot(x, x)) * (k + mpmath.fdot(y, y)))
+    return float(mpmath.sqrt(k) * mpmath.acosh(max((times - mpmath.fdot(x, y)) / k, 1)))
+
+
+@pytest.mark.parametrize(
+    "manifold", [rt.Euclidean(1), rt.Sphere(), rt.Lorentz(0.7, learnable=True)], ids=repr
+)
+def test_cdist_has_the_gradients_of_dist_where_some_pairs_coincide(manifold):
+    x = manifold.random(3, 1, 40, 5).detach().requires_grad_()
+    y = torch.cat([x.detach()[0].expand(2, -1, -1), manifold.random(2, 9, 5).detach()], 1).requires_grad_()
+    weights, results = torch.randn(3, 2, 40, 49), []
+    for found in (manifold.cdist(x, y), manifold.dist(x.unsqueeze(-2), y.unsqueeze(-3))):
+        of_x, of_y, *rest = torch.autograd.grad((weights * found).sum(), [x, y, *manifold.parameters()])
+        results.append([found, manifold.egrad2rgrad(x, of_x), manifold.egrad2rgrad(y, of_y), *rest])
+    for ours, expected in zip(*results, strict=True):
+        assert_close(ours, expected, 1e-11)
+
+
+def test_cdist_follows_a_subclass_and_confines_a_nan():
+    class Doubled(rt.Lorentz):
+        def dist(self, x, y):
+            return 2 * super().dist(x, y)
+
+    x = rt.Lorentz().random(5, 3).detach()
+    assert_close(Doubled().cdist(x, x), 2 * rt.Lorentz().cdist(x, x))
+    x[0] = torch.nan
+    assert rt.Lorentz().cdist(x, x[1:]).isnan().sum(1).tolist() == [4, 0, 0, 0, 0]
 
 
 def test_cdist_against_scipy_and_bad_shapes():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.manifolds.pairwise import Gaps, distances_by_product
 from riemtorch.tensors import ManifoldTensor
 
 
@@ -59,6 +60,11 @@ class Euclidean(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return y - x
 
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.ndim != 1 or self.overrides(Euclidean, "dist", "logmap", "norm", "inner", "component_inner"):
+            return super().cdist(x, y)
+        return distances_by_product(self, x, y, _squared_lengths)
+
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return torch.zeros_like(x + u) if self.flat else super().acc(x, u)
 
@@ -86,3 +92,8 @@ class Euclidean(Manifold):
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         pass
+
+
+def _squared_lengths(x: Tensor, y: Tensor) -> Gaps:
+    squares = x.square().sum(-1, keepdim=True) + y.square().sum(-1).unsqueeze(-2)
+    return Gaps(squares - (2 * x) @ y.mT, squares.detach(), torch.sqrt)

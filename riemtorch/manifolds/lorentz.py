@@ -12,6 +12,7 @@ from riemtorch.manifolds import hyperboloid
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
+from riemtorch.manifolds.pairwise import Gaps, distances_by_product
 from riemtorch.manifolds.poincare import boundary_margin
 from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
@@ -132,6 +133,11 @@ class Lorentz(Tunable):
         gap = hyperboloid.gap(k, xs, ys)
         return keep_or_drop(2 * k * gap * series.asinh_ratio(gap / 2) ** 2, keepdim)
 
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.overrides(Lorentz, "dist"):
+            return super().cdist(x, y)
+        return distances_by_product(self, x, y, self._gaps)
+
     @along_dim
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         k, xs, ys = self._split(x, y)
@@ -249,6 +255,17 @@ class Lorentz(Tunable):
     def _distance(self, x: Tensor, y: Tensor) -> Tensor:
         k, xs, ys = self._split(x, y)
         return 2 * k**0.5 * torch.asinh(safe_sqrt(hyperboloid.gap(k, xs, ys) / 2))
+
+    def _gaps(self, x: Tensor, y: Tensor) -> Gaps:
+        """cosh(d/√k) - 1."""
+        k, xs, ys = self._split(x, y)
+        x_time, y_time = hyperboloid.time(k, xs) / k, hyperboloid.time(k, ys)
+        products = torch.cat([x_time, xs / -k], -1) @ torch.cat([y_time, ys], -1).mT
+        return Gaps(
+            products - 1,
+            x_time.detach() * y_time.detach().mT,
+            lambda gap: k**0.5 * torch.log1p(gap + gap.sqrt() * (gap + 2).sqrt()),
+        )
 
     def _split(self, x: Tensor, *others: Tensor) -> tuple[Any, ...]:
         """k, and each argument's spatial coordinates."""

@@ -11,6 +11,7 @@ from riemtorch.linalg.subspaces import project_rows, projector_onto
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
+from riemtorch.manifolds.pairwise import Gaps, distances_by_product
 
 
 class Sphere(Manifold):
@@ -117,6 +118,11 @@ class Sphere(Manifold):
         w, cosine = self._split(x, y)
         return keep_or_drop(torch.atan2(safe_sqrt(real_dot(w, w)), cosine), keepdim)
 
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.overrides(Sphere, "dist", "proju"):
+            return super().cdist(x, y)
+        return distances_by_product(self, x, y, _squared_sines)
+
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         w, cosine = self._split(x, y)
         square, near = real_dot(w, w), cosine > math.sqrt(0.5)
@@ -206,3 +212,8 @@ def _checked_projector(intersection: Tensor | None, complement: Tensor | None) -
             f"give {'more' if complement is None else 'fewer'} independent columns"
         )
     return projector
+
+
+def _squared_sines(x: Tensor, y: Tensor) -> Gaps:
+    cosine = normalize(x) @ normalize(y).mT  # a length that is off by a rounding would pass for an angle
+    return Gaps(1 - cosine.square(), 1.0, lambda square: torch.atan2(square.sqrt(), cosine))
