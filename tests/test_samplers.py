@@ -444,3 +444,15 @@ def test_a_start_off_the_manifold_is_projected():
     x.data *= 2
     sampler.stabilize()
     assert_close(x.norm(), torch.tensor(1.0))
+
+
+def test_a_scheduler_is_refused_with_the_way_to_change_the_step():
+    sampler = rt.samplers.RSGLD([torch.zeros(3, requires_grad=True)], epsilon=0.1)
+    for _ in range(2):
+        with pytest.raises(KeyError, match=r"no scheduler.*epsilon"):
+            torch.optim.lr_scheduler.StepLR(sampler, 1)
+        saved = sampler.state_dict()
+        assert [(type(group), group) for group in saved["param_groups"]] == [
+            (dict, {"epsilon": 0.1, "params": [0]})
+        ]
+        sampler.load_state_dict(saved)

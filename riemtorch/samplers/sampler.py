@@ -45,6 +45,17 @@ class Outcome(NamedTuple):
     """None if there is no Metropolis test."""
 
 
+class _Group(dict[str, Any]):
+    """torch's schedulers look up "lr" without asking whether there is one."""
+
+    def __missing__(self, name: str) -> Any:
+        if name == "lr":
+            raise KeyError(
+                'a sampler has no lr, so it takes no scheduler: set group["epsilon"] between steps'
+            )
+        raise KeyError(name)
+
+
 class Sampler(torch.optim.Optimizer):
     """A Markov chain whose density with respect to the Riemannian volume is exp(closure()).
 
@@ -84,6 +95,9 @@ class Sampler(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | self._record() | {"_sites": {}, "_has_warned": False}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"param_groups": list(map(_Group, state["param_groups"]))})
+
     @property
     def rejection_rate(self) -> float:
         return self.n_rejected / (self.steps * (self.chains or 1)) if self.steps else 0.0
@@ -91,6 +105,7 @@ class Sampler(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. If it is refused, the sampler stays as it was."""
         super().add_param_group(param_group)
+        self.param_groups[-1] = _Group(param_group)
         try:
             self._current_sites()
         except BaseException:
