@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from riemtorch.linalg import dot
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
 from riemtorch.manifolds.pairwise import Gaps, distances_by_product
@@ -95,5 +96,5 @@ class Euclidean(Manifold):
 
 
 def _squared_lengths(x: Tensor, y: Tensor) -> Gaps:
-    squares = x.square().sum(-1, keepdim=True) + y.square().sum(-1).unsqueeze(-2)
+    squares = dot(x, x) + dot(y, y).mT
     return Gaps(squares - (2 * x) @ y.mT, squares.detach(), torch.sqrt)

@@ -28,8 +28,8 @@ class Gaps(NamedTuple):
 def pairwise_distances(manifold: Any, x: Tensor, y: Tensor) -> Tensor:
     """`manifold.dist` on tiles of pairs, none larger than the result. The backward pass computes each again."""
     axis, pairs = -manifold.ndim - 1, _pairs_at_once(manifold, x, y)
-    # Square tiles repeat the least of the work that depends on one point alone.
     pairs = max(pairs // max(torch.broadcast_shapes(x.shape[:axis], y.shape[:axis]).numel(), 1), 1)
+    # Square tiles repeat the least of the work that depends on one point alone.
     columns = max(min(y.shape[axis], max(int(pairs**0.5), pairs // max(x.shape[axis], 1))), 1)
 
     def tile(a: Tensor, b: Tensor) -> Tensor:
@@ -48,9 +48,10 @@ def distances_by_product(
 
     Finding those would wait for a device, so there all pairs do.
     """
-    at_once, dtype = _pairs_at_once(manifold, x, y), torch.promote_types(x.dtype, y.dtype)
+    dtype = torch.promote_types(x.dtype, y.dtype)
     if not (can_branch_on(x) and can_branch_on(y) and dtype.is_floating_point):
         return pairwise_distances(manifold, x, y)
+    at_once = _pairs_at_once(manifold, x, y)
     gaps = gaps_of(x.double(), y.double())
     share = min(_ROUNDINGS * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps, 1 / _MOST_CANCELLATION)
     doubtful = ~(gaps.values > share * gaps.scales)

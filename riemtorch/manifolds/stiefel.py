@@ -113,8 +113,6 @@ class Stiefel(Manifold):
         if self.overrides(Stiefel, "acc"):
             return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, self.rotation_weight)
-        if self.frames_are_tangents:
-            return lambda z, response: self.egrad2frame(x, bending(z, response))
         return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
 
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:

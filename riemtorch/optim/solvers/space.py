@@ -37,15 +37,11 @@ class Space:
         self.may_have_rim = not all(member.flat or member.manifold.compact for member in members)
         self.has_normals = not all(member.flat for member in members)
         self.all_framed = all(self.framed)
-        self._frames_are_velocities = all(
-            member.manifold.frames_are_tangents and not member.manifold.overrides(Manifold, "velocity")
-            for member in members
-        )
         self._steps = list(map(_step_for, members))
         self.eps = max(torch.finfo(member.dtype).eps for member in members)
 
     def split(self, vectors: Tensor) -> list[Tensor]:
-        stack = vectors.shape[:-1] if vectors.ndim > 1 else ()
+        stack = vectors.shape[:-1]
         if len(self.members) == 1:
             return [vectors.view((*stack, *self.shapes[0]))]
         pieces = zip(vectors.split(self.sizes, -1), self.shapes, self.members, strict=True)
@@ -71,8 +67,6 @@ class Space:
 
     def velocities(self, x: Points, frames: Points) -> Points:
         """The rate at which the stored entries change along the pieces of a vector."""
-        if self._frames_are_velocities:
-            return frames
         return [m.manifold.velocity(p, m.manifold.tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]
 
     def project(self, x: Points, vectors: Tensor) -> Tensor:
@@ -100,7 +94,7 @@ class Space:
         return self.join(pieces, vectors.shape[:-1])
 
     def inner(self, x: Points, a: Tensor, b: Tensor) -> float:
-        return (a if self.all_framed else self.lower(x, a)).dot(b).item()
+        return self.lower(x, a).dot(b).item()
 
     def hessian(self, x: Points, egrad: Points) -> Callable[[Points, Points], Tensor]:
         """The Riemannian Hessian's product, from a vector's pieces and the Euclidean gradient's derivative along it."""
