@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_parameter_registration_hooks
 from torch.nn.utils._named_member_accessor import swap_tensor
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 
 # The key of our hooks. torch's are a counter's, which starts again in the process that unpickles a module.
 _OURS: Any = "riemtorch"
@@ -21,6 +22,7 @@ is_view = Tensor._is_view
 assert_async = torch._assert_async
 foreach_mul_ = torch._foreach_mul_
 foreach_add_, foreach_copy_, foreach_norm = torch._foreach_add_, torch._foreach_copy_, torch._foreach_norm
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 # Unlike the public forms, these need no coalescing.
 sparse_indices, sparse_values, sparse_count = Tensor._indices, Tensor._values, Tensor._nnz
 

@@ -11,8 +11,9 @@ PACKAGE = Path(rt.__file__).parent
 LAYERS = [
     "invocation",
     "torch_private",
-    "simd",
+    "devices",
     "linalg",
+    "kernels",
     "tensors",
     "manifolds",
     "utils",
@@ -53,7 +54,7 @@ def test_rules_know_no_manifold_and_have_no_step_loop():
     rules = [
         path
         for path in (PACKAGE / "optim").rglob("*.py")
-        if path.parent.name not in ("engine", "kernels", "solvers")
+        if not {"engine", "solvers"} & set(path.relative_to(PACKAGE).parts)
     ]
     assert rules
     for path in rules:

@@ -11,7 +11,7 @@ from torch import nn
 
 import riemtorch as rt
 from riemtorch.optim.engine import Rule, RuleOptimizer
-from riemtorch.optim.engine.member import Member, as_real
+from riemtorch.optim.engine.params.member import Member, as_real
 
 both_closures = pytest.mark.parametrize("calls_backward", [False, True], ids=["exact", "differences"])
 

@@ -13,7 +13,7 @@ from riemtorch.embed.forest import spanning_forest
 from riemtorch.embed.objective import AutogradLoss, FusedLoss
 from riemtorch.embed.objective.sampling import SLACK
 from riemtorch.embed.recipe import Stage
-from riemtorch.simd import approximate
+from riemtorch.kernels.cpu import approximate
 
 STAGE = Stage(sharpness=1.5, urgency=2.0, softening=2.0)
 SEPARATIONS = {

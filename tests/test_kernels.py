@@ -10,7 +10,7 @@ import torch
 from catalogue import Space, assert_close, each, sparse_rows, state_tensors, step_with, twin
 
 import riemtorch as rt
-from riemtorch.simd import threads
+from riemtorch.kernels.cpu import threads
 
 every_kernel_manifold = each(
     "manifold",

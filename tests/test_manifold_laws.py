@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riemtorch as rt
-from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.params.member import as_real
 
 pytestmark = pytest.mark.usefixtures("device")
 draws = given(seed=st.integers(0, 2**31), batch=st.sampled_from([(), (3,), (2, 2)]))

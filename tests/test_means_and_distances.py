@@ -10,7 +10,7 @@ from catalogue import SPACES, assert_close, each, every_space_with
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import riemtorch as rt
-from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.params.member import as_real
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 

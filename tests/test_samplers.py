@@ -12,7 +12,7 @@ from scipy import integrate, special
 
 import riemtorch as rt
 from riemtorch.optim.engine import Randomness
-from riemtorch.optim.engine.member import Member, as_real
+from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.samplers import RHMC, RSGLD
 from riemtorch.samplers.site import Site
 from riemtorch.samplers.survey import measure, survey

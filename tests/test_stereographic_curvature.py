@@ -7,7 +7,7 @@ import torch
 from catalogue import Operations, assert_close, each
 
 import riemtorch as rt
-from riemtorch.manifolds.pieces import row_space
+from riemtorch.kernels.registry import kernel_geometry
 
 KINDS = {kind.__name__: kind for kind in (rt.Stereographic, rt.PoincareBall, rt.SphereProjection)}
 EXACT = [rt.StereographicExact(k) for k in (-2.0, 0.0)]
@@ -38,7 +38,7 @@ def test_curvature_and_radius():
 
 def test_a_fixed_ball_keeps_its_kernel_and_its_cheap_formulas():
     ball = rt.PoincareBall(0.7)
-    assert row_space(ball, torch.Size([2, 3]), torch.float32).curvature == 0.7
+    assert kernel_geometry(ball, torch.Size([2, 3]), torch.float32).constants.curvature == 0.7
     x, y = ball.random(2, 3)
     with Operations() as operations:
         ball.dist(x, y), ball.mobius_add(x, y), ball.retr_transp(x, y, y)

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from riemtorch.kernels import Constants, KernelGeometry, register_kernel
+from riemtorch.kernels.distance import fused_distances
+from riemtorch.kernels.geometry import lorentz
 from riemtorch.linalg import dot, safe_sqrt, series
 from riemtorch.linalg.precision import can_branch_on, holds_plain_numbers
 from riemtorch.manifolds import hyperboloid
@@ -123,9 +126,13 @@ class Lorentz(Tunable):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         if self._fixed is None or not _suits_kernel(x, y):
             return keep_or_drop(self._distance(x, y), keepdim)
-        from riemtorch.manifolds.lorentz_kernel import distances  # it imports numba
+        from riemtorch.kernels.cpu import lorentz_distance  # it imports numba
 
-        return keep_or_drop(distances(x, y, self._fixed, self._distance), keepdim)
+        x, y = torch.broadcast_tensors(x, y)
+        return keep_or_drop(
+            fused_distances(lorentz_distance, x, y, self._fixed, self._distance),
+            keepdim,
+        )
 
     @along_dim
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -303,3 +310,8 @@ def _suits_kernel(x: Tensor, y: Tensor) -> bool:
             for points in (x, y)
         )
     )
+
+
+@register_kernel(Lorentz)
+def _kernel(manifold: Lorentz, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry:
+    return KernelGeometry(lorentz.FORMULAS, Constants(curvature=float(manifold.k)))

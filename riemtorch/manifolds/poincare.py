@@ -2,8 +2,11 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
+from riemtorch.kernels import Constants, KernelGeometry, register_kernel
+from riemtorch.kernels.geometry import ball
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
 from riemtorch.manifolds.stereographic.curvature import Curvature, boundary_margin
 from riemtorch.manifolds.tunable import SOFTPLUS, Encoding, Number
@@ -46,3 +49,9 @@ class PoincareBallExact(PoincareBall, StereographicExact):
 
     def __init__(self, c: Number = 1.0, learnable: bool = False) -> None:
         super().__init__(c, learnable, retraction="exp")
+
+
+@register_kernel(PoincareBall)
+def _kernel(manifold: PoincareBall, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
+    constants = Constants(curvature=manifold.c, radius=(1 - boundary_margin(dtype)) / manifold.c**0.5)
+    return KernelGeometry(ball.FORMULAS, constants) if manifold.retraction == "add" else None

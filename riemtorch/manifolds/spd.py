@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from riemtorch.kernels import KernelGeometry, MatrixFormulas, register_kernel
 from riemtorch.linalg import safe_sqrt
 from riemtorch.linalg.definite import keep_definite, make_definite
 from riemtorch.linalg.matrices import at_least_float32, real_trace_product
@@ -132,3 +133,11 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         zeros.diagonal(dim1=-2, dim2=-1).fill_(1)
+
+
+@register_kernel(SymmetricPositiveDefinite)
+def _kernel(
+    manifold: SymmetricPositiveDefinite, shape: torch.Size, dtype: torch.dtype
+) -> KernelGeometry | None:
+    formulas = MatrixFormulas("riemtorch.kernels.cpu.geometry.spd", decay_needs="a matrix logarithm")
+    return KernelGeometry(formulas) if manifold.retraction == "polynomial" else None

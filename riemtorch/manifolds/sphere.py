@@ -6,6 +6,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from riemtorch.kernels import KernelGeometry, register_kernel
+from riemtorch.kernels.geometry import sphere
 from riemtorch.linalg import series
 from riemtorch.linalg.subspaces import project_rows, projector_onto
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
@@ -217,3 +219,9 @@ def _checked_projector(intersection: Tensor | None, complement: Tensor | None) -
 def _squared_sines(x: Tensor, y: Tensor) -> Gaps:
     cosine = normalize(x) @ normalize(y).mT  # a length that is off by a rounding would pass for an angle
     return Gaps(1 - cosine.square(), 1.0, lambda square: torch.atan2(square.sqrt(), cosine))
+
+
+@register_kernel(Sphere)
+def _kernel(manifold: Sphere, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
+    plain = manifold.retraction == "normalize" and manifold.projector is None
+    return KernelGeometry(sphere.FORMULAS) if plain else None

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from riemtorch.kernels import Constants, KernelGeometry, MatrixFormulas, register_kernel
 from riemtorch.linalg.matrices import add_product, real_trace_product
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds import orthonormal
@@ -167,3 +168,10 @@ class CanonicalStiefel(Stiefel):
     rotation_weight = orthonormal.CANONICAL_WEIGHT
     second_order = ("cayley",)
     settings = ("retraction",)
+
+
+@register_kernel(EuclideanStiefel, CanonicalStiefel)
+def _kernel(manifold: Stiefel, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
+    formulas = MatrixFormulas("riemtorch.kernels.cpu.geometry.stiefel", "riemtorch.kernels.triton.stiefel")
+    constants = Constants(rotation_weight=manifold.rotation_weight)
+    return KernelGeometry(formulas, constants) if manifold.retraction == "qr" else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.kernels.registry import KernelGeometry, kernel_geometry, register_kernel
 from riemtorch.manifolds.base import Manifold
 
 
@@ -190,3 +191,11 @@ class RealPairs(View):
 
     def _store_frame(self, viewed: Tensor) -> Tensor:
         return self._store(viewed)
+
+
+@register_kernel(Reshaped)
+def _kernel(view: Reshaped, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
+    geometry = kernel_geometry(
+        view.base, torch.Size(view.inner_shape[:: -1 if view.transposed else 1]), dtype
+    )
+    return geometry and geometry._replace(transposed=view.transposed)

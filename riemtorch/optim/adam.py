@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from riemtorch.kernels.rule import RowRule
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
 from riemtorch.optim.engine.options import DECAY_RATE, FLAG, NON_NEGATIVE, given_options, pair_of
-from riemtorch.optim.kernels import RowRule
 from riemtorch.optim.moments import adam_direction, denominator
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import can_branch_on, full_precision, without_autocast
-from riemtorch.optim.engine.member import as_real
-from riemtorch.optim.engine.replicas import average_, processes_sharing
+from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
+from riemtorch.optim.engine.params.member import as_real
 from riemtorch.tensors import manifold_of, shards
 from riemtorch.torch_private import foreach_mul_, sparse_values
 

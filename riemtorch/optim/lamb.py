@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from riemtorch.kernels.rule import RowRule, Trust
 from riemtorch.optim.engine import Inputs, Layout, Options, Rule, RuleOptimizer, Slot, State
 from riemtorch.optim.engine.options import (
     BOUND,
@@ -17,7 +18,6 @@ from riemtorch.optim.engine.options import (
     given_options,
     pair_of,
 )
-from riemtorch.optim.kernels import RowRule, Trust
 from riemtorch.optim.moments import MEAN, SQUARE, moment_slots, next_moments
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
-from riemtorch.optim.engine.clock import Clock, Number
+from riemtorch.optim.engine.step.clock import Clock, Number
 
 MEAN, SQUARE = "exp_avg", "exp_avg_sq"
 

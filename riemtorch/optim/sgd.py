@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from riemtorch.kernels.rule import RowRule
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
 from riemtorch.optim.engine.options import FLAG, FRACTION, NON_NEGATIVE, given_options
-from riemtorch.optim.kernels import RowRule
 
 
 class SGDRule(Rule):

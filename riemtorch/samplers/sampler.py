@@ -10,7 +10,6 @@ from torch.optim.optimizer import ParamsT
 
 from riemtorch.manifolds.following import followers_of
 from riemtorch.optim.engine import Randomness
-from riemtorch.optim.engine.member import settle_on_manifolds
 from riemtorch.optim.engine.options import (
     FLAG,
     POSITIVE,
@@ -20,6 +19,7 @@ from riemtorch.optim.engine.options import (
     plain,
     whole_number,
 )
+from riemtorch.optim.engine.params.member import settle_on_manifolds
 from riemtorch.samplers.site import Site
 from riemtorch.samplers.walk import Particle, Walk
 

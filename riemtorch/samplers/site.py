@@ -8,7 +8,7 @@ from torch import Tensor
 
 from riemtorch.nn.padding import padding_rows
 from riemtorch.optim.engine import Randomness
-from riemtorch.optim.engine.member import Member, as_real
+from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.samplers.geometry import isotropic_tangent, second_order_retraction
 from riemtorch.samplers.survey import survey
 from riemtorch.tensors import shards

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.views import RealPairs
-from riemtorch.optim.engine.member import Member, as_real
+from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.samplers.geometry import tangent_with_velocity
 
 _TOLERANCE = 1e-5

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine import Randomness
-from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.params.member import as_real
 from riemtorch.samplers.site import Site
 
 

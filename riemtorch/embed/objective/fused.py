@@ -14,12 +14,12 @@ from riemtorch.embed.objective.sampling import (
     below,
     draw,
     launch,
-    unpack,
+    read_batch,
 )
 from riemtorch.embed.recipe import Stage
-from riemtorch.simd import approximate
-from riemtorch.simd.lanes import lane_count, load, store, total
-from riemtorch.simd.primitives import Pointer, piece, pointer, prefetch, shift, take_ticket
+from riemtorch.kernels.cpu import approximate
+from riemtorch.kernels.cpu.lanes import lane_count, load, store, total
+from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, prefetch, shift, take_ticket
 
 _PADDING = 8  # loops run over whole registers
 
@@ -59,7 +59,7 @@ class FusedLoss(Loss):
 
 
 def _evaluate_all(address: int) -> None:
-    batch = unpack(address)
+    batch = read_batch(address, np.float64)
     room, marks = batch.most_targets + NEGATIVES + _PADDING, np.zeros(batch.node_count, np.uint8)
     drawn, coming = np.empty(room, np.int32), np.empty(room, np.int32)
     separations, logs, slopes = np.empty(room), np.empty(room), np.empty(room)

@@ -1,5 +1,6 @@
 """Draw each node's negatives: those that it remembers as nearest, and new candidates."""
 
+import ctypes
 import functools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from riemtorch.embed.forest import Forest
 from riemtorch.embed.recipe import Stage
-from riemtorch.simd import threads
-from riemtorch.simd.compiler import compile_cached
-from riemtorch.simd.primitives import Pointer, piece, pointer, shift, take_ticket
-from riemtorch.simd.records import Int32s, Int64s, Reals, pack, unpacker
+from riemtorch.kernels.cpu import threads
+from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift, take_ticket
+from riemtorch.kernels.cpu.records import Int32s, Int64s, Reals, pack, reader
 
 REMEMBERED = 12
 NEGATIVES = REMEMBERED + 24  # at most: repeats and targets are left out
@@ -56,7 +57,7 @@ class Batch(NamedTuple):
     misses: Reals = np.empty(0)
 
 
-unpack = unpacker(Batch)
+read_batch = reader(Batch)
 
 
 class Loss(ABC):
@@ -95,8 +96,8 @@ class Loss(ABC):
 
 
 def launch(function: Any, batch: Batch) -> None:
-    words = pack(batch)
-    threads.run(_compiled(function), words.ctypes.data, batch.parts)
+    packed = pack(batch)
+    threads.run(_compiled(function), ctypes.addressof(packed), batch.parts)
 
 
 @functools.cache
@@ -105,7 +106,7 @@ def _compiled(function: Any) -> Any:
 
 
 def _draw_all(address: int) -> None:
-    batch = unpack(address)
+    batch = read_batch(address, np.float64)
     drawn, marks = np.empty(batch.most_targets + NEGATIVES, np.int32), np.zeros(batch.node_count, np.uint8)
     for _ in range(batch.parts):
         part = take_ticket(pointer(address, np.int64))

@@ -1,6 +1,7 @@
-"""The one step loop, and all that a new rule imports."""
+"""The one step loop, and all that a new rule or back end imports."""
 
-from riemtorch.optim.engine.clock import Clock
+from riemtorch.kernels.rule import RowRule
+from riemtorch.optim.engine.backends.base import Backend, Update
 from riemtorch.optim.engine.optimizer import RuleOptimizer
 from riemtorch.optim.engine.options import (
     BOUND,
@@ -15,9 +16,11 @@ from riemtorch.optim.engine.options import (
     pair_of,
     whole_number,
 )
-from riemtorch.optim.engine.randomness import Randomness
 from riemtorch.optim.engine.rule import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
-from riemtorch.optim.engine.worker import Call
+from riemtorch.optim.engine.step.clock import Clock
+from riemtorch.optim.engine.step.randomness import Randomness
+from riemtorch.optim.engine.step.task import Task, record_step
+from riemtorch.optim.engine.step.worker import Call
 
 __all__ = [
     "BOUND",
@@ -26,6 +29,7 @@ __all__ = [
     "FRACTION",
     "NON_NEGATIVE",
     "POSITIVE",
+    "Backend",
     "Call",
     "Check",
     "Clock",
@@ -36,12 +40,16 @@ __all__ = [
     "Layout",
     "Options",
     "Randomness",
+    "RowRule",
     "Rule",
     "RuleOptimizer",
     "Slot",
     "State",
+    "Task",
+    "Update",
     "number",
     "one_of",
     "pair_of",
+    "record_step",
     "whole_number",
 ]

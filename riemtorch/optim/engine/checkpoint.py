@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.block import Block, StateTable
-from riemtorch.optim.engine.division import Division
-from riemtorch.optim.engine.group import Group
+from riemtorch.optim.engine.distributed.placement import Placement
+from riemtorch.optim.engine.distributed.sharding import NoSharding
 from riemtorch.optim.engine.options import ENGINE_CHECKS, plain
+from riemtorch.optim.engine.params.block import Block, StateTable
+from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.rule import Kind, Rule
-from riemtorch.tensors import manifold_of, shards
+from riemtorch.tensors import manifold_of
 from riemtorch.utils import canonical_manifold
 
 FORMAT_VERSION = 1
@@ -34,9 +35,10 @@ def complete(
         for key, param in zip(group["params"], live["params"], strict=True):
             if param in borrowed:
                 states[key] = borrowed[param] | states.get(key, {})
-            elif key in states and shards.steps_on_shard(param, rule.uses_frames):
+            elif key in states:
+                placement = Placement(param, rule.uses_frames)
                 states[key] = {
-                    name: shards.joined(value, param)
+                    name: placement.to_checkpoint(value)
                     if name != "step" and isinstance(value, Tensor)
                     else value
                     for name, value in states[key].items()
@@ -59,7 +61,7 @@ def read_state(
     checkpoint: dict[str, Any],
     groups: list[dict[str, Any]],
     optimizer_name: str,
-    division: Division | None,
+    sharding: NoSharding,
 ) -> StateTable:
     """A checked copy of a checkpoint's state for these groups. Raises if it does not belong to them."""
     saved_groups = checkpoint["param_groups"]
@@ -84,13 +86,13 @@ def read_state(
         for key, param in zip(saved["params"], live["params"], strict=True):
             for name, value in checkpoint["state"].get(key, {}).items():
                 table[param][name] = _own_copy(rule, name, value, param)
-        group = Group(rule, index, f"the checkpoint of {optimizer_name}", division)
+        group = Group(rule, index, f"the checkpoint of {optimizer_name}", sharding)
         # A finished schedule can leave lr below 0, which matters only if another step follows.
         group.refresh(live | saved | {"params": live["params"], "lr": 0.0}, table)
         for block in group.blocks:
-            _check_shapes(block, table)
+            _check_shapes(block, table, sharding.keeps(block))
             if table.get(block.lead.param):
-                block.fit_state(table)
+                sharding.fit_state(block, table)
         for member, name in zip(group.members, saved.get("manifolds", ()), strict=False):
             if name != (own := _manifold_name(member.param)):
                 warnings.warn(f"{member.label} is on {own}, but its state was saved on {name}", stacklevel=5)
@@ -109,8 +111,10 @@ def _manifold_name(param: Tensor) -> str:
 def _own_copy(rule: Rule, name: str, value: Any, param: Tensor) -> Any:
     if not isinstance(value, Tensor):
         return value
-    on_shard = name != "step" and shards.steps_on_shard(param, rule.uses_frames)
-    return (shards.own_part(value, param) if on_shard else shards.whole(value)).to(param.device, copy=True)
+    placement = Placement(param, rule.uses_frames)
+    return (placement.read if name == "step" else placement.from_checkpoint)(value).to(
+        param.device, copy=True
+    )
 
 
 def _holds_numpy(value: Any) -> bool:
@@ -128,12 +132,12 @@ def check_stamps(rule: str, saved: dict[str, Any], optimizer_name: str) -> None:
         )
 
 
-def _check_shapes(block: Block, table: StateTable) -> None:
+def _check_shapes(block: Block, table: StateTable, kept_here: bool) -> None:
     state = table.get(block.lead.param, {})
     has_statistics = any(slot.kind in (Kind.ROW, Kind.TENSOR) for slot in block.slots.values())
     stale = _HELD_AT in state and state.pop(_HELD_AT) != state["step"]
     missing = has_statistics and not state.get("fresh", True) and not state.keys() & block.slots.keys()
-    if block.is_here and (stale or missing):
+    if kept_here and (stale or missing):
         raise ValueError(
             f"the checkpoint lacks the state of {block.label}. If it is of a distributed optimizer, call "
             "consolidate_state_dict() before taking a full state dict, or use torch.distributed.checkpoint"

@@ -2,30 +2,30 @@
 
 import operator
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from riemtorch.devices import is_capturing
 from riemtorch.optim.engine import checkpoint
-from riemtorch.optim.engine.closure import NO_CLOSURE, Evaluation, differentiate
-from riemtorch.optim.engine.context import Context, Gradients, GraphCalls, Update
-from riemtorch.optim.engine.division import Division
-from riemtorch.optim.engine.faults import require_finite
-from riemtorch.optim.engine.group import Group
-from riemtorch.optim.engine.hooks import with_hooks_on_demand
-from riemtorch.optim.engine.member import settle_on_manifolds
+from riemtorch.optim.engine.backends.base import Backend
+from riemtorch.optim.engine.backends.cpu import CpuBackend
+from riemtorch.optim.engine.backends.stacked.backend import StackedBackend
+from riemtorch.optim.engine.curvature.closure import NO_CLOSURE, Evaluation, differentiate
+from riemtorch.optim.engine.distributed.backend import DistributedBackend
+from riemtorch.optim.engine.distributed.sharding import NoSharding, StateSharding
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
+from riemtorch.optim.engine.params.group import Group
+from riemtorch.optim.engine.params.member import settle_on_manifolds
 from riemtorch.optim.engine.plan import Plan
-from riemtorch.optim.engine.replicas import average_
 from riemtorch.optim.engine.rule import Rule, State
-from riemtorch.optim.engine.services import Problems
-from riemtorch.optim.engine.skips import Skips
-from riemtorch.optim.engine.worker import Worker
-from riemtorch.tensors import shards
+from riemtorch.optim.engine.step.context import GraphCalls, StepContext
+from riemtorch.optim.engine.step.hooks import with_hooks_on_demand
+from riemtorch.optim.engine.step.skips import Skips
+from riemtorch.optim.engine.step.worker import Worker
 
 _GRAD = operator.attrgetter("grad")
 
@@ -39,7 +39,7 @@ class RuleOptimizer(torch.optim.Optimizer):
       it adds lr·weight_decay·toward_origin(x) to the step, which is nothing on a compact manifold.
     - `maximize` ascends.
     - `stabilize=n` projects points and momentum again at every n-th step of a parameter.
-    - `fused` is None to use the fused CPU kernels where they apply, True to insist, False to avoid.
+    - `fused` is None to use the fused kernels where they apply, True to insist, False to avoid.
     - `compile` compiles the step of each bucket of dense parameters, as `torch.compile(step)` does.
     - `capturable` keeps the step counts and `lr` on the device, for CUDA graphs.
     - `nonfinite`: by default a manifold's point whose gradient is not finite keeps its value and state,
@@ -51,6 +51,8 @@ class RuleOptimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
+    backends: Sequence[Backend] = (DistributedBackend(), CpuBackend(), StackedBackend())
+    """Each is offered what those before it left. Set it on a subclass or an instance to add your own."""
     keeps_constraints: ClassVar[bool] = True
     observes: ClassVar[bool] = False
     """Whether `observe` gives anything."""
@@ -71,7 +73,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._check_arguments(defaults, divided)
         self._groups: list[Group] = []
         self._plans: dict[Group, Plan] = {}
-        self._start(Division(distributed) if divided else None)
+        self._start(StateSharding(distributed) if divided else NoSharding())
         super().__init__(params, defaults)
         first, *others = (self.rule.unused_options(group.options) for group in self._groups)
         for name, complaint in first.items():
@@ -83,7 +85,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
         self._groups, self._plans = [], {}
         if "_worker" not in vars(self):
-            self._start(None)
+            self._start(NoSharding())
         for options in (self.defaults, *self.param_groups):  # it may have been pickled by an earlier release
             options.setdefault("nonfinite", None)
 
@@ -141,16 +143,15 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """With `distributed`, make `state_dict` whole on rank `to` until the next step. All processes must call it."""
-        if self._division:
-            params = [param for group in self.param_groups for param in group["params"]]
-            self._division.consolidate(params, self.state, to)
+        params = [param for group in self.param_groups for param in group["params"]]
+        self._sharding.consolidate(params, self.state, to)
 
     def state_dict(self) -> dict[str, Any]:
         params = (param for group in self.param_groups for param in group["params"])
         if any(param.requires_grad and param not in self.state for param in params):
             for group in self._current_groups():  # torch.distributed.checkpoint loads only what is there
                 self._allocate(group)
-        borrowed = self._division.borrowed if self._division else {}
+        borrowed = self._sharding.borrowed
         handle = self.register_state_dict_post_hook(
             lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, borrowed), prepend=True
         )
@@ -164,9 +165,9 @@ class RuleOptimizer(torch.optim.Optimizer):
 
         # torch would cast the state to each parameter's dtype, so it is given the groups alone.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            own_name, division = type(self).__name__, self._division
-            with division.refusing_together() if division else nullcontext():
-                table.update(checkpoint.read_state(self.rule, saved, self.param_groups, own_name, division))
+            own_name, sharding = type(self).__name__, self._sharding
+            with sharding.refusing_together():
+                table.update(checkpoint.read_state(self.rule, saved, self.param_groups, own_name, sharding))
             # An option that is newer than the checkpoint keeps the value that it has here.
             groups = [
                 {name: live[name] for name in self.defaults} | checkpoint.without_stamps(stored)
@@ -180,30 +181,27 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(table), prepend=True),
         ):
             super().load_state_dict(state_dict)
-        if self._division:
-            self._division.borrowed = {}
+        self._sharding.borrowed = {}
 
     def _step(self, closure: Callable[[], Any] | None, under_compile: bool) -> GraphCalls:
         evaluation = self._evaluate(closure)
-        context = Context(
-            self._worker, Problems(), self._skips, evaluation.probes, self.observe, under_compile
-        )
-        work = [self._prepare(group, evaluation, context) for group in self._current_groups()]
-        if unchecked := [member for plan, *_ in work for member in plan.unchecked]:
+        context = StepContext(self._worker, self._skips, self.observe, evaluation.probes, under_compile)
+        plans = [self._plan(group, evaluation, context) for group in self._current_groups()]
+        if unchecked := [member for plan in plans for member in plan.unchecked]:
             settle_on_manifolds(unchecked)
-        for turn in (0, 1):
-            for plan, gradients, turns in work:
-                for update in turns[turn]:
-                    yield from update.run(gradients, plan.group.options, context)
-        for plan, *_ in work:
+        # Points step in the geometry that their gradients were taken in, so before a learned curvature does.
+        for learnable in (True, False):
+            for plan in plans:
+                yield from plan.run(context, learnable)
+        for plan in plans:
             plan.note_step()
             if not self.observes:
                 self._plans[plan.group] = plan
         self.forget_observations()
         if self._skips.unsettled:
-            context.problems.found += self._skips.settle()
-        if context.problems.found:
-            context.problems.announce()
+            context.problems += self._skips.settle()
+        if context.problems:
+            context.announce_problems()
         return evaluation.loss
 
     def _check_arguments(self, defaults: dict[str, Any], divided: bool) -> None:
@@ -224,8 +222,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         if divided and not rule.divisible:
             raise ValueError(f"{name} takes no distributed=, since {type(rule).__name__} is not divisible")
 
-    def _start(self, division: Division | None) -> None:
-        self._division, self._skips, self._worker = division, Skips(), Worker()
+    def _start(self, sharding: NoSharding) -> None:
+        self._sharding, self._skips, self._worker = sharding, Skips(), Worker()
         weakref.finalize(self, self._worker.stop)
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Evaluation:
@@ -240,10 +238,10 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _allocate(self, group: Group) -> None:
         for block in group.blocks:
             if any(member.param.requires_grad for member in block.members):
-                block.fit_state(self.state)
+                self._sharding.fit_state(block, self.state)
 
     def _new_group(self, index: int) -> Group:
-        return Group(self.rule, index, type(self).__name__, self._division)
+        return Group(self.rule, index, type(self).__name__, self._sharding)
 
     def _current_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
@@ -253,27 +251,25 @@ class RuleOptimizer(torch.optim.Optimizer):
             group.refresh(param_group, self.state)
         return self._groups
 
-    def _prepare(
-        self, group: Group, evaluation: Evaluation, context: Context
-    ) -> tuple[Plan, Gradients, tuple[list[Update], list[Update]]]:
-        """Check a group's gradients, and find the updates that go first and those that follow."""
+    def _plan(self, group: Group, evaluation: Evaluation, context: StepContext) -> Plan:
+        """Check a group's gradients, and return the plan for them."""
+        if not group.options["capturable"] and is_capturing():
+            remedy = "make it with capturable=True" if self.rule.capturable else "call step outside the graph"
+            raise RuntimeError(
+                f"{group.label} is being captured in a CUDA graph, which would freeze its step count and lr: {remedy}"
+            )
         params, found = self.param_groups[group.index]["params"], evaluation.gradients
         gradients = list(map(_GRAD if found is None else found.get, params))
-        for position in group.unreduced:
-            if (gradient := gradients[position]) is not None:
-                average_(gradient, group.unreduced[position])
+        group.placement.reduce(gradients)
         if group.options["nonfinite"] == "raise":
-            require_finite(group.members, gradients)
-        for position in group.on_shards:
-            if (gradient := gradients[position]) is not None:
-                gradients[position] = shards.own_part(gradient, params[position])
+            for member, gradient in zip(group.members, gradients, strict=True):
+                member.require_finite(gradient)
+        group.placement.localize(gradients)
         group.note_step(context.under_compile)
         plan = self._plans.pop(group, None)  # it is kept again only if the step succeeds
-        if plan is None or not plan.holds(gradients, self.state, context):
-            plan = Plan(group, gradients, self.state, context)
-        turns = plan.early.copy(), plan.updates.copy()
-        plan.sparse_updates(gradients, *turns)
-        return plan, gradients, turns
+        if plan is not None and plan.bind(gradients, self.state, self.backends, context):
+            return plan
+        return Plan(group, gradients, self.state, self.backends, context)
 
 
 def _advance(calls: GraphCalls, outputs: Any) -> tuple[bool, Any]:

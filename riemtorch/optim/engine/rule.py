@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.clock import Clock
+from riemtorch.kernels.rule import RowRule
 from riemtorch.optim.engine.options import Check
-from riemtorch.optim.engine.randomness import Randomness
-from riemtorch.optim.engine.services import Services
-from riemtorch.optim.kernels import RowRule
+from riemtorch.optim.engine.step.clock import Clock
+from riemtorch.optim.engine.step.context import Services
+from riemtorch.optim.engine.step.randomness import Randomness
 
 Options = Mapping[str, Any]
 State = dict[str, Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from riemtorch.optim.engine import State
-from riemtorch.optim.engine.replicas import summed
+from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.optim.kfac import layers
 from riemtorch.optim.kfac.layers import Layer
 from riemtorch.torch_private import backward_keeps_graph, backward_pass_id, is_view

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from riemtorch.devices import upload
 from riemtorch.linalg.modes import fibres, gram, multiply
 from riemtorch.linalg.roots import inverse_root, is_finite
 from riemtorch.optim.engine import Call, Inputs, Kind, Layout, Options, Slot, State
@@ -126,7 +127,10 @@ class Factors:
         submitted, old = self.state[f"submitted{key}"], self.state[f"root{key}"]
         results = self.inputs.services.finish(key, self.root, submitted)
         roots = torch.stack(
-            [last if new is None else new.to(old) for new, last in zip(results, old, strict=True)]
+            [
+                last if new is None else upload(new, old.device).to(old.dtype)
+                for new, last in zip(results, old, strict=True)
+            ]
         )
         # They are zero if nothing was submitted, as when that step's sparse gradient was empty.
         self._set(f"submitted{key}", torch.zeros_like(submitted))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
 from riemtorch.optim.solvers.objective import Iterate, Objective, Responder, as_stored, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 from riemtorch.tensors import manifold_of

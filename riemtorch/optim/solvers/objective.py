@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.member import as_real
+from riemtorch.optim.engine.params.member import as_real
 from riemtorch.optim.solvers.space import Points, Space
 
 Responder = Callable[[Points], Points]

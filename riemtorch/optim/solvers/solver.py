@@ -12,9 +12,9 @@ from torch.optim.optimizer import ParamsT
 
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.optim.engine.checkpoint import FORMAT_VERSION, check_stamps, without_stamps
-from riemtorch.optim.engine.closure import gradients_of, run_closure
-from riemtorch.optim.engine.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
+from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
 from riemtorch.optim.solvers.method import Memory, Method, Options
 from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, double_backward
 from riemtorch.optim.solvers.space import Points, Space

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.base import Hessian
-from riemtorch.optim.engine.member import Member
-from riemtorch.optim.engine.points import hessian_at
+from riemtorch.optim.engine.backends.stacked.points import hessian_at
+from riemtorch.optim.engine.params.member import Member
 
 Points = Sequence[Tensor]
 """One real tensor for each member. So are Euclidean gradients and velocities."""
@@ -24,7 +24,7 @@ Points = Sequence[Tensor]
 class Space:
     def __init__(self, members: Sequence[Member]) -> None:
         for member in members:
-            if member.has_master or member.gathered or member.device != members[0].device:
+            if member.has_master or member.placement.gathered or member.device != members[0].device:
                 raise ValueError(
                     f"{member.label}: a solver needs whole parameters on one device, in single or double precision"
                 )

@@ -1,0 +1,65 @@
+"""The kernel for manifolds whose points are matrices. A module of `geometry/` takes one point at a time."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.job import read_job, report_skip
+from riemtorch.kernels.cpu.matrices import combine
+from riemtorch.kernels.cpu.primitives import pointer, shift
+from riemtorch.kernels.cpu.rows import next_chunk
+from riemtorch.kernels.cpu.rule import denominator, record
+from riemtorch.kernels.rule import LONGEST_GRADIENT
+
+_SQUARE_SCRATCH = 5
+
+
+@functools.cache
+def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
+    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    real = np.float64 if double else np.float32
+    eps = float(np.finfo(real).eps)
+    to_gradient, move = geometry.to_gradient, geometry.move
+
+    def run(address: int) -> None:
+        job = read_job(address, real)
+        start, stop = next_chunk(address, job)
+        if start == stop:
+            return
+        size = job.space.width
+        memory = np.empty(size + _SQUARE_SCRATCH * job.space.columns**2, real)
+        work = pointer(memory.ctypes.data, real)
+        scratch, average, peak = shift(work, size), pointer(job.square, real), pointer(job.peak, real)
+        while start < stop:
+            for i in range(start, stop):
+                x, momentum = (
+                    shift(pointer(job.x, real), i * size),
+                    shift(pointer(job.momentum, real), i * size),
+                )
+                combine(
+                    work, job.step.sign, shift(pointer(job.gradient, real), i * size), job.step.decay, x, size
+                )
+                square, rate = to_gradient(x, work, scratch, job.space), -job.step.lr
+                if not square < LONGEST_GRADIENT**2:
+                    report_skip(address)
+                    continue
+                if slot_count > 1:
+                    average[i] = record(square, average[i], job.step)
+                    if slot_count > 2:
+                        peak[i] = max(average[i], peak[i])
+                    rate /= denominator(peak[i] if slot_count > 2 else average[i], job.step)
+                if slot_count > 0:
+                    combine(momentum, job.step.keep, momentum, job.step.intake, work, size)
+                source = momentum if slot_count > 0 else work
+                combine(
+                    work, rate * job.step.from_momentum, source, rate * job.step.from_gradient, work, size
+                )
+                move(x, work, momentum, slot_count > 0, scratch, job.space, eps)
+            start, stop = next_chunk(address, job)
+        memory[0] = 0  # keeps the array alive while pointers into it are used
+
+    name = f"{geometry.__name__.rpartition('.')[2]}_{slot_count}_{real.__name__}"
+    return compile_cached(run, name, types.void(types.int64), move)

@@ -1,0 +1,75 @@
+"""What the pieces are written in: raw pointers, which spare each row an array's bookkeeping."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from riemtorch.kernels.registry import helpers_of
+
+Pointer: TypeAlias = Any
+
+# Multiplications and additions may fuse. Nothing is reordered, and NaN and infinity keep their meaning.
+COMPILER_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
+
+
+def piece(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function callable in kernels. It stays a plain function, which numba's cache can name."""
+    return register_jitable(forceinline=True, **COMPILER_OPTIONS)(function)
+
+
+@functools.cache
+def formula(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a piece of a plain function that Triton compiles too, and of the functions that it calls."""
+    for helper in helpers_of(function):
+        formula(helper)
+    return piece(function)
+
+
+def routine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A piece that is too long to copy into each of its callers."""
+    return register_jitable(**COMPILER_OPTIONS)(function)
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
+    """A pointer to numbers of this kind at an integer address."""
+    result = types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(address, kind), generate
+
+
+@intrinsic
+def shift(typing_context: Any, start: Any, count: Any) -> Any:
+    """The pointer `count` entries further on."""
+    return start(start, types.intp), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def take_ticket(typing_context: Any, counter: Any) -> Any:
+    """Increment a counter that threads share, and return what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", arguments[0], ir.Constant(ir.IntType(64), 1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, start: Any) -> Any:
+    """Start loading a cache line that will be needed soon."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
+        builder.call(function, [builder.bitcast(arguments[0], byte_pointer), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(start), generate

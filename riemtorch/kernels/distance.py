@@ -1,0 +1,50 @@
+"""Give autograd a distance whose value and gradient come from kernels."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.precision import holds_plain_numbers
+
+Formula = Callable[[Tensor, Tensor], Tensor]
+
+
+class DistanceKernels(Protocol):
+    """Both functions take contiguous points, and k is the manifold's one constant."""
+
+    def forward(self, x: Tensor, y: Tensor, k: float) -> tuple[Tensor, Tensor | None] | None:
+        """Return the distances with anything that `backward` needs, or None if the points are out of its range."""
+
+    def backward(
+        self, x: Tensor, y: Tensor, k: float, notes: Any, gradient: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class _Distance(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor, k: float, kernels: DistanceKernels, formula: Formula
+    ) -> Tensor:
+        found = kernels.forward(x, y, k)
+        ctx.save_for_backward(x, y, found[1] if found else None)
+        ctx.k, ctx.kernels, ctx.formula = k, kernels if found else None, formula
+        return found[0] if found else formula(x, y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        x, y, notes = ctx.saved_tensors
+        if ctx.kernels is None or torch.is_grad_enabled() or not holds_plain_numbers(gradient):
+            return *torch.func.vjp(ctx.formula, x, y)[1](gradient), None, None, None
+        return (
+            *ctx.kernels.backward(x, y, ctx.k, notes, gradient.resolve_neg().contiguous()),
+            None,
+            None,
+            None,
+        )
+
+
+def fused_distances(kernels: DistanceKernels, x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor:
+    """`formula` is the same in torch, for higher derivatives and for what the kernels decline."""
+    return _Distance.apply(x.resolve_neg().contiguous(), y.resolve_neg().contiguous(), k, kernels, formula)

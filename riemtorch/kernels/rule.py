@@ -1,0 +1,82 @@
+"""An update rule in the form that the kernels run, and the limits beyond which a point is skipped."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+LONGEST_GRADIENT = 1e16
+"""A point with a longer one is skipped: its square would swamp a second moment for good, or overflow it."""
+LARGEST_GROWTH = 2e4
+"""So is one whose largest coordinate would grow by more, from at least 1. On Lorentz that is a step of 10."""
+
+
+class Trust(NamedTuple):
+    """g is multiplied by `gradient_scale` and clamped to ±clip, and `inner_floor` is added to v under the root.
+
+    The direction gains the decoupled decay, and is then scaled to the length clamp(|x|, least, most).
+    """
+
+    inner_floor: float = 0.0
+    clip: float = 0.0
+    least: float = 0.0
+    most: float = 0.0
+    gradient_scale: float = 1.0
+
+
+class RowRule(NamedTuple):
+    """An update of this form, with g the Riemannian gradient of one point:
+
+        m ← keep·m + intake·g
+        v ← square_keep·v + square_intake·|g|²
+        d = (from_momentum·m + from_gradient·g) / (scale·√v + floor)
+
+    `slots` names the state for m, v and the running maximum of v, as far as they are used.
+    Without v nothing is divided. A rule with a trust ratio has `trust`, and runs on flat space alone.
+    """
+
+    slots: tuple[str, ...] = ()
+    keep: float = 0.0
+    intake: float = 0.0
+    from_momentum: float = 0.0
+    from_gradient: float = 0.0
+    square_keep: float = 0.0
+    square_intake: float = 0.0
+    scale: float = 0.0
+    floor: float = 0.0
+    trust: Trust | None = None
+
+
+class Coefficients(NamedTuple):
+    """All numbers of one step: those of the engine's options, then of the `RowRule` and of its `Trust`."""
+
+    lr: float
+    sign: float
+    decay: float
+    """The coupled weight decay."""
+    outward: float
+    """The decoupled weight decay."""
+    pull: float
+    """lr times the decoupled decay."""
+    shrink: float
+    """1 - pull, rounded once."""
+    keep: float
+    intake: float
+    from_momentum: float
+    from_gradient: float
+    square_keep: float
+    square_intake: float
+    scale: float
+    floor: float
+    inner_floor: float
+    clip: float
+    least: float
+    most: float
+
+
+_NO_TRUST = Trust()
+
+
+def coefficients(rule: RowRule, options: Mapping[str, Any], lr: float) -> Coefficients:
+    decay, trust = options["weight_decay"], rule.trust or _NO_TRUST
+    decay, outward = (0.0, decay) if options["decoupled_weight_decay"] else (decay, 0.0)
+    sign = -trust.gradient_scale if options["maximize"] else trust.gradient_scale
+    return Coefficients(lr, sign, decay, outward, lr * outward, 1 - lr * outward, *rule[1:-1], *trust[:-1])

@@ -1,0 +1,23 @@
+"""A parameter, as a kernel is given it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from riemtorch.kernels.registry import KernelGeometry
+
+
+class Target(NamedTuple):
+    """Its tensors are detached, so they keep their memory alive even if the user gives the parameter other data."""
+
+    geometry: KernelGeometry
+    points: Tensor
+    slots: Sequence[Tensor]
+    """Its state, in the order of the rule's slots."""
+    guarded: bool
+    """Whether faulty points are skipped. Only flat space may do without."""
+    master: Tensor | None = None
+    """The float32 points of a parameter in half precision."""
+    stored_radius: float = 0.0
+    """The geometry's radius in that half precision."""

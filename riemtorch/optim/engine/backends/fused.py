@@ -1,0 +1,144 @@
+"""What the back ends with fused kernels share: which tasks a kernel can take, and the memory that it works on.
+
+The kernels end by projecting both point and momentum, so `stabilize` holds at every step.
+"""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from riemtorch.kernels.registry import KernelGeometry, MatrixFormulas, kernel_geometry
+from riemtorch.kernels.target import Target
+from riemtorch.optim.engine.backends.base import Backend, Update
+from riemtorch.optim.engine.params.block import MASTER
+from riemtorch.optim.engine.params.group import Group
+from riemtorch.optim.engine.params.member import as_real
+from riemtorch.optim.engine.step.context import Gradients, StepContext
+from riemtorch.optim.engine.step.task import Task, record_step
+from riemtorch.tensors.tensor import ORDINARY_TENSORS
+from riemtorch.torch_private import sparse_values
+
+Targets = dict[Task, Target]
+
+
+class FusedBackend(Backend):
+    """Runs rules that have a `row_rule`, on manifolds that have a registered kernel."""
+
+    @abstractmethod
+    def serves(self, device: torch.device) -> bool: ...
+
+    @abstractmethod
+    def obstacle(self, group: Group, task: Task, target: Target) -> str | None:
+        """Return why its own kernels cannot take a task, if they cannot."""
+
+    @abstractmethod
+    def updates(self, group: Group, targets: Targets, context: StepContext) -> Sequence[Update]: ...
+
+    def take(
+        self, group: Group, tasks: list[Task], gradients: Gradients, context: StepContext
+    ) -> Sequence[Update]:
+        options, targets = group.options, {}
+        if (
+            not group.rule.has_row_rule
+            or options["compile"]
+            or not (options["fused"] or options["fused"] is None)
+        ):
+            return []
+        slots = group.rule.row_rule(1, True, options).slots
+        for task in tasks:
+            member = task.block.lead
+            for_the_compiler = context.under_compile and not task.sparse and not options["fused"]
+            if for_the_compiler or member.learnable or not self.serves(member.device):
+                continue
+            if geometry := kernel_geometry(member.manifold, member.shape, member.dtype):
+                reason = _obstacle(group, task, geometry, gradients[task.block.positions[0]])
+                if reason or (reason := self.obstacle(group, task, target := _target(task, geometry, slots))):
+                    task.obstacle = reason
+                else:
+                    targets[task] = target
+        return self.updates(group, targets, context) if targets else []
+
+
+class FusedUpdate(Update):
+    """An update that works on addresses, which `bind` confirms."""
+
+    def __init__(self, group: Group, targets: Targets) -> None:
+        super().__init__(list(targets))
+        self.rule, self.targets = group.rule, list(targets.values())
+        self.positions = [task.block.positions[0] for task in self.tasks]
+        self._params = [task.block.lead.values for task in self.tasks]
+        state = [
+            value for task in self.tasks for value in task.states[0].values() if isinstance(value, Tensor)
+        ]
+        self._tensors = self._params + state
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def bind(self, gradients: Gradients) -> bool:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            return False
+        if not all(map(Tensor.is_contiguous, self._params)):
+            return False
+        if self.tasks[0].sparse:
+            return _lists_rows(gradients[self.positions[0]])
+        return all(map(Tensor.data_ptr, map(gradients.__getitem__, self.positions)))
+
+    def finish(self) -> None:
+        torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
+        record_step(self.tasks)
+
+
+def buckets(targets: Targets, kind: Callable[[Target], Hashable]) -> Iterable[Targets]:
+    """Return the targets that can share a call. A sparse one is alone."""
+    alike: dict[Hashable, Targets] = defaultdict(dict)
+    for task, target in targets.items():
+        alike[task if task.sparse else (task.bucket_key(), kind(target))][task] = target
+    return alike.values()
+
+
+def raw(values: Tensor) -> Tensor:
+    """Return a tensor with its numbers as they lie in memory."""
+    return (as_real(values).resolve_neg() if values.is_complex() or values.is_neg() else values).contiguous()
+
+
+def _target(task: Task, geometry: KernelGeometry, slots: tuple[str, ...]) -> Target:
+    member, state = task.block.lead, task.states[0]
+    points = as_real(member.values.detach())
+    target = Target(geometry, points, [state[name].detach() for name in slots], task.block.guarded)
+    if not member.has_master:
+        return target
+    stored = kernel_geometry(member.manifold, member.shape, points.dtype) or geometry
+    return target._replace(master=state[MASTER].detach(), stored_radius=stored.constants.radius)
+
+
+def _obstacle(group: Group, task: Task, geometry: KernelGeometry, gradient: Tensor) -> str | None:
+    member, options, formulas = task.block.lead, group.options, geometry.formulas
+    param = member.values
+    if group.rule.uses_frames and (not member.flat or task.sparse):
+        return f"those of {group.rule.name} take plain parameters with dense gradients"
+    if isinstance(formulas, MatrixFormulas):
+        if task.sparse:
+            return "they take no sparse gradient of matrices"
+        if formulas.decay_needs and options["weight_decay"] and options["decoupled_weight_decay"]:
+            return f"decoupled decay needs {formulas.decay_needs} here"
+    if (
+        type(param) not in ORDINARY_TENSORS
+        or type(gradient) not in ORDINARY_TENSORS
+        or not param.is_contiguous()
+    ):
+        return "they take ordinary contiguous tensors"
+    if gradient.dtype is not param.dtype or gradient.device != param.device:
+        return "the gradient has another dtype or device than the parameter"
+    if task.sparse and gradient.sparse_dim() != 1:
+        return "they take gradients that are sparse in the first axis only"
+    # torch stores no memory for some all-zero gradients.
+    if not (_lists_rows(gradient) if task.sparse else gradient.data_ptr()) or not param.data_ptr():
+        return "the gradient or the parameter has no memory of its own"
+    return None
+
+
+def _lists_rows(gradient: Tensor) -> bool:
+    values = sparse_values(gradient)
+    return gradient.sparse_dim() == 1 and bool(values.data_ptr() or not values.numel())

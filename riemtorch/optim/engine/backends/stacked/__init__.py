@@ -1,0 +1,1 @@
+"""The stacked torch path, which defines every result."""

@@ -1,0 +1,123 @@
+"""The stacked points of a bucket, with the geometry that a step needs of them."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.manifolds.base import Hessian
+from riemtorch.optim.engine.backends.stacked.access import Whole
+from riemtorch.optim.engine.params.member import Member
+
+
+class Part:
+    """The members at one position of a bucket's blocks. They share a geometry, shape and dtype."""
+
+    def __init__(self, member: Member, x: Tensor, master: Tensor | None, moves: bool) -> None:
+        self.member, self.moves, self.x = member, moves, x
+        if master is not None:
+            # The master stands only while it still rounds to the parameter, which the user may have set.
+            self.x = torch.where(member.manifold.cast(master, x.dtype) == x, master, x)
+        self.manifold = member.manifold
+        self.sound: Tensor | None = None
+        """Which points take this step. None if it is known that all do."""
+        self.y: Tensor | None = None
+        """The new points."""
+        self.changed: dict[str, Tensor] = {}
+        """The new state."""
+        self.known_square: tuple[Tensor, Tensor] | None = None
+        """A tangent with its `component_inner`."""
+
+    def zero_frame(self) -> Tensor:
+        return self.x.new_zeros(len(self.x), *self.member.frame_shape)
+
+    def lift(self, z: Tensor) -> Tensor:
+        """The rate at which the stored entries change along a frame array."""
+        return self.manifold.velocity(self.x, self.manifold.from_frame(self.x, z))
+
+    def project_direction(self, x: Tensor, z: Tensor) -> Tensor:
+        manifold = self.manifold
+        return (
+            manifold.project_frame(x, z)
+            if manifold.has_frame
+            else manifold.to_frame(x, manifold.from_frame(x, z))
+        )
+
+
+class Points:
+    """All parts of a bucket. It is the `Geometry` that the rule is handed."""
+
+    def __init__(self, parts: list[Part], rows: int | None, access: Whole) -> None:
+        self.parts, self.access = parts, access
+        self.flat = all(part.member.flat and part.moves for part in parts)
+        self._leading = (len(parts[0].x),) if rows is None else (len(parts[0].x), rows)
+
+    def join(self, frames: list[Tensor]) -> Tensor:
+        if len(frames) == 1:
+            return frames[0]
+        return torch.cat([frame.reshape(*self._leading, -1) for frame in frames], -1)
+
+    def split(self, joined: Tensor) -> list[Tensor]:
+        if len(self.parts) == 1:
+            return [joined]
+        shapes = [part.member.frame_shape for part in self.parts]
+        rows = torch.Size(self._leading[1:]).numel()
+        pieces = joined.split([shape.numel() // rows for shape in shapes], -1)
+        return [piece.reshape(len(joined), *shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def square(self, tangent: Tensor) -> Tensor:
+        (part,) = self.parts
+        if part.known_square is not None and part.known_square[0] is tangent:
+            return part.known_square[1]
+        return part.manifold.component_inner(part.x, tangent)
+
+    def project(self, frame: Tensor) -> Tensor:
+        if self.flat:
+            return frame
+        return self.join(
+            [
+                part.manifold.project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)
+                for part, piece in zip(self.parts, self.split(frame), strict=True)
+            ]
+        )
+
+    def project_direction(self, frame: Tensor) -> Tensor:
+        (part,) = self.parts
+        return frame if self.flat else part.project_direction(part.x, frame)
+
+    def norms(self, frame: Tensor) -> Tensor:
+        return self.access.norms(frame)
+
+    def scale(self, frame: Tensor, factors: Tensor) -> Tensor:
+        return frame * self.access.spread(factors, frame.ndim)
+
+    def radii(self) -> Tensor:
+        (part,) = self.parts
+        manifold, x = part.manifold, part.x
+        measured = manifold.has_origin and not self.flat
+        return self.norms(manifold.norm(x, manifold.toward_origin(x)) if measured else x)
+
+    def outward(self) -> Tensor:
+        (part,) = self.parts
+        return part.x if self.flat else part.manifold.to_frame(part.x, -part.manifold.toward_origin(part.x))
+
+    def lift(self, frame: Tensor) -> list[Tensor]:
+        return [
+            part.lift(piece) if part.moves else torch.zeros_like(part.x)
+            for part, piece in zip(self.parts, self.split(frame), strict=True)
+        ]
+
+    def lower(self, arrays: list[Tensor]) -> Tensor:
+        return self.join(
+            [
+                part.manifold.egrad2frame(part.x, array) if part.moves else part.zero_frame()
+                for part, array in zip(self.parts, arrays, strict=True)
+            ]
+        )
+
+
+def hessian_at(member: Member, x: Tensor, egrad: Tensor) -> Hessian:
+    manifold = member.manifold
+    return (
+        (lambda _, response: manifold.egrad2frame(x, response))
+        if member.flat
+        else manifold.hessian_at(x, egrad)
+    )

@@ -1,0 +1,1 @@
+"""All that the engine knows of other processes: sharded parameters, sharded state, and replicas."""

@@ -1,0 +1,1 @@
+"""The parameters as the engine sees them: members, the blocks that a rule updates, and groups."""

@@ -1,0 +1,158 @@
+"""The unit that a rule updates, and the state that it keeps."""
+
+import math
+from collections.abc import MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine.params.member import Member
+from riemtorch.optim.engine.rule import IN_FRAMES, Joint, Kind, Layout, Options, Rule, Slot
+
+StateTable = MutableMapping[Tensor, dict[str, Any]]
+MASTER = "master"
+COUNTERS = ("step", "fresh", "sparse")
+
+
+class Entry(NamedTuple):
+    """One tensor of state: which member stores it, and what it must look like."""
+
+    owner: int
+    name: str
+    shape: torch.Size
+    fill: float
+
+
+class Block:
+    """One parameter, or several that the rule treats as one array.
+
+    Slots shaped like a parameter are stored with that parameter. The rest are stored with the
+    first member, as are `step`, `fresh` (no slot has been written) and `sparse` (see `Layout`).
+    """
+
+    def __init__(self, members: list[Member], joint: Joint, place: tuple[int, int]) -> None:
+        self.positions, self.capturable = joint.positions, False
+        self.place = place
+        """The group's index, and the first member's position in it."""
+        self.members, self.rows, self.role, self.lead = members, joint.rows, joint.role, members[0]
+        self.label, self.learnable = self.lead.label, any(member.learnable for member in members)
+        if any((m.dtype, m.device) != (self.lead.dtype, self.lead.device) for m in members):
+            raise ValueError(
+                f"{self.lead.label} is preconditioned together with parameters of another dtype or "
+                "device: give each dtype and device a parameter group of its own"
+            )
+        self.layout = Layout(())
+        self.slots: dict[str, Slot] = {}
+        self.entries: list[Entry] = []
+        self.size = 0
+        """The numbers in its parameters and state."""
+        self.guarded = False
+        """Whether its faulty points are skipped."""
+
+    def lay_out(self, rule: Rule, options: Options, sparse: bool) -> None:
+        """Ask the rule what state it needs."""
+        if sparse and len(self.members) > 1:
+            raise ValueError(
+                f"{self.lead.label} is preconditioned together with other parameters, which a sparse "
+                "gradient does not allow: give the sparse parameter a group of its own"
+            )
+        lead, alone = self.lead, len(self.members) == 1
+        shape = self._frame_shape() if rule.uses_frames else tuple(lead.shape)
+        batch_axes = lead.table_axes if alone else None
+        layout = Layout(shape, lead.dtype, sparse, batch_axes, alone and lead.param.is_complex(), self.role)
+        try:
+            self.slots = rule.slots(layout, options)
+        except ValueError as error:
+            raise ValueError(f"{self.lead.label}: {error}") from None
+        _check_slots(rule, self.slots)
+        self.layout, self.capturable = layout, options["capturable"]
+        self.guarded = options["nonfinite"] == "skip" or any(member.constrained for member in self.members)
+        self.entries = [
+            Entry(owner, name, shape, slot.fill)
+            for name, slot in self.slots.items()
+            for owner, shape in enumerate(self._shapes(slot))
+        ]
+        # NaN equals no value, so the master is first taken from the parameter.
+        self.entries += [
+            Entry(i, MASTER, m.shape, math.nan) for i, m in enumerate(self.members) if m.has_master
+        ]
+        self.size = sum(m.shape.numel() for m in self.members) + sum(e.shape.numel() for e in self.entries)
+
+    def fit_counters(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state, in which the first has its `COUNTERS`."""
+        states = [table[member.param] for member in self.members]
+        lead = states[0]
+        if "step" not in lead:
+            lead.update(step=0, fresh=True, sparse=False)
+        if self.capturable or type(lead["step"]) is not int:
+            lead["step"] = self._fitted_count(lead["step"])
+        return states
+
+    def fit_state(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state, allocated and on their device. Raises if history would be lost."""
+        states = self.fit_counters(table)
+        lead, dtype, device = states[0], self.lead.dtype, self.lead.device
+        switched = lead["sparse"] != self.layout.sparse
+        if lead["fresh"] and len(lead) > len(COUNTERS):  # it may have been allocated for another layout
+            kept = (MASTER, *COUNTERS, *(() if switched else self.slots))
+            for name in [
+                name for name, value in lead.items() if isinstance(value, Tensor) and name not in kept
+            ]:
+                del lead[name]
+        for owner, name, shape, fill in self.entries:
+            value = states[owner].get(name)
+            if value is None or value.shape != shape:
+                # Momentum can start from zero at any time, and statistics cannot.
+                is_statistic = name in self.slots and self.slots[name].kind in (Kind.ROW, Kind.TENSOR)
+                if (value is not None or switched or is_statistic) and not lead["fresh"]:
+                    raise ValueError(
+                        f"{self.members[owner].label} needs {name} of shape {tuple(shape)}, but has "
+                        f"{None if value is None else tuple(value.shape)}: its shape, manifold, sparsity or "
+                        "options changed during the run. Make a new optimizer, or delete optimizer.state[parameter]"
+                    )
+                states[owner][name] = torch.full(shape, fill, dtype=dtype, device=device)
+            elif value.dtype != dtype or value.device != device or not value.is_contiguous():
+                states[owner][name] = (
+                    torch.full(shape, fill, dtype=dtype, device=device)
+                    if value.is_meta
+                    else value.to(device, dtype).contiguous()
+                )
+        return states
+
+    def _fitted_count(self, step: Any) -> Any:
+        if not self.capturable:
+            return int(step)
+        unknown = isinstance(step, Tensor) and step.is_meta and self.lead.device.type != "meta"
+        return torch.as_tensor(0 if unknown else step, dtype=torch.int64, device=self.lead.device)
+
+    def _shapes(self, slot: Slot) -> list[torch.Size]:
+        match slot.kind:
+            case Kind.TANGENT:
+                return [self.lead.shape]
+            case Kind.POINT:
+                return [self.lead.point_shape]
+            case Kind.FRAME | Kind.DIRECTION:
+                return [member.frame_shape for member in self.members]
+        return [torch.Size(slot.shape)]
+
+    def _frame_shape(self) -> tuple[int, ...]:
+        if len(self.members) == 1:
+            return tuple(self.lead.frame_shape)
+        size = sum(member.frame_shape.numel() for member in self.members)
+        return (size,) if self.rows is None else (self.rows, size // self.rows)
+
+
+def _check_slots(rule: Rule, slots: dict[str, Slot]) -> None:
+    """Tangents and frames often have one shape, so confusing them would raise nothing."""
+    foreign = (Kind.TANGENT, Kind.POINT) if rule.uses_frames else IN_FRAMES
+    for name, slot in slots.items():
+        if name == MASTER or name in COUNTERS:
+            raise ValueError(
+                f"{type(rule).__name__} has a slot {name!r}, a name that the engine uses: rename it"
+            )
+        if slot.kind in foreign:
+            raise ValueError(
+                f"{type(rule).__name__} has the {slot.kind.name} slot {name!r}, "
+                f"which needs uses_frames={not rule.uses_frames}"
+            )

@@ -1,0 +1,183 @@
+"""One parameter, as the engine sees it."""
+
+import warnings
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.linalg.precision import without_autocast
+from riemtorch.manifolds import Euclidean, Manifold
+from riemtorch.manifolds.following import followers_of
+from riemtorch.manifolds.views import RealPairs
+from riemtorch.optim.engine.distributed.placement import Placement
+from riemtorch.optim.engine.params.signature import Signature
+from riemtorch.tensors import manifold_of
+from riemtorch.tensors.tensor import ORDINARY_TENSORS
+from riemtorch.torch_private import sparse_values
+
+_PLAIN = Euclidean()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Complex entries are pairs of real ones, as in `torch.optim`."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class Member:
+    """A parameter with its manifold and working precision. It raises if the engine cannot step it."""
+
+    def __init__(self, param: Tensor, name: str, whole_tensors: bool) -> None:
+        """With `whole_tensors`, the rule cannot work on a shard."""
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"{name} has no shape yet: run one forward pass before making the optimizer")
+        self.param = param
+        self.label = f"{name} (shape {tuple(param.shape)})"
+        manifold = self._checked_manifold()
+        self.flat = manifold.flat
+        self.manifold: Manifold = (
+            _PLAIN if self.flat else RealPairs(manifold) if param.is_complex() else manifold
+        )
+        self.learnable = manifold.learnable
+        self.constrained = manifold is not _PLAIN or bool(followers_of(param))
+        """Whether it has a manifold, or a manifold's points depend on it."""
+        self.placement = Placement(param, whole_tensors)
+        self.values = self.placement.values
+        self.shape = torch.Size((*self.values.shape, *[2] * param.is_complex()))
+        self.dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
+        self.device = param.device
+        self.has_master = self.dtype != param.dtype.to_real()
+        """Half precision would round small steps away, so the true point is kept in float32."""
+        self.needs_point_check = not self.flat and not param.is_meta
+        self._signature, self._stored_shape = Signature([param]), self.values.shape
+        self.table_axes = None if self.flat and not manifold.ndim else param.ndim - manifold.ndim
+        """The axes that the manifold says index points. Unlike `batch_axes`, it is not for a plain tensor."""
+        self.batch_axes = len(self.shape) - self.manifold.ndim
+
+    def describes(self, param: Tensor) -> bool:
+        return self._signature.matches([param])
+
+    @cached_property
+    def point_shape(self) -> torch.Size:
+        """The shape of a slot with one number a point."""
+        x = self._first_point()
+        return self._with_batch_axes(self.manifold.component_inner(x, torch.zeros_like(x)))
+
+    @cached_property
+    def frame_shape(self) -> torch.Size:
+        x = self._first_point()
+        return self._with_batch_axes(self.manifold.to_frame(x, torch.zeros_like(x)))
+
+    def point(self) -> Tensor:
+        """The parameter's value in the working precision."""
+        return as_real(self.placement.read().detach()).to(self.dtype)
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """Half-precision products would take points off their manifold."""
+        return without_autocast(self.device)
+
+    def memory(self) -> tuple[int, int]:
+        """The range of addresses that it lies in, which is empty if that is not known."""
+        param = self.values
+        if type(param) not in ORDINARY_TENSORS or param.is_meta or not param.numel():
+            return 0, 0
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
+        return param.data_ptr(), param.data_ptr() + reach * param.itemsize
+
+    def check_gradient(self, gradient: Tensor, whole_rows: bool) -> None:
+        if gradient.shape != self._stored_shape:
+            raise ValueError(
+                f"{self.label} has a gradient of shape {tuple(gradient.shape)}: call zero_grad()"
+            )
+        layout = gradient.layout
+        if layout is torch.strided:
+            return
+        sparse_axes = gradient.sparse_dim() if layout is torch.sparse_coo else 0
+        self.placement.require_local(self.label, "and takes no sparse gradient: use sparse=False")
+        if sparse_axes == 0:
+            raise ValueError(f"{self.label} has a sparse gradient that lists no rows: use to_sparse(1)")
+        if sparse_axes > self.batch_axes:
+            raise ValueError(
+                f"{self.label} has a sparse gradient that cuts through its points: a point of "
+                f"{self.manifold!r} fills the last {self.manifold.ndim} axes, which must be dense. "
+                "Index whole points, as nn.Embedding does, or use a dense gradient"
+            )
+        if whole_rows and sparse_axes > 1:
+            raise ValueError(
+                f"{self.label} has a gradient that is sparse in {sparse_axes} axes, but this "
+                "optimizer needs whole rows: use a gradient that is sparse in the first axis only"
+            )
+
+    @torch.no_grad()
+    def require_finite(self, gradient: Tensor | None) -> None:
+        if gradient is not None and not gradient.is_meta:
+            values = as_real(sparse_values(gradient) if gradient.is_sparse else gradient)
+            if self.placement.read((values * 0).sum()).isnan():
+                raise FloatingPointError(
+                    f"{self.label} has NaN or infinity in its gradient; no step was taken"
+                )
+
+    def is_off_manifold(self) -> bool:
+        """Whether the parameter needs projecting before its first step; warns if so."""
+        values = self.placement.read()
+        with self.without_autocast():
+            on_manifold, reason = self.manifold.check_point_on_manifold(as_real(values), explain=True)  # type: ignore[misc]
+        if on_manifold:
+            return False
+        if not values.isfinite().all():
+            raise ValueError(f"{self.label} holds NaN or infinity: initialise it on {self.manifold!r}")
+        warnings.warn(
+            f"{self.label} is projected onto its manifold, because {reason}. "
+            "Call proj_(), or project_(model), after initialising, loading or casting it",
+            stacklevel=2,
+        )
+        return True
+
+    def _checked_manifold(self) -> Manifold:
+        param, manifold = self.param, manifold_of(self.param)
+        if manifold is None and (foreign := getattr(param, "manifold", None)) is not None:
+            raise TypeError(
+                f"{self.label} has a manifold from another library ({type(foreign).__module__}), which "
+                "would be ignored: make it a riemtorch.ManifoldParameter on a riemtorch manifold"
+            )
+        if param.layout != torch.strided:
+            raise TypeError(
+                f"{self.label} is a {param.layout} tensor: only gradients may be sparse; use to_dense()"
+            )
+        if param.is_conj() or param.is_neg():
+            raise TypeError(
+                f"{self.label} is a lazily conjugated or negated view, which cannot be stepped in place: "
+                "make the parameter from data.resolve_conj().resolve_neg()"
+            )
+        manifold = _PLAIN if manifold is None else manifold
+        try:
+            manifold.assert_check_point(param)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.label} cannot be optimized: {error}") from None
+        return manifold
+
+    def _first_point(self) -> Tensor:
+        """A batch of one point, or of none if the parameter is empty or spread over processes."""
+        if self.placement.gathered:
+            return torch.empty(0, *self.shape[self.batch_axes :], dtype=self.dtype, device=self.device)
+        x = as_real(self.values.detach())
+        first = x[(slice(0, 1),) * self.batch_axes].reshape(-1, *x.shape[self.batch_axes :])
+        with torch.no_grad():
+            return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
+
+    def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
+        return self.shape[: self.batch_axes] + of_first_point.shape[1:]
+
+
+@torch.no_grad()
+def settle_on_manifolds(members: list[Member]) -> None:
+    """Project those that start off their manifold. All are checked before any changes."""
+    for member in [member for member in members if member.is_off_manifold()]:
+        with member.without_autocast():
+            values = member.placement.read()
+            as_real(values).copy_(member.manifold.projx(as_real(values)))
+            member.placement.write(values)
+    for member in members:
+        member.needs_point_check = False

@@ -1,0 +1,36 @@
+"""Notice when parameters have changed in a way that matters to the engine."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from riemtorch.manifolds import Manifold
+from riemtorch.optim.engine.distributed.placement import ShardAddresses
+
+_FORM = operator.attrgetter("shape", "dtype", "device")
+
+
+class Signature:
+    """The identity, manifold, shape, dtype and device of many parameters, which can be compared at once."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self._params, self._revision = list(params), Manifold.revision
+        self._manifolds, self._forms = list(_manifolds(params)), list(map(_FORM, params))
+        self._addresses = ShardAddresses(params)
+
+    def matches(self, params: list[Tensor]) -> bool:
+        return (
+            len(params) == len(self._params)
+            and self._revision == Manifold.revision
+            and all(map(operator.is_, params, self._params))
+            and all(map(operator.is_, _manifolds(params), self._manifolds))
+            and all(map(operator.eq, map(_FORM, params), self._forms))
+            and self._addresses.hold()
+        )
+
+
+def _manifolds(params: list[Tensor]) -> Iterator[Any]:
+    return map(getattr, params, itertools.repeat("manifold"), itertools.repeat(None))

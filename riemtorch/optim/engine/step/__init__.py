@@ -1,0 +1,1 @@
+"""What one step works with: its tasks, clock, random numbers, background thread and reports."""

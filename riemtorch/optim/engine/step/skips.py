@@ -1,0 +1,109 @@
+"""Count the steps at which a parameter had points skipped, and warn, without waiting for a device."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from riemtorch.devices import Download, is_capturing
+from riemtorch.linalg.precision import can_branch_on
+from riemtorch.optim.engine.params.member import Member
+from riemtorch.torch_private import foreach_add_
+
+_STEPS_BETWEEN_FETCHES = 16
+
+
+class Skips:
+    """A parameter's 1st, 10th, 100th, … skip draws a warning, so a run that is stuck keeps saying so."""
+
+    def __init__(self) -> None:
+        self.unsettled = False
+        """Whether `settle` has anything to do."""
+        self._counts: Counter[Tensor] = Counter()
+        self._labels: dict[Tensor, str] = {}
+        self._news: list[Tensor] = []
+        self._on_device: dict[torch.device, _DeviceCounts] = {}
+
+    def add(self, member: Member) -> None:
+        self._labels[member.param] = member.label
+        self._raise_count(member.param, 1)
+
+    def add_where(self, members: Sequence[Member], flags: Tensor) -> None:
+        if can_branch_on(flags):
+            for index in flags.nonzero()[:, 0].tolist():
+                self.add(members[index])
+        elif not flags.is_meta:
+            # Many are added in one launch only if the dtypes agree.
+            foreach_add_(self.counters(members), (flags.long() if len(members) > 1 else flags).unbind())
+
+    def counters(self, members: Sequence[Member]) -> list[Tensor]:
+        """Return an int64 for each member, on their device, to which that device adds the steps with a skip."""
+        device = members[0].device
+        self._labels |= {member.param: member.label for member in members}
+        self.unsettled = True
+        return self._on_device.setdefault(device, _DeviceCounts(device)).counters(members)
+
+    def count(self, param: Tensor) -> int:
+        """This does wait for the device."""
+        return self._counts[param] + sum(counts.unfetched(param) for counts in self._on_device.values())
+
+    def settle(self) -> list[Warning]:
+        """Return what to warn about at the end of a step."""
+        for counts in self._on_device.values():
+            for param, more in counts.fetch().items():
+                self._raise_count(param, more)
+        news, self._news, self.unsettled = self._news, [], bool(self._on_device)
+        if not news:
+            return []
+        others = f", as have {len(news) - 1} more parameters" if len(news) > 1 else ""
+        message = (
+            f"{self._labels[news[0]]} has had points skipped at {self._counts[news[0]]} of its steps{others}. "
+            "Their gradient was not finite or was huge, or their step would have overflowed: check the loss, "
+            'or lower lr. nonfinite="raise" stops at the first gradient that is not finite'
+        )
+        return [RuntimeWarning(message)]
+
+    def _raise_count(self, param: Tensor, more: int) -> None:
+        old = self._counts[param]
+        self._counts[param] += more
+        if more and (not old or len(str(old + more)) > len(str(old))):
+            self._news.append(param)
+            self.unsettled = True
+
+
+class _DeviceCounts:
+    """Now and then they are copied to the host in the background, and read once they have arrived."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._steps = device, 0
+        self._arrays: list[Tensor] = []
+        self._totals: dict[Tensor, Tensor] = {}
+        """The entries of those arrays, in order."""
+        self._fetched: Counter[Tensor] = Counter()
+        self._download: Download | None = None
+
+    def counters(self, members: Sequence[Member]) -> list[Tensor]:
+        if new := [member.param for member in members if member.param not in self._totals]:
+            self._arrays.append(torch.zeros(len(new), dtype=torch.int64, device=self._device))
+            self._totals |= zip(new, self._arrays[-1].unbind(), strict=True)
+        return [self._totals[member.param] for member in members]
+
+    def unfetched(self, param: Tensor) -> int:
+        return int(self._totals.get(param, 0)) - self._fetched[param]
+
+    def fetch(self) -> dict[Tensor, int]:
+        """Return the skips that have become known since the last call."""
+        if is_capturing():
+            return {}
+        self._steps += 1
+        if self._download is None:
+            if self._steps % _STEPS_BETWEEN_FETCHES == 0:
+                self._download = Download(torch.cat(self._arrays))
+            return {}
+        if not self._download.has_arrived():
+            return {}
+        counts = zip(self._totals, self._download.wait().tolist(), strict=False)
+        totals = Counter({param: count for param, count in counts if count})
+        news, self._fetched, self._download = totals - self._fetched, totals, None
+        return news
