@@ -86,7 +86,7 @@ def test_one_file_touches_the_private_parts_of_torch():
     """A private name is used on `self`, or defined in the package, or a named tuple's."""
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
     del trees[PACKAGE / "torch_private.py"]
-    ours = {"_replace", "_asdict", "_fields", "_field_defaults"}
+    ours = {"_make", "_replace", "_asdict", "_fields", "_field_defaults"}
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

@@ -9,6 +9,13 @@ from torch import Tensor
 from riemtorch.linalg.precision import holds_plain_numbers
 
 Formula = Callable[[Tensor, Tensor], Tensor]
+_ROUNDINGS = 32  # in a float64 gap, with room for the conversion to a distance
+_MOST_CANCELLATION = 16  # for float64 points, which have no wider type
+
+
+def cancelling_share(dtype: torch.dtype) -> float:
+    """Return the least share of its terms that a float64 difference must keep to serve points of this dtype."""
+    return min(_ROUNDINGS * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps, 1 / _MOST_CANCELLATION)
 
 
 class DistanceKernels(Protocol):

@@ -43,6 +43,9 @@ class RowRule(NamedTuple):
     scale: float = 0.0
     floor: float = 0.0
     trust: Trust | None = None
+    corrects_bias: bool = False
+    """Whether the step count t enters as in Adam: `scale` has the factor (1 - keepᵗ)/√(1 - square_keepᵗ), and `floor`
+    the factor 1 - keepᵗ. A kernel that has t only on the device then applies those itself."""
 
 
 class Coefficients(NamedTuple):
@@ -79,4 +82,4 @@ def coefficients(rule: RowRule, options: Mapping[str, Any], lr: float) -> Coeffi
     decay, trust = options["weight_decay"], rule.trust or _NO_TRUST
     decay, outward = (0.0, decay) if options["decoupled_weight_decay"] else (decay, 0.0)
     sign = -trust.gradient_scale if options["maximize"] else trust.gradient_scale
-    return Coefficients(lr, sign, decay, outward, lr * outward, 1 - lr * outward, *rule[1:-1], *trust[:-1])
+    return Coefficients(lr, sign, decay, outward, lr * outward, 1 - lr * outward, *rule[1:-2], *trust[:-1])

@@ -1,5 +1,6 @@
 """The hyperboloid model of hyperbolic space."""
 
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -7,10 +8,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.kernels import Constants, KernelGeometry, register_kernel
-from riemtorch.kernels.distance import fused_distances
 from riemtorch.kernels.geometry import lorentz
+from riemtorch.kernels.lorentz import all_distances, paired_distances
 from riemtorch.linalg import dot, safe_sqrt, series
-from riemtorch.linalg.precision import can_branch_on, holds_plain_numbers
 from riemtorch.manifolds import hyperboloid
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.axis import along_dim
@@ -20,8 +20,6 @@ from riemtorch.manifolds.poincare import boundary_margin
 from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
-
-_KERNEL_ENTRIES = 2**15
 
 
 class Lorentz(Tunable):
@@ -124,15 +122,9 @@ class Lorentz(Tunable):
 
     @along_dim
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if self._fixed is None or not _suits_kernel(x, y):
+        if self._fixed is None or not _are_ordinary(x, y):
             return keep_or_drop(self._distance(x, y), keepdim)
-        from riemtorch.kernels.cpu import lorentz_distance  # it imports numba
-
-        x, y = torch.broadcast_tensors(x, y)
-        return keep_or_drop(
-            fused_distances(lorentz_distance, x, y, self._fixed, self._distance),
-            keepdim,
-        )
+        return keep_or_drop(paired_distances(x, y, self._fixed, self._distance), keepdim)
 
     @along_dim
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -143,7 +135,10 @@ class Lorentz(Tunable):
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         if self.overrides(Lorentz, "dist"):
             return super().cdist(x, y)
-        return distances_by_product(self, x, y, self._gaps)
+        by_product = functools.partial(distances_by_product, self, gaps_of=self._gaps)
+        if self._fixed is None or not _are_ordinary(x, y) or min(x.ndim, y.ndim) < 2:
+            return by_product(x, y)
+        return all_distances(x, y, self._fixed, by_product)
 
     @along_dim
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
@@ -299,17 +294,8 @@ def _at_origin(us: Tensor) -> Tensor:
     return torch.nn.functional.pad(us, (1, 0))
 
 
-def _suits_kernel(x: Tensor, y: Tensor) -> bool:
-    """Many ordinary float32 points on the CPU. For a few, loading the kernel would not pay."""
-    return (
-        can_branch_on(x)
-        and max(x.numel(), y.numel()) >= _KERNEL_ENTRIES
-        and x.shape[-1:] == y.shape[-1:]
-        and all(
-            type(points) in ORDINARY_TENSORS and points.dtype is torch.float32 and holds_plain_numbers(points)
-            for points in (x, y)
-        )
-    )
+def _are_ordinary(x: Tensor, y: Tensor) -> bool:
+    return type(x) in ORDINARY_TENSORS and type(y) in ORDINARY_TENSORS
 
 
 @register_kernel(Lorentz)

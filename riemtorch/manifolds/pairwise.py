@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.devices import is_capturing
+from riemtorch.kernels.distance import cancelling_share
+from riemtorch.linalg.precision import holds_plain_numbers
 
 # Entries of a tile's temporaries: enough to amortise a call, and few enough for the cache.
 _LEAST_TILE, _CPU_TILE, _ACCELERATOR_TILE = 2**12, 2**19, 2**25
-_ROUNDINGS = 32  # in a float64 gap, with room for the conversion to a distance
-_MOST_CANCELLATION = 16  # for float64 points, which have no wider type
 
 
 class Gaps(NamedTuple):
@@ -46,15 +46,15 @@ def distances_by_product(
 ) -> Tensor:
     """For vectors, from a product in float64. Pairs whose gap has lost digits go through `manifold.dist`.
 
-    Finding those would wait for a device, so there all pairs do.
+    Finding those waits once for a device. Where that is not possible, as in a graph, all pairs do.
     """
     dtype = torch.promote_types(x.dtype, y.dtype)
-    if not (can_branch_on(x) and can_branch_on(y) and dtype.is_floating_point):
+    readable = holds_plain_numbers(x.detach()) and holds_plain_numbers(y.detach()) and not is_capturing()
+    if not (readable and dtype.is_floating_point and x.device.type != "mps"):
         return pairwise_distances(manifold, x, y)
     at_once = _pairs_at_once(manifold, x, y)
     gaps = gaps_of(x.double(), y.double())
-    share = min(_ROUNDINGS * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps, 1 / _MOST_CANCELLATION)
-    doubtful = ~(gaps.values > share * gaps.scales)
+    doubtful = ~(gaps.values > cancelling_share(dtype) * gaps.scales)
     if not doubtful.any():
         return gaps.to_distances(gaps.values).to(dtype)
     *batch, rows, columns = doubtful.shape

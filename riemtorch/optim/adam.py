@@ -46,6 +46,7 @@ class AdamRule(Rule):
             beta2,
             1 - beta2,
             *denominator(1 - beta1**step, 1 - beta2**step, options["eps"]),
+            corrects_bias=True,
         )
 
 

@@ -14,6 +14,7 @@ from riemtorch.optim.engine import checkpoint
 from riemtorch.optim.engine.backends.base import Backend
 from riemtorch.optim.engine.backends.cpu import CpuBackend
 from riemtorch.optim.engine.backends.stacked.backend import StackedBackend
+from riemtorch.optim.engine.backends.triton import TritonBackend
 from riemtorch.optim.engine.curvature.closure import NO_CLOSURE, Evaluation, differentiate
 from riemtorch.optim.engine.distributed.backend import DistributedBackend
 from riemtorch.optim.engine.distributed.sharding import NoSharding, StateSharding
@@ -51,7 +52,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
-    backends: Sequence[Backend] = (DistributedBackend(), CpuBackend(), StackedBackend())
+    backends: Sequence[Backend] = (DistributedBackend(), TritonBackend(), CpuBackend(), StackedBackend())
     """Each is offered what those before it left. Set it on a subclass or an instance to add your own."""
     keeps_constraints: ClassVar[bool] = True
     observes: ClassVar[bool] = False

@@ -1,0 +1,202 @@
+"""Describe a step to the Triton kernel, and launch it.
+
+The kernel works on addresses: the caller vouches that all tensors are contiguous, on one device and of the
+right dtypes and shapes, and keeps them alive.
+"""
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from riemtorch.devices import is_capturing, upload
+from riemtorch.kernels.registry import KernelGeometry, MatrixFormulas
+from riemtorch.kernels.rule import Coefficients
+from riemtorch.kernels.target import Target
+from riemtorch.kernels.triton import flat, rows
+from riemtorch.kernels.triton.job import TableRow, Variant, update
+from riemtorch.kernels.triton.language import DTYPES, launching
+
+LONGEST_ROW = 4096
+_WARP, _LEAST_WARPS = 32, 4
+_REGISTERS, _MOST_REGISTERS = 65536, 255  # of a program, and of a thread
+_ENTRIES_A_THREAD = 8
+_PASSED = [name for name in Coefficients._fields if name in update.arg_names]
+# A CUDA graph keeps reading the tables that it was captured with, and nothing tells when it is gone.
+_CAPTURED: list[Any] = []
+
+
+class Kernel(NamedTuple):
+    """What Triton compiles."""
+
+    body: Any
+    variant: Variant
+    warps: int
+
+
+@functools.cache
+def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Kernel | None:
+    """Return None if there is none, or if a point is too large to be held in registers."""
+    formulas, space, double = geometry.formulas, geometry.constants, dtype is torch.float64
+    dtypes = DTYPES[dtype], DTYPES[torch.promote_types(dtype, torch.float32)]
+    if formulas is None:
+        # Each entry of a sparse gradient takes registers for its own addresses.
+        points = _LEAST_WARPS * _WARP * (2 if sparse else _ENTRIES_A_THREAD)
+        return Kernel(flat.step_points, Variant(*dtypes, points, sparse=sparse), _LEAST_WARPS)
+    if isinstance(formulas, MatrixFormulas):
+        module: Any = formulas.triton and importlib.import_module(formulas.triton)
+        if not module or not (tile := module.tile(space.width // space.columns, space.columns, double)):
+            return None
+        return Kernel(
+            module.step_points, Variant(*dtypes, 1, tile[0], tile[1], transposed=geometry.transposed), tile[2]
+        )
+    if space.width - formulas.has_time > LONGEST_ROW // (2 if double else 1) or geometry.transposed:
+        return None
+    points, height, lanes, warps = row_tile(space.width - formulas.has_time)
+    return Kernel(
+        rows.stepper(formulas),
+        Variant(*dtypes, points, height, lanes, formulas.has_time, sparse=sparse),
+        warps,
+    )
+
+
+def row_tile(width: int) -> tuple[int, int, int, int]:
+    """Return the rows of a tile, the pieces and lanes of a row, and the warps."""
+    padded = max(triton.next_power_of_2(width), _ENTRIES_A_THREAD)
+    lanes = max(padded // _ENTRIES_A_THREAD, 2)
+    threads = max(lanes, _LEAST_WARPS * _WARP)
+    return threads // lanes, padded // lanes, lanes, threads // _WARP
+
+
+class Launcher:
+    """Steps many parameters of one kernel and geometry in one launch, or one parameter with sparse gradients.
+
+    A table on the device lists the parameters' addresses, so nothing is stacked or copied.
+    """
+
+    def __init__(
+        self, kernel: Kernel, targets: Sequence[Target], steps: Sequence[Any], skips: Sequence[Tensor]
+    ) -> None:
+        """`steps` are the parameters' step counts, of which tensors are read on the device. It adds to `skips`."""
+        first = targets[0]
+        self._kernel, self._device, self._first = kernel, first.points.device, first
+        self._width = first.geometry.constants.width or 1
+        table, programs = [], [0]
+        for target, step, counter in zip(targets, steps, skips, strict=True):
+            count = target.points.numel() // self._width
+            momentum, square, peak = (*map(Tensor.data_ptr, target.slots), 0, 0, 0)[:3]
+            table.append(
+                TableRow(
+                    first_program=programs[-1],
+                    points=count,
+                    guarded=target.guarded,
+                    x=target.points.data_ptr(),
+                    master=_address(target.master),
+                    momentum=momentum,
+                    square=square,
+                    peak=peak,
+                    step=_address(step),
+                    skips=counter.data_ptr(),
+                )
+            )
+            programs.append(programs[-1] + triton.cdiv(count, kernel.variant.points))
+        self._programs, self._offsets = programs[-1], [0] * len(targets)
+        owners = torch.arange(len(targets), dtype=torch.int32, device="cpu").repeat_interleave(
+            _integers(programs).diff()
+        )
+        self._arguments: dict[str, Any] = {
+            **first.geometry.constants._replace(width=self._width)._asdict(),
+            "table": upload(_integers(table), self._device),
+            "owners": upload(owners, self._device),
+            "gradient_offsets": upload(_integers(self._offsets), self._device),
+            "slots": len(first.slots),
+            "stored_radius": first.stored_radius,
+            "variant": kernel.variant,
+            "body": kernel.body,
+            "num_warps": kernel.warps,
+            "num_stages": 1,  # a loop must not load ahead of a barrier
+            # Left to itself, the assembler may spill registers so that more programs run at once.
+            "maxnreg": min(_REGISTERS // (kernel.warps * _WARP), _MOST_REGISTERS),
+        }
+        self._spare: Tensor | None = self._staging()
+
+    def dense(self, gradients: Sequence[Tensor], step: "StepArguments") -> None:
+        base = gradients[0].data_ptr()
+        offsets = [address - base for address in map(Tensor.data_ptr, gradients)]
+        arguments = {"gradient_base": base, "entries": 0, "rows": 0, "order": 0, "per_row": 1}
+        if offsets != self._offsets and is_capturing():
+            # Memory cannot be pinned during a capture. The copy is part of the graph, so it serves no eager step.
+            staged, self._spare = self._staging() if self._spare is None else self._spare, None
+            arguments["gradient_offsets"] = staged.copy_(_integers(offsets)).to(
+                self._device, non_blocking=True
+            )  # type: ignore[assignment]
+            _CAPTURED.append(staged)
+        elif offsets != self._offsets:
+            self._offsets, self._arguments["gradient_offsets"] = (
+                offsets,
+                upload(_integers(offsets), self._device),
+            )
+        self._launch(self._programs, arguments, step)
+
+    def sparse(self, indices: Tensor, values: Tensor, step: "StepArguments") -> None:
+        """Sorting brings duplicates together, and unlike coalescing needs no count on the host."""
+        listed, order = indices.sort(stable=True)
+        per_row = self._first.points[0].numel() // self._width
+        programs = triton.cdiv(len(indices) * per_row, self._kernel.variant.points)
+        if programs > len(self._arguments["owners"]):
+            self._arguments["owners"] = torch.zeros(2 * programs, dtype=torch.int32, device=self._device)
+        arguments = {
+            "entries": len(indices),
+            "rows": listed.data_ptr(),
+            "order": order.data_ptr(),
+            "per_row": per_row,
+        }
+        self._launch(programs, arguments | {"gradient_base": values.data_ptr()}, step)
+
+    def _launch(self, programs: int, arguments: dict[str, Any], step: "StepArguments") -> None:
+        arguments = self._arguments | arguments
+        if is_capturing():
+            _CAPTURED.append(dict(self._arguments))
+        elif self._spare is None:
+            self._spare = self._staging()
+        numbers = step.coefficients
+        log_keep, log_square_keep = (
+            math.log(rate) if rate and step.corrects_bias else -math.inf
+            for rate in (numbers.keep, numbers.square_keep)
+        )
+        with launching(self._device):
+            update[(programs,)](
+                **arguments,
+                **{name: float(getattr(numbers, name)) for name in _PASSED},
+                step=step.number,
+                lr_address=_address(step.lr),
+                log_keep=log_keep,
+                log_square_keep=log_square_keep,
+            )
+
+    def _staging(self) -> Tensor:
+        return torch.empty(
+            len(self._offsets), dtype=torch.int64, device="cpu", pin_memory=self._device.type == "cuda"
+        )
+
+
+class StepArguments(NamedTuple):
+    coefficients: Coefficients
+    number: int
+    """The step count. Where that is on the device, the last two fields are used instead."""
+    lr: Tensor | None = None
+    corrects_bias: bool = False
+    """Whether the kernel is to apply Adam's bias corrections."""
+
+
+def _address(tensor: Any) -> int:
+    return tensor.data_ptr() if isinstance(tensor, Tensor) else 0
+
+
+def _integers(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
