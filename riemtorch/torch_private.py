@@ -40,6 +40,17 @@ def is_intercepted(tensor: Tensor) -> bool:
     )
 
 
+def may_be_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken through it, in either mode, now or in a compiled graph."""
+    if (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return True
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def ordinary_dispatch() -> AbstractContextManager[Any]:
     """Restore lazy conjugation and autograd, which an operator's body lacks in a compiled graph's first run."""
     keys = torch._C
@@ -71,6 +82,10 @@ def convolves_as_usual(layer: nn.Conv2d) -> bool:
 def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The wrapper whose forward pass is under way."""
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(wrapper._comm_hooks)
 
 
 def own_parameters(module: nn.Module) -> Any:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from riemtorch.torch_private import may_be_differentiated
+
 EvenFunction = Callable[[Tensor], Tensor]
 
 
@@ -36,3 +38,11 @@ tanh_ratio = _of_square(lambda t: torch.tanh(t) / t, 1, -1 / 3, 2 / 15, -17 / 31
 atan_ratio = _of_square(lambda t: torch.atan(t) / t, 1, -1 / 3, 1 / 5, -1 / 7)
 asin_ratio = _of_square(lambda t: torch.asin(t) / t, 1, 1 / 6, 3 / 40, 5 / 112)
 asinh_ratio = _of_square(lambda t: torch.asinh(t) / t, 1, -1 / 6, 3 / 40, -5 / 112)
+
+
+def sinh_ratio_and_cosh(square: Tensor) -> tuple[Tensor, Tensor]:
+    """Only derivatives need the series, so an optimizer's step is spared its many small operations."""
+    if may_be_differentiated(square):
+        return sinh_ratio(square), cosh(square)
+    t = square.clamp_min(torch.finfo(square.dtype).tiny).sqrt()
+    return t.sinh() / t, t.cosh()

@@ -14,6 +14,13 @@ def real_dot(u: Tensor, v: Tensor) -> Tensor:
     return dot(u.conj(), v).real
 
 
+def add_multiple(base: Tensor | float, factor: Tensor | float, u: Tensor) -> Tensor:
+    """base + factor·u, in one operation where the factor is a number."""
+    if isinstance(factor, Tensor):
+        return base + factor * u
+    return base.add(u, alpha=factor) if isinstance(base, Tensor) else torch.rsub(u, base, alpha=-factor)
+
+
 def as_reals(x: Tensor) -> Tensor:
     """A complex vector as a real one of twice the length."""
     return torch.view_as_real(x.resolve_conj()).flatten(-2) if x.is_complex() else x

@@ -3,10 +3,13 @@
 The Minkowski product cancels badly away from the origin, and these do not.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, series
+from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.tunable import Number
 
 
@@ -38,15 +41,43 @@ def unboost(k: Number, xs: Tensor, us: Tensor) -> Tensor:
     return us - dot(xs, us) / (x0 * (k**0.5 + x0)) * xs
 
 
+def riemannian_gradient(k: Number, xs: Tensor, egrad: Tensor) -> Tensor:
+    x0 = time(k, xs)
+    spatial = torch.addcmul(egrad[..., 1:], egrad[..., :1] / x0, xs)
+    along = dot(xs, spatial) / k
+    return torch.cat([along * x0, torch.addcmul(spatial, along, xs)], -1)
+
+
 def inner(k: Number, xs: Tensor, us: Tensor, vs: Tensor) -> Tensor:
     """(k u·v + (x∧u)·(x∧v))/x₀²."""
-    xx = dot(xs, xs)
-    time_square = k + xx
-    # A wedge with x ignores any multiple of x. Removing most of it prevents cancellation.
-    u_across = us - dot(xs, us) / time_square * xs
-    v_across = u_across if vs is us else vs - dot(xs, vs) / time_square * xs
-    wedge = xx * dot(u_across, v_across) - dot(xs, u_across) * dot(xs, v_across)
-    return (k * dot(us, vs) + wedge) / time_square
+    metric = _Metric(k, xs)
+    u = metric.split(us)
+    return metric.inner(u, u if vs is us else metric.split(vs))
+
+
+class _Metric:
+    """`inner` at one point, in two stages that several products can share."""
+
+    def __init__(self, k: Number, xs: Tensor) -> None:
+        self.k, self.xs, self.xx = k, xs, dot(xs, xs)
+        self.time_square = k + self.xx
+
+    def split(self, us: Tensor) -> tuple[Tensor, ...]:
+        """A wedge with x ignores any multiple of x. Removing most of it prevents cancellation."""
+        across = torch.addcmul(us, dot(self.xs, us) / self.time_square, self.xs, value=-1)
+        return us, across, dot(self.xs, across)
+
+    def inner(self, u: Sequence[Tensor], v: Sequence[Tensor]) -> Tensor:
+        wedge = torch.addcmul(self.xx * dot(u[1], v[1]), u[2], v[2], value=-1)
+        return add_multiple(wedge, self.k, dot(u[0], v[0])) / self.time_square
+
+    def square_and_inner(self, us: Tensor, vs: Tensor) -> Sequence[Tensor]:
+        """Return <u, u> and <u, v>, where possible by the operations of one of them."""
+        if us.shape != vs.shape or us.ndim < self.xs.ndim:
+            u = self.split(us)
+            return self.inner(u, u), self.inner(u, self.split(vs))
+        both = self.split(torch.stack([us, vs]))
+        return self.inner([part[0] for part in both], both).unbind()
 
 
 def gap(k: Number, xs: Tensor, ys: Tensor) -> Tensor:
@@ -68,11 +99,14 @@ def geodesic_end(k: Number, xs: Tensor, us: Tensor) -> Tensor:
 
 
 def geodesic_transport(k: Number, xs: Tensor, us: Tensor, vs: Tensor) -> tuple[Tensor, Tensor]:
-    """The geodesic's end, and v carried there."""
-    square = inner(k, xs, us, us) / k
-    sinh_ratio = series.sinh_ratio(square)
-    bend = sinh_ratio * xs + series.sinh_ratio(square / 4) ** 2 / 2 * us
-    return series.cosh(square) * xs + sinh_ratio * us, vs + inner(k, xs, us, vs) / k * bend
+    """The geodesic's end and v carried there, both with their time coordinates. All follows from half its length."""
+    square, along = _Metric(k, xs).square_and_inner(us, vs)
+    quarter = square / (4 * k)
+    ratio, cosh = series.sinh_ratio_and_cosh(quarter)
+    ys = torch.addcmul(xs, ratio, torch.addcmul(cosh * us, ratio * quarter, xs, value=2))
+    middle = torch.addcmul(cosh * xs, ratio, us, value=0.5)
+    carried, y0 = torch.addcmul(vs, along * ratio / k, middle), time(k, ys)
+    return torch.cat([y0, ys], -1), torch.cat([dot(ys, carried) / y0, carried], -1)
 
 
 def transport(k: Number, xs: Tensor, ys: Tensor, vs: Tensor) -> Tensor:

@@ -64,8 +64,7 @@ class Lorentz(Tunable):
     @along_dim
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         k, xs = self._split(x)
-        spatial = hyperboloid.spatial_gradient(k, xs, u)
-        return hyperboloid.tangent(k, xs, spatial + dot(xs, spatial) / k * xs)
+        return hyperboloid.riemannian_gradient(k, xs, u)
 
     @along_dim
     def inner(self, x: Tensor | None, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
@@ -104,9 +103,7 @@ class Lorentz(Tunable):
     ) -> tuple[Tensor, Tensor]:
         if self.overrides(Lorentz, "expmap", "transp"):
             return super().expmap_transp(x, u, v)
-        k, xs, us, vs = self._split(x, u, v)
-        ys, carried = hyperboloid.geodesic_transport(k, xs, us, vs)
-        return hyperboloid.point(k, ys), hyperboloid.tangent(k, ys, carried)
+        return hyperboloid.geodesic_transport(*self._split(x, u, v))
 
     @along_dim
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 class AdamRule(Rule):
     name = "Adam"
     entrywise = capturable = has_row_rule = True
+    writes_curved_state = False
     checks: ClassVar = {"betas": pair_of(DECAY_RATE), "eps": NON_NEGATIVE, "amsgrad": FLAG}
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
@@ -25,10 +26,15 @@ class AdamRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         beta1, beta2 = options["betas"]
-        mean = state["exp_avg"].lerp_(inputs.gradient, 1 - beta1)
-        square = (
-            state["exp_avg_sq"].mul_(beta2).add_(inputs.geometry.square(inputs.gradient), alpha=1 - beta2)
-        )
+        mean, square, length = state["exp_avg"], state["exp_avg_sq"], inputs.geometry.square(inputs.gradient)
+        if inputs.geometry.flat:
+            mean, square = (
+                mean.lerp_(inputs.gradient, 1 - beta1),
+                square.mul_(beta2).add_(length, alpha=1 - beta2),
+            )
+        else:
+            mean, square = mean.lerp(inputs.gradient, 1 - beta1), square.lerp(length, 1 - beta2)
+        del length  # on flat space it is as large as the parameter
         changed = {"exp_avg": mean, "exp_avg_sq": square}
         if options["amsgrad"]:
             square = changed["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)

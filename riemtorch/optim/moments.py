@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.vectors import add_multiple
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
 from riemtorch.optim.engine.step.clock import Clock, Number
 
@@ -33,8 +34,10 @@ def adam_direction(
     mean: Tensor, square: Tensor, clock: Clock, betas: tuple[float, float], eps: float, lag: int = 0
 ) -> Tensor:
     scale, floor = denominator(clock.correction(betas[0], lag), clock.correction(betas[1], lag), eps)
+    if square.shape != mean.shape:  # one number a point, so an operation costs more than a temporary
+        return mean / add_multiple(floor, scale, square.sqrt())
     spread = square.sqrt().mul_(scale).add_(floor)
-    return torch.div(mean, spread, out=spread if spread.shape == mean.shape else None)
+    return torch.div(mean, spread, out=spread)
 
 
 def adam_update(state: State, inputs: Inputs, options: Options) -> tuple[Tensor, State]:

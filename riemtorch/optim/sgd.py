@@ -13,6 +13,7 @@ from riemtorch.optim.engine.options import FLAG, FRACTION, NON_NEGATIVE, given_o
 class SGDRule(Rule):
     name = "SGD"
     entrywise = capturable = has_row_rule = True
+    writes_curved_state = False
     checks: ClassVar = {"momentum": NON_NEGATIVE, "dampening": FRACTION, "nesterov": FLAG}
 
     def check_combination(self, options: Options) -> None:

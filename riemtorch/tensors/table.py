@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of
+from riemtorch.tensors.sparse_replicas import watch_for_ddp
 from riemtorch.tensors.stock import warn_of_stock_optimizers
 from riemtorch.tensors.tensor import ManifoldParameter
 from riemtorch.torch_private import WatchedParameters, own_parameters
@@ -38,6 +39,7 @@ def announce(param: Tensor, manifold: ManifoldLike) -> None:
     """Torch's global hooks are installed here, so that a process with no such parameter has none."""
     ParameterTable.watch_registrations(_on_registration)
     warn_of_stock_optimizers()
+    watch_for_ddp()
     manifold.adopt(param)
 
 

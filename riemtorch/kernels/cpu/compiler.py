@@ -36,6 +36,17 @@ def users_cache() -> Iterator[bool]:
         numba.config.CACHE_DIR = given
 
 
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT lets users debug their own functions as Python. A kernel on raw memory cannot run so."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
+@_compiling()
 def compile_cached(function: Callable[..., Any], name: str, signature: Any, *pieces: Any) -> Any:
     """`pieces` are the functions that a manifold gave it. It is not cached if one is from outside the package."""
     # The name picks the cache file. numba watches only the function's own source file, so the name

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, normalize, safe_sqrt, series
+from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.tunable import Number
 
 
@@ -32,9 +33,9 @@ class Curvature:
         self.k, self.sign = k, sign
         self.may_be_positive = sign is None or sign > 0
 
-    def room(self, x: Tensor) -> Tensor:
-        """1 + k|x|², which is 2/λ."""
-        return 1 + self.k * dot(x, x)
+    def room(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        """1 + k|x|², which is 2/λ, times `scale`."""
+        return add_multiple(scale, self.k if scale == 1 else scale * self.k, dot(x, x))
 
     def choose(self, positive: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         """One of two formulas, by the sign of k. Both must be finite for any k."""

@@ -53,11 +53,11 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return (self._room(x) / 2) ** 2 * u
+        return self._curvature(x).room(x, 0.5).square() * u
 
     @along_dim
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return keep_or_drop(dot(u, u if v is None else v) * (2 / self._room(x)) ** 2, keepdim)
+        return keep_or_drop(dot(u, u if v is None else v) / self._curvature(x).room(x, 0.5).square(), keepdim)
 
     @along_dim
     def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot
+from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.stereographic.curvature import Curvature
 
 
@@ -42,20 +43,20 @@ def add(curvature: Curvature, x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Ten
 def rotate(curvature: Curvature, x: Tensor, y: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """gyr[y, -x]v: how parallel transport from x to y turns v."""
     k, e = curvature.k, y - x
-    ee = k * dot(e, e)
+    ee = dot(e, e)
 
     def turn(w: Tensor) -> Tensor:
-        return k * (dot(x, w) * e - dot(e, w) * x)
+        return torch.addcmul(dot(x, w) * e, dot(e, w), x, value=-1)
 
-    turned = turn(v)
-    change, gap = (a + b - ee) * turned + 2 * turn(turned), a * b - ee
+    turned, gap = turn(v), add_multiple(a * b, -k, ee)
+    change = add_multiple(add_multiple(a + b, -k, ee) * turned, 2 * k, turn(turned))
     if not curvature.may_be_positive:
-        return v + change / gap
+        return v + k * change / gap if isinstance(k, Tensor) else v.addcdiv(change, gap, value=k)
     # Toward the antipode the gap closes. The same rotation is two reflections: along the geodesic, then the chord.
-    apart = ee > 0.25
+    apart = k * ee > 0.25
     reflected = v
     for normal in (fraction(curvature, -x, y, a, b)[0], e):
         reflected = (
             reflected - 2 * dot(normal, reflected) / dot(normal, normal).masked_fill(~apart, 1) * normal
         )
-    return torch.where(apart, reflected, v + change / gap.masked_fill(apart, 1))
+    return torch.where(apart, reflected, v + k * change / gap.masked_fill(apart, 1))

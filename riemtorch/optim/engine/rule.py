@@ -142,6 +142,8 @@ class Rule(ABC):
     """Whether it works on whole tensors in frame coordinates, or on one point's tangents at a time."""
     entrywise: ClassVar[bool] = False
     """Whether it ignores the shape of a plain parameter, so that those of any shapes can be laid end to end."""
+    writes_curved_state: ClassVar[bool] = True
+    """Whether it may change state in place unless `geometry.flat`. The engine then keeps a copy for skipped points."""
     applies_decay: ClassVar[bool] = False
     """Whether its direction includes decoupled weight decay, which the engine then leaves out."""
     stack_size: ClassVar[int] = 2**20

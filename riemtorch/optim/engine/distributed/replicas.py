@@ -10,12 +10,17 @@ from torch import distributed as dist
 
 from riemtorch.manifolds.following import followers_of
 from riemtorch.tensors.shards import is_sharded
+from riemtorch.tensors.sparse_replicas import sparse_sum
 
 
 @torch.no_grad()
 def summed(tensors: Sequence[Tensor], processes: Any) -> list[Tensor]:
-    totals = [t.detach().clone() if t.is_sparse else t.detach().clone().contiguous() for t in tensors]
-    for work in [dist.all_reduce(total, group=processes, async_op=True) for total in totals]:
+    totals = [
+        sparse_sum(t.detach(), processes) if t.is_sparse else t.detach().clone().contiguous() for t in tensors
+    ]
+    for work in [
+        dist.all_reduce(total, group=processes, async_op=True) for total in totals if not total.is_sparse
+    ]:
         work.wait()
     return totals
 

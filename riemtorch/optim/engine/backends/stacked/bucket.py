@@ -112,7 +112,10 @@ class Bucket(Update):
     def _read(self, i: int, points: list[Tensor], gradients: Gradients, context: StepContext) -> MemberInputs:
         point = self.access.read(points)
         state = {name: self._access_to(name).read(tensors) for name, tensors in self._state[i].items()}
-        if self.block.guarded and len(self.tasks) == 1:  # views would keep the changes of a skipped step
+        in_place = self.group.rule.writes_curved_state or any(member.flat for member in self.block.members)
+        if (
+            self.block.guarded and len(self.tasks) == 1 and in_place
+        ):  # views would keep a skipped step's changes
             point = point.clone() if self.block.members[i].flat else point
             state = {name: value if name == MASTER else value.clone() for name, value in state.items()}
         if not self.tasks[0].moves[i]:
