@@ -1,5 +1,7 @@
 """The loss against its formula, and training against known reconstructions."""
 
+import sys
+
 import numba
 import numpy as np
 import pytest
@@ -173,3 +175,36 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     path.write_bytes(stored[:-99])
     with pytest.raises(embed.InputError, match="damaged"):
         embed.train(edges, 4, epochs=2, checkpoint=path, resume=True)
+
+
+class NarrowIntegers:
+    """NumPy 1 on Windows, whose default integer has 32 bits."""
+
+    def __getattr__(self, name):
+        if name not in ("arange", "array", "asarray", "full", "cumsum", "append", "concatenate"):
+            return getattr(np, name)
+
+        def narrowed(*args, **options):
+            result = getattr(np, name)(*args, **options)
+            asked = any(
+                a is np.int64 or getattr(a, "dtype", None) == np.int64
+                for given in (*args, *options.values())
+                for a in (given if isinstance(given, list | tuple) else [given])
+            )
+            return result.astype(np.int32) if result.dtype == np.int64 and not asked else result
+
+        return narrowed
+
+
+@pytest.mark.parametrize("space", ["lorentz", "euclidean"])
+def test_training_and_scoring_do_not_depend_on_numpys_default_integer(space, monkeypatch):
+    def run():
+        graph = embed.Graph(random_edges(100)).hold_out(0.05)
+        model = embed.train(graph, 4, manifold=space, epochs=3)
+        return model.points.tolist(), embed.score(graph, model)
+
+    expected = run()  # which also compiles the kernels, with NumPy itself
+    for name, module in list(sys.modules.items()):
+        if name.startswith("riemtorch.embed") and hasattr(module, "np"):
+            monkeypatch.setattr(module, "np", NarrowIntegers())
+    assert run() == expected

@@ -31,7 +31,9 @@ class FusedLoss(Loss):
     def evaluate(self, points: Tensor, nodes: np.ndarray, stage: Stage, seed: int) -> tuple[float, Tensor]:
         """The gradient may repeat rows, and holds until the next call."""
         batch = self.batch(nodes, seed, REMEMBERED)
-        starts = np.append(0, np.cumsum(self.target_counts[nodes] + NEGATIVES + 1))[batch.bounds]
+        starts = np.append(0, np.cumsum(self.target_counts[nodes] + NEGATIVES + 1, dtype=np.int64))[
+            batch.bounds
+        ]
         if starts[-1] > len(self._rows):
             room = starts[-1] + starts[-1] // 4
             self._rows, self._values = np.empty(room, np.int64), np.empty((room, points.shape[1]))

@@ -77,8 +77,8 @@ class Loss(ABC):
         return Batch(
             ticket=0,
             parts=parts,
-            bounds=np.arange(parts + 1) * len(nodes) // parts,
-            nodes=nodes,
+            bounds=np.arange(parts + 1, dtype=np.int64) * len(nodes) // parts,
+            nodes=nodes.astype(np.int64, copy=False),
             seed=seed,
             node_count=len(self.remembered),
             most_targets=self.target_counts[nodes].max(),
