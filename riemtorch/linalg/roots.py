@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.precision import float64_device
 
 _NEWTON_STEPS = 100
 _NEWTON_TOLERANCE = 1e-6
@@ -65,7 +66,8 @@ ROOT_METHODS = {"eigh": eigen_inverse_root, "newton": newton_inverse_root}
 def inverse_root(a: Tensor, degree: float, ridge: float, method: str = "eigh", wide: bool = False) -> Tensor:
     """By either method, in float64 if `wide`. Failures are tried again by `eigh` in float64 on the CPU."""
     eps = torch.finfo(a.dtype).eps
-    root = ROOT_METHODS[method](a.double() if wide else a, degree, ridge, eps).to(a.dtype)
+    working = a.to(float64_device(a.device)).double() if wide else a
+    root = ROOT_METHODS[method](working, degree, ridge, eps).to(a.dtype).to(a.device)
     failed = ~is_finite(root)
     if failed.any():
         root[failed] = (

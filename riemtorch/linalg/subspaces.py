@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import hermitian
+from riemtorch.linalg.precision import in_full_precision
 
 
 def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
@@ -17,6 +18,7 @@ def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
     return hermitian(basis @ basis.mH).to(columns)
 
 
+@in_full_precision
 def project_rows(projector: Tensor, rows: Tensor) -> Tensor:
     """P applied to vectors along the last axis, in their precision even if P was once rounded to float32."""
     transposed = projector.to(rows).mT

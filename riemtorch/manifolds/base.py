@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
+from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.connection import geodesic_acceleration
@@ -18,6 +20,11 @@ from riemtorch.tensors import ManifoldTensor
 Device = torch.device | str | int | None
 Hessian = Callable[[Tensor, Tensor], Tensor]
 """From a tangent's frame, and the derivative of the Euclidean gradient along it, to the frame of the product."""
+_GEOMETRY = (
+    *("projx", "proju", "egrad2rgrad", "inner", "component_inner", "acc", "interpolate", "dist", "dist2"),
+    *("retr", "transp", "retr_transp", "expmap", "logmap", "expmap_transp", "geodesic_flow"),
+    *("to_frame", "from_frame", "egrad2frame", "project_frame", "frame_step"),
+)
 
 
 class Manifold(Checks, nn.Module):
@@ -36,6 +43,14 @@ class Manifold(Checks, nn.Module):
     """Whether retracting along u, and then along minus the carried u, returns to the start."""
     revision: ClassVar[int] = 0
     """Counts the times that loading has changed any manifold's fixed settings, which optimizers then read again."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Matrix geometry runs in full precision: rounded products leave the manifold, and stall iterations."""
+        super().__init_subclass__(**kwargs)
+        if getattr(cls, "ndim", None) == 2:
+            for name in _GEOMETRY:
+                if isinstance(method := vars(cls).get(name), FunctionType):
+                    setattr(cls, name, in_full_precision(method))
 
     @abstractmethod
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:

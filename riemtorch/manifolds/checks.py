@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import in_full_precision
+
 Verdict = bool | tuple[bool, str | None]
 
 
@@ -106,6 +108,7 @@ class Checks(ABC):
         return self._dtype_problem(x)
 
     @torch.no_grad()
+    @in_full_precision
     def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
         if problem := self._form_problem(x):
             return problem
@@ -114,6 +117,7 @@ class Checks(ABC):
         return _excess(f"the point is not on {self!r}", *self.point_defect(x), x.dtype, atol, rtol)
 
     @torch.no_grad()
+    @in_full_precision
     def _tangent_problem(
         self, x: Tensor, u: Tensor, ok_point: bool, atol: float | None, rtol: float | None
     ) -> str | None:

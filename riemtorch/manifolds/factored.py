@@ -9,6 +9,7 @@ from torch import Tensor
 from riemtorch.linalg import polar_factor
 from riemtorch.linalg.gram import frobenius
 from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
 from riemtorch.tensors import ManifoldTensor
@@ -48,6 +49,7 @@ class Factored(Manifold):
         return factors[0] @ factors[-1].mT
 
     @torch.no_grad()
+    @in_full_precision
     def from_dense(self, matrix: Tensor) -> Tensor:
         """The point nearest to a matrix in the Frobenius norm. No gradient flows back to the matrix."""
         if problem := self._dtype_problem(matrix):

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.base import Manifold
 from riemtorch.tensors.protocol import require_manifold
 
 _SHORTEST_STEP = 2**-10
 
 
+@in_full_precision
 def frechet_mean(
     manifold: Manifold,
     points: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.orthogonal import polar_factor
+from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, project_tangent
 from riemtorch.torch_private import ordinary_dispatch
 
@@ -20,6 +21,7 @@ def stiefel_logmap(x: Tensor, y: Tensor, weight: float) -> Tensor:
     return (_opaque_shoot if torch.compiler.is_compiling() or x.is_meta else _shoot)(x, y, weight)
 
 
+@in_full_precision
 def _shoot(x: Tensor, y: Tensor, weight: float) -> Tensor:
     """Follow the geodesic, carry its miss back to x, and correct the aim by that."""
     start, target = at_least_float32(x), at_least_float32(y)

@@ -7,7 +7,6 @@ from riemtorch.linalg import sym
 from riemtorch.linalg.definite import cholesky, congruence, refined_cholesky, solve_lower, whiten
 from riemtorch.linalg.differences import EXP, LOG, SQRT
 from riemtorch.linalg.matrices import add_product, identity_like
-from riemtorch.linalg.precision import in_full_precision
 from riemtorch.linalg.spectral import Spectrum, eigenpairs, gram_spectrum, singular_triplets, spectrum
 from riemtorch.manifolds.base import Hessian
 from riemtorch.manifolds.symmetric_matrices import saturation
@@ -35,7 +34,6 @@ def acc(x: Tensor, u: Tensor) -> Tensor:
     return half.mT @ half
 
 
-@in_full_precision
 def polynomial_step(x: Tensor, u: Tensor, *carried: Tensor) -> list[Tensor]:
     """L·P²·L' for P = I + W/2 + W²/8, then the parallel transports to it, which are congruences by LPL⁻¹."""
     lower = cholesky(x)
@@ -48,7 +46,6 @@ def polynomial_step(x: Tensor, u: Tensor, *carried: Tensor) -> list[Tensor]:
     return [_moved(x, lower, change), *(congruence(moved, inverse @ v @ inverse.mT) for v in carried)]
 
 
-@in_full_precision
 def expmap(x: Tensor, u: Tensor) -> Tensor:
     lower = cholesky(x)
     half = spectrum(whiten(lower, u) / 2)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.precision import widest_float
 from riemtorch.manifolds.base import Manifold
 
 Number = float | Tensor
@@ -41,6 +42,8 @@ class Tunable(Manifold):
     positive: ClassVar[bool] = True
     encodings: ClassVar[dict[str, Encoding]]
     """By their keys in a `state_dict`. The first is written if the number is fixed, the last if it is learned."""
+    _witness: Tensor | None = None
+    """An empty tensor that moves with the module, while that is on a device with no float64."""
 
     def __init__(self, value: Number, learnable: bool) -> None:
         super().__init__()
@@ -78,7 +81,7 @@ class Tunable(Manifold):
 
     def __getattr__(self, name: str) -> Any:
         if name == vars(self).get("_key") and self._fixed is not None:
-            return self._encoded(self._fixed)  # checkpoint tools look each key up as an attribute
+            return self._entry(self._fixed)  # checkpoint tools look each key up as an attribute
         return super().__getattr__(name)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -108,10 +111,21 @@ class Tunable(Manifold):
     def _encoded(self, number: float) -> Tensor:
         return self.encodings[self._key].encode(torch.tensor(number, dtype=torch.float64, device="cpu"))
 
+    def _entry(self, number: float) -> Tensor:
+        """A fixed number in a `state_dict`, which must be able to go to the model's device."""
+        return self._encoded(number) if self._witness is None else self._encoded(number).float()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = fn(
+            torch.empty(0, dtype=torch.uint8, device="cpu") if self._witness is None else self._witness
+        )
+        self._witness = None if widest_float(moved.device) is torch.float64 else moved
+        return super()._apply(fn, recurse)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._fixed is not None:
-            destination[prefix + self._key] = self._encoded(self._fixed)
+            destination[prefix + self._key] = self._entry(self._fixed)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         for key, encoding in self.encodings.items():

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from riemtorch.linalg import dot, safe_sqrt
+from riemtorch.linalg.precision import widest_float
 from riemtorch.manifolds import Lorentz, PoincareBall, Stereographic
 from riemtorch.manifolds.base import Device
 from riemtorch.nn.layer import PointLayer, as_count
@@ -76,7 +77,7 @@ class HyperbolicClassifier(PointLayer):
 
 def _lorentz_distances(manifold: Lorentz, x: Tensor, points: Tensor, directions: Tensor) -> Tensor:
     """In float64, since for x near a point at radius r the product's terms are e²ʳ times its value."""
-    dtype, wide = x.dtype, x.dtype if x.device.type == "mps" else torch.float64
+    dtype, wide = x.dtype, widest_float(x.device)
     x, points = manifold.projx(x.to(wide)), manifold.projx(points.to(wide))
     normals, radius = manifold.from_frame(points, directions.to(wide)), manifold.number_for(x) ** 0.5
     products = functional.linear(x, torch.cat([-normals[:, :1], normals[:, 1:]], -1))

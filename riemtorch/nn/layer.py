@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from riemtorch.linalg.precision import without_autocast
+from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.manifolds import Manifold
 from riemtorch.tensors import shards
+from riemtorch.tensors.table import bring_along
 
 
 class ManifoldLayer(nn.Module):
@@ -34,7 +35,8 @@ class ManifoldLayer(nn.Module):
             raise ValueError(
                 f"{self.manifold!r} is on the meta device, but the layer is not: make both on one device"
             )
-        with torch.no_grad(), without_autocast(self.weight.device):
+        bring_along(self.manifold, self.weight.device)
+        with torch.no_grad(), full_precision(self.weight.device):
             self._initialise()
 
     def _initialise(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import full_precision, without_autocast
+from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors import manifold_of, shards
 
 MultiAverage = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None]
@@ -102,7 +102,7 @@ class _Average:
         if (master := self._masters.get(source)) is not None:
             master = master.to(x)  # it stands only while it rounds to the average, which may have been loaded
             x = torch.where(cast(master, stored.dtype) == stored, master, x)
-        with full_precision(x.device), without_autocast(x.device):
+        with full_precision(x.device):
             if manifold is None:
                 moved = x.lerp(y, fraction)
             elif x.dtype != stored.dtype:

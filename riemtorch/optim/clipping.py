@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import can_branch_on, full_precision, without_autocast
+from riemtorch.linalg.precision import can_branch_on, full_precision
 from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
 from riemtorch.optim.engine.params.member import as_real
 from riemtorch.tensors import manifold_of, shards
@@ -150,7 +150,7 @@ class _Gradient:
         largest = as_real(egrad).reshape(*batch, -1).abs().amax(-1).reshape(kept)
         size = largest.clamp_min(torch.finfo(largest.dtype).tiny ** 0.5)
         x, unit = x.detach().to(egrad.dtype), (egrad / size).where(largest.isfinite(), 0)
-        with full_precision(x.device), without_autocast(x.device):
+        with full_precision(x.device):
             lengths = manifold.norm(x, manifold.egrad2rgrad(x, unit)).reshape(kept)
         return torch.where(largest.isfinite(), lengths * size, largest)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from riemtorch.linalg.precision import full_precision
 from riemtorch.manifolds.following import followers_of
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.options import (
@@ -144,7 +145,7 @@ class Sampler(torch.optim.Optimizer):
     def stabilize(self) -> None:
         """Project the parameters onto their manifolds. Steps keep them there without it."""
         for site, _ in self._current_sites():
-            with site.member.without_autocast():
+            with full_precision(site.member.device):
                 site.write(site.manifold.projx(site.read()))
 
     def state_dict(self) -> dict[str, Any]:

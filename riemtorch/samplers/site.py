@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import full_precision, widest_float
 from riemtorch.nn.padding import padding_rows
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.params.member import Member, as_real
@@ -27,7 +28,7 @@ class Site:
         self.member = member = Member(param, name, whole_tensors=True)
         self.param, self.manifold, self.chains = param, member.manifold, chains
         self._check_storage()
-        with torch.no_grad(), member.without_autocast():
+        with torch.no_grad(), full_precision(member.device):
             self._abilities = survey(member)
         self._check_abilities(needs_flow)
 
@@ -66,7 +67,8 @@ class Site:
             return torch.full_like(x, math.nan), torch.full_like(x, math.nan)
 
     def kinetic_energy(self, x: Tensor, momentum: Tensor) -> Tensor:
-        return self._by_chain(self.manifold.inner(x, momentum, momentum)).sum(-1, dtype=torch.float64) / 2
+        squares = self._by_chain(self.manifold.inner(x, momentum, momentum))
+        return squares.sum(-1, dtype=widest_float(x.device)) / 2
 
     def finite(self, tensor: Tensor) -> Tensor:
         return self._by_chain(tensor.isfinite()).all(-1)

@@ -4,11 +4,13 @@ A subclass that changes the metric inherits frames and geodesics that are no lon
 default `geodesic_flow` is right only if `transp` is parallel. No flag tells of either.
 """
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import float64_device
 from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.views import RealPairs
 from riemtorch.optim.engine.params.member import Member, as_real
@@ -36,8 +38,10 @@ def survey(member: Member) -> Abilities:
 
 @torch.no_grad()
 def measure(member: Member) -> Abilities:
-    manifold, generator = member.manifold, torch.Generator(member.device).manual_seed(0)
-    x = _random_points(member, generator)
+    device = float64_device(member.device)  # the differences need its digits
+    manifold = member.manifold if device == member.device else copy.deepcopy(member.manifold).to(device)
+    generator = torch.Generator(device).manual_seed(0)
+    x = _random_points(manifold, member.param.shape[member.batch_axes :], device, generator)
     u = manifold.proju(x, torch.empty_like(x).normal_(generator=generator))
     u = u / manifold.norm(x, u, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
     frame = manifold.has_frame and _frame_is_isometric(manifold, x, u, generator)
@@ -60,13 +64,14 @@ def _parts(manifold: Manifold) -> list[Manifold]:
     return [part for part in manifold.modules() if isinstance(part, Manifold)]
 
 
-def _random_points(member: Member, generator: torch.Generator) -> Tensor:
+def _random_points(
+    manifold: Manifold, point: torch.Size, device: torch.device, generator: torch.Generator
+) -> Tensor:
     """Not the parameter's own, which may be special or badly conditioned."""
-    manifold, dtype = member.manifold, torch.float64
+    dtype = torch.float64
     if isinstance(manifold, RealPairs):
         manifold, dtype = manifold.base, torch.complex128
-    shape = (2, *member.param.shape[member.batch_axes :])
-    return as_real(manifold.random(*shape, dtype=dtype, device=member.device, generator=generator).detach())
+    return as_real(manifold.random(2, *point, dtype=dtype, device=device, generator=generator).detach())
 
 
 def _has_expmap(manifold: Manifold, x: Tensor) -> bool:

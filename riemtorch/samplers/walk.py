@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import full_precision, widest_float, without_autocast
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.params.member import as_real
 from riemtorch.samplers.site import Site
@@ -54,24 +55,28 @@ class Walk:
         self.particles, self.randomness = particles, randomness
         self._closure, self._chains = closure, chains
         self._device = particles[0].x.device
-        kinds = {particle.x.device.type for particle in particles}
-        self._autocasting = [kind for kind in kinds if torch.is_autocast_enabled(kind)]
+        self._precision = ExitStack()
         self.alive = torch.ones(chains or 1, dtype=torch.bool, device=self._device)
 
     def full_precision(self) -> ExitStack:
-        """Switch autocast off for the geometry. The closure runs with it as the caller had it."""
-        return self._autocast(False)
+        """Switch autocast and TF32 off for the geometry. The closure runs with them as the caller had them."""
+        for device in {particle.x.device for particle in self.particles}:
+            self._precision.enter_context(full_precision(device))
+        return self._precision
 
     def evaluate(self) -> Tensor:
         """Each chain's log-probability at the particles, whose gradients it sets."""
         for particle in self.particles:
             particle.site.write(particle.x)
         params = [particle.site.param for particle in self.particles]
+        self._precision.close()
+        torch.clear_autocast_cache()  # or the closure would see the weights of its first call
         with torch.enable_grad():
-            with self._autocast(True):
-                log_prob = self._checked(self._closure())
-            gradients = torch.autograd.grad(log_prob.sum(), params, allow_unused=True)
-        log_prob = log_prob.detach().to(self._device, torch.float64).reshape(-1)
+            log_prob = self._checked(self._closure())
+            with without_autocast(self._device):
+                gradients = torch.autograd.grad(log_prob.sum(), params, allow_unused=True)
+        self.full_precision()
+        log_prob = self._gathered(log_prob.detach()).reshape(-1)
         self.require(log_prob.isfinite())
         for particle, gradient in zip(self.particles, gradients, strict=True):
             site, x = particle.site, particle.x
@@ -97,7 +102,7 @@ class Walk:
             particle.momentum = particle.site.where(self.alive, particle.momentum, 0)
 
     def total(self, values: Iterable[Tensor]) -> Tensor:
-        return torch.stack([value.to(self._device) for value in values]).sum(0)
+        return torch.stack([self._gathered(value) for value in values]).sum(0)
 
     def require_sound_start(self) -> None:
         if not self.alive.all():
@@ -108,13 +113,12 @@ class Walk:
                 "initialise the parameters where the density is positive and smooth"
             )
 
-    def _autocast(self, enabled: bool) -> ExitStack:
-        stack = ExitStack()
-        if self._autocasting:
-            torch.clear_autocast_cache()  # or the closure would see the weights of its first call
-        for kind in self._autocasting:
-            stack.enter_context(torch.autocast(kind, enabled=enabled))
-        return stack
+    def _gathered(self, energies: Tensor) -> Tensor:
+        """On the walk's device, in its widest dtype. They pass through one that both devices have."""
+        wide = widest_float(self._device)
+        if wide is torch.float32:
+            return energies.to(wide).to(self._device)
+        return energies.to(self._device).to(wide)
 
     def _checked(self, log_prob: Any) -> Tensor:
         if not isinstance(log_prob, Tensor) or not log_prob.is_floating_point():

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
+from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors.protocol import ManifoldLike, require_manifold
-from riemtorch.tensors.table import drop_constraint, label, remember_manifolds, unlabel
+from riemtorch.tensors.table import bring_along, drop_constraint, label, remember_manifolds, unlabel
 from riemtorch.tensors.tensor import ManifoldParameter
 
 
@@ -31,8 +32,9 @@ def constrain(module: nn.Module, name: str, manifold: ManifoldLike) -> nn.Module
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot constrain {title}: {error}") from None
 
+    bring_along(fitted, weight.device)
     if not weight.is_meta:
-        with torch.no_grad():
+        with torch.no_grad(), full_precision(weight.device):
             weight.copy_(fitted.projx(weight))
     unlabel(weight)
     label(weight, fitted)

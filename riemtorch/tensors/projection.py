@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from riemtorch.linalg.precision import without_autocast
+from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import manifold_of
 
@@ -45,6 +45,6 @@ def _check(param: Tensor, manifold: Any) -> None:
 def _projected(values: Tensor, manifold: Any) -> Tensor:
     if not values.numel():
         return values
-    with without_autocast(values.device):
+    with full_precision(values.device):
         points = manifold.projx(values.to(torch.promote_types(values.dtype, torch.float32)))
         return points if points.dtype == values.dtype else manifold.cast(points, values.dtype)

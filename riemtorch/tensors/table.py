@@ -46,6 +46,18 @@ def announce(param: Tensor, manifold: ManifoldLike) -> None:
 ManifoldParameter.announce = announce
 
 
+def bring_along(manifold: ManifoldLike, device: torch.device) -> None:
+    """Move a fixed manifold to its points' device, or each step would copy a tensor such as a projector there.
+
+    As a submodule it would move by itself, but add keys to the `state_dict`. It stays off the meta device,
+    where its values would be lost.
+    """
+    if not isinstance(manifold, nn.Module) or next(manifold.parameters(), None) is not None:
+        return
+    if device.type != "meta" and not any(own.is_meta for own in manifold.buffers()):
+        manifold.to(device)
+
+
 class ParameterTable(WatchedParameters):
     def __init__(self, parameters: Any = (), manifolds: Any = ()) -> None:
         super().__init__(parameters)
@@ -95,8 +107,11 @@ class ParameterTable(WatchedParameters):
             return
         # torch makes a parameter only from its own classes, and swaps none that is weakly referenced.
         unlabel(param)
+        before = param.device
         try:
             yield
+            if self[name].device != before:
+                bring_along(manifold, self[name].device)
         finally:
             label(param, manifold)  # if it has been replaced, another module may still hold it
             self.settle(name)
@@ -118,6 +133,8 @@ class ParameterTable(WatchedParameters):
                 unlabel(self[name])
                 label(self[name], ours)
                 self.settle(name)
+            if brought is not None:
+                bring_along(self.manifolds[name], self[name].device)
         self.before_loading = {}
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of, require_manifold
 from riemtorch.torch_private import make_subclass
 
@@ -65,7 +66,7 @@ class ManifoldTensor(Tensor):
 
     def proj_(self) -> Self:
         """Project onto the manifold in place."""
-        with torch.no_grad():
+        with torch.no_grad(), full_precision(self.device):
             self.copy_(self.manifold.projx(self))
         return self
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import widest_float
 from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
 from riemtorch.optim.solvers.objective import Iterate, Objective, Responder, as_stored, double_backward
 from riemtorch.optim.solvers.space import Points, Space
@@ -145,7 +146,7 @@ def _member(x: Any, manifold: Any, name: str) -> Member:
     if manifold is not None:
         require_manifold(manifold)
     own = _own_tensor(x, name)
-    own = own if own.is_floating_point() or own.is_complex() else own.double()
+    own = own if own.is_floating_point() or own.is_complex() else own.to(widest_float(own.device))
     vars(own)["manifold"] = manifold_of(x) if manifold is None else manifold
     return Member(own, name, whole_tensors=True)
 

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import float64_device
+from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.solvers.objective import Iterate
 from riemtorch.optim.solvers.space import Space
@@ -38,9 +40,8 @@ def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], seed: int) -> list[
     factors = []
     for v, h in zip(space.split(probes), space.split(responses), strict=True):
         shape = len(v), *_sides(v.shape[1:])
-        factors += [
-            factor.to(v.dtype) for factor in _fit_sides(v.reshape(shape).double(), h.reshape(shape).double())
-        ]
+        wide = (array.reshape(shape).to(float64_device(v.device)).double() for array in (v, h))
+        factors += [factor.to(v.dtype).to(v.device) for factor in _fit_sides(*wide)]
     return factors if all(factor.isfinite().all() for factor in factors) else None
 
 
@@ -85,5 +86,5 @@ def _fit_rows(v: Tensor, weighted_v: Tensor, h: Tensor, weighted_h: Tensor) -> t
     lower = torch.linalg.cholesky_ex(a).L
     values, vectors = torch.linalg.eigh((lower.T @ b @ lower).nan_to_num(0, 0, 0))
     roots = values.clamp_min(_RIDGE * values[-1]).sqrt()
-    basis, dual = lower @ vectors, torch.linalg.solve_triangular(lower.T, vectors, upper=True)
+    basis, dual = lower @ vectors, solve_triangular(lower.T, vectors, upper=True)
     return basis / roots @ basis.T, dual * roots @ dual.T

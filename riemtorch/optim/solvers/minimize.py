@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from riemtorch.linalg.precision import full_precision, without_autocast
+from riemtorch.linalg.precision import full_precision
 from riemtorch.optim.engine.options import NON_NEGATIVE, check_values, one_of, whole_number
 from riemtorch.optim.solvers.conjugate import RiemannianLineSearch
 from riemtorch.optim.solvers.functions import FunctionObjective
@@ -97,7 +97,7 @@ def minimize(
         return OptimizeResult(x=x, fun=point.value, grad_norm=point.grad_norm, nit=len(history) - 1, **counts)
 
     device = objective.space.members[0].device
-    with without_autocast(device), full_precision(device), objective.threads():
+    with full_precision(device), objective.threads():
         point, message = objective.start(), f"the budget of {maxiter:,} iterations is spent"
         history = [Progress(point.value, point.grad_norm, objective.evaluations)]
         tolerance, rounded = default_tolerance(point) if tol is None else tol, False

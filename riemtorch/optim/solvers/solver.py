@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from riemtorch.linalg.precision import full_precision, without_autocast
+from riemtorch.linalg.precision import full_precision
 from riemtorch.optim.engine.checkpoint import FORMAT_VERSION, check_stamps, without_stamps
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
@@ -78,13 +78,13 @@ class Solver(torch.optim.Optimizer):
         space = self._current_space()
         settle_on_manifolds([member for member in space.members if member.needs_point_check])
         objective, lead = _ClosureObjective(space, closure), space.members[0]
-        with without_autocast(lead.device), full_precision(lead.device):
+        with full_precision(lead.device):
             point = start = objective.at([member.point().clone() for member in space.members])
         if not start.finite:
             raise FloatingPointError(f"{type(self).__name__}: the loss or its gradient is NaN or infinite")
         memory, self.message = self._memory_at(start), None
         try:
-            with without_autocast(lead.device), full_precision(lead.device):
+            with full_precision(lead.device):
                 iterates = self.method.iterates(objective, start, memory, options)
                 for point in itertools.islice(iterates, options["max_iter"]):  # noqa: B007
                     self._steps += 1
@@ -107,7 +107,7 @@ class Solver(torch.optim.Optimizer):
     def stabilize(self) -> None:
         """Project the parameters onto their manifolds. Steps keep them there without it."""
         for member in self._current_space().members:
-            with member.without_autocast():
+            with full_precision(member.device):
                 as_real(member.param).copy_(member.manifold.projx(member.point()))
 
     def note_step(self, memory: Memory | None) -> None:
