@@ -7,9 +7,11 @@ import pytest
 import torch
 from catalogue import (
     BUILT_IN,
+    DENSE_ONLY,
     OPTIMIZERS,
     SPACES,
     Operations,
+    Space,
     assert_close,
     each,
     every_sparse_optimizer,
@@ -26,13 +28,23 @@ from riemtorch.linalg.precision import full_precision
 CAPTURABLE = {
     name: OPTIMIZERS[name] for name in ("sgd", "sgd-nesterov", "adam", "adam-amsgrad", "lamb", "muon")
 }
-NEVER_WAIT = CAPTURABLE | {name: OPTIMIZERS[name] for name in ("psgd", "psgd-diag")}
+NEVER_WAIT = (
+    CAPTURABLE | {name: OPTIMIZERS[name] for name in ("psgd", "psgd-diag", "psgd-triangular")} | DENSE_ONLY
+)
 # The log-Euclidean metric is defined by an eigendecomposition, so it is no default.
 DEFAULT_RETRACTIONS = {
     name: space for name, space in BUILT_IN.items() if "exp" not in name and "log-euclidean" not in name
-}
+} | {"stiefel-cayley": Space(rt.Stiefel(retraction="cayley"), (5, 2))}
 DECOMPOSITIONS = {"linalg_qr", "geqrf", "_linalg_svd", "_linalg_eigh", "linalg_eig"}
 WAITS = {"_local_scalar_dense", "nonzero", "_linalg_check_errors", "equal", "linalg_matrix_exp"}
+WAITS |= {
+    "linalg_inv_ex",
+    "_linalg_solve_ex",
+    "linalg_lu_factor_ex",
+    "linalg_lu",
+    "_linalg_slogdet",
+    "_linalg_det",
+}  # LU
 
 
 def model_parameters(dtype=torch.float64):
@@ -143,7 +155,9 @@ def test_the_compile_option_runs_generated_code(monkeypatch):
     torch.compiler.reset()
     steps = run_beside_eager(rt.optim.RiemannianAdam, compiled, 5)
     next(steps)
-    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+    # Without acc_events torch 2.11 warns, and a GPU's own events would repeat the regions.
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True)
+    with torch.compiler.set_stance("fail_on_recompile"), profile:
         assert len(list(steps)) == 4
     assert sum("Compiled Region" in event.name for event in profile.events()) == 4 * 3
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import hermitian, identity_like, inverse, skew_hermitian
+from riemtorch.linalg.inverses import definite_inverse
+from riemtorch.linalg.matrices import hermitian, identity_like, skew_hermitian
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.precision import can_branch_on
 
@@ -56,7 +57,7 @@ def matrix_atan2(sine: Tensor, cosine: Tensor) -> Tensor:
     With T for the tangent of the half angle, it is 2T ∫₀¹ (I + t²T*T)⁻¹ dt.
     """
     identity = identity_like(cosine)
-    tangent = sine @ inverse(identity + cosine)
+    tangent = sine @ definite_inverse(identity + cosine)
     nodes, weights = (
         # Filled in on the device, since a copy from the host would wait for it.
         torch.stack([sine.real.new_full((1, 1), value) for value in values])
@@ -64,7 +65,7 @@ def matrix_atan2(sine: Tensor, cosine: Tensor) -> Tensor:
     )
     damped = nodes**2 * (tangent.mH @ tangent).unsqueeze(-3)
     # The integrand less I, so that small angles keep all their digits.
-    return 2 * (tangent - tangent @ (weights * (damped @ inverse(identity + damped))).sum(-3))
+    return 2 * (tangent - tangent @ (weights * (damped @ definite_inverse(identity + damped))).sum(-3))
 
 
 def rotation_log1p(offset: Tensor) -> Tensor:
@@ -91,7 +92,8 @@ def _tie_break(cosine: Tensor) -> Tensor:
     """A fixed sense of rotation for the planes that turn by π, where either would do. Elsewhere 0."""
     size, identity = cosine.shape[-1], identity_like(cosine)
     noise = 2 * math.sqrt(size) * torch.finfo(cosine.dtype).eps
-    half_turns = noise * inverse(cosine + noise * identity)
+    # By LU, since rounding may leave this matrix indefinite, and its condition is 1/eps.
+    half_turns = noise * torch.linalg.inv_ex(cosine + noise * identity).inverse
     if cosine.is_complex():
         return 2j * half_turns @ half_turns.mH
     irregular = torch.arange(size * size, dtype=cosine.dtype, device=cosine.device).pow(1.5).sin()

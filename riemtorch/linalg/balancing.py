@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.triangular import cholesky_solve
 
 _NEWTON_PERIOD = 5
 _LONGEST_STEP = 8.0  # in the logarithm of a column's scale
@@ -24,7 +25,7 @@ def potential_solver(weights: Tensor) -> Callable[[Tensor], Tensor]:
 
     def solve(u: Tensor) -> Tensor:
         rows = u.sum(-1, keepdim=True)
-        beta = _cholesky_solve(lower, u.mT.sum(-1, keepdim=True) - shares.mT @ rows)
+        beta = cholesky_solve(lower, u.mT.sum(-1, keepdim=True) - shares.mT @ rows)
         return rows / row_sums - shares @ beta + beta.mT
 
     return solve
@@ -61,7 +62,7 @@ def _newton_step(y: Tensor) -> Tensor:
     # By the maximum principle this damping bounds the step, however singular the Laplacian is.
     damping = lack.abs() / _LONGEST_STEP + 4 * torch.finfo(y.dtype).eps
     lower = torch.linalg.cholesky_ex(_laplacian(y.mT @ y) + torch.diag_embed(damping[..., 0])).L
-    step = _cholesky_solve(lower, lack)
+    step = cholesky_solve(lower, lack)
     # The line search tries all its lengths at once.
     trials = (step - step.mean(-2, keepdim=True)) * 2 ** -torch.arange(-1, 6, dtype=y.dtype, device=y.device)
     trials = trials.clamp(-_LONGEST_STEP, _LONGEST_STEP)
@@ -82,12 +83,6 @@ def _laplacian(links: Tensor) -> Tensor:
     """Its diagonal is a sum of the other entries, since a difference from 1 would cancel."""
     links = links - torch.diag_embed(links.diagonal(dim1=-2, dim2=-1))
     return torch.diag_embed(links.sum(-1)) - links
-
-
-def _cholesky_solve(lower: Tensor, b: Tensor) -> Tensor:
-    """`torch.cholesky_solve` waits for the device to report success."""
-    halfway = torch.linalg.solve_triangular(lower, b, upper=False)
-    return torch.linalg.solve_triangular(lower.mT, halfway, upper=True)
 
 
 def _unit_rows(y: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from riemtorch.linalg.differences import ScalarFunction
 from riemtorch.linalg.matrices import at_least_float32, identity_like, sym
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.spectral import spectrum
+from riemtorch.linalg.triangular import solve_triangular
 
 _ABS = ScalarFunction(torch.abs)
 
@@ -38,7 +39,7 @@ def refined_cholesky(a: Tensor) -> Tensor:
 
 
 def solve_lower(lower: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, b, upper=False)
+    return solve_triangular(lower, b, upper=False)
 
 
 def whiten(lower: Tensor, u: Tensor) -> Tensor:

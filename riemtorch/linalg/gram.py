@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.inverses import definite_inverse
 from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.triangular import solve_triangular
 
 
 def frobenius(a: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ def basis_and_root(a: Tensor) -> tuple[Tensor, Tensor]:
     basis, root = a / scale, scale * identity_like(a)
     for shift in (8 * eps, 2 * math.sqrt(a.shape[-1]) * eps):
         lower = torch.linalg.cholesky_ex(_shifted(basis.mT @ basis, shift)).L
-        basis, root = torch.linalg.solve_triangular(lower.mT, basis, upper=True, left=False), root @ lower
+        basis, root = solve_triangular(lower.mT, basis, upper=True, left=False), root @ lower
     return basis, root
 
 
@@ -41,7 +43,7 @@ def lyapunov_solver(a: Tensor, bound: Tensor) -> Callable[[Tensor], Tensor]:
     while high - low > eps:
         scale = (low * high) ** -0.5
         a = scale * a
-        inverses.append(torch.linalg.inv_ex(a).inverse)
+        inverses.append(definite_inverse(a))
         a, low, high, gain = a.lerp(inverses[-1], 0.5), 1.0, scale * (low + high) / 2, gain * scale / 2
 
     def solve(c: Tensor) -> Tensor:

@@ -1,11 +1,26 @@
 """Euclidean distances between all pairs of rows, accurate for nearby rows too."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _LEAST_TILE = 2**12
+_MOST_PAIRS = 2**30  # CUDA launches a block for each pair, and fails at 2³¹
+
+
+def _cdist(x: Tensor, y: Tensor) -> Tensor:
+    """By differences, halving the result's longest axis until each call is small enough."""
+    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    shape = (*batch, x.shape[-2], y.shape[-2])
+    if math.prod(shape) <= _MOST_PAIRS:
+        return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+    axis = shape.index(max(shape)) - len(shape)
+    x, y = x.expand(*batch, -1, -1), y.expand(*batch, -1, -1)
+    of_x = (x, x) if axis == -1 else x.chunk(2, axis)
+    of_y = (y, y) if axis == -2 else y.chunk(2, min(axis, -2))
+    return torch.cat(list(map(_cdist, of_x, of_y)), axis)
 
 
 class _PairwiseLengths(torch.autograd.Function):
@@ -15,7 +30,7 @@ class _PairwiseLengths(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, y: Tensor) -> Tensor:
-        return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+        return _cdist(x, y)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

@@ -53,11 +53,6 @@ def at_least_float32(a: Tensor) -> Tensor:
     return a if a.dtype in _WIDE else a.to(torch.promote_types(a.dtype, torch.float32))
 
 
-def inverse(a: Tensor) -> Tensor:
-    """Unlike `torch.linalg.inv`, it does not wait for the device to report success."""
-    return torch.linalg.inv_ex(a).inverse
-
-
 def require_square(x: Tensor) -> None:
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise ValueError(f"expected square matrices in the last two axes; got shape {tuple(x.shape)}")

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like
-from riemtorch.linalg.precision import can_branch_on, in_full_precision
+from riemtorch.linalg.newton_schulz import iterate_to_polar, nearest_rotation
+from riemtorch.linalg.precision import can_branch_on, can_read, in_full_precision
+from riemtorch.linalg.triangular import solve_triangular
+
+_LARGEST_BATCHED_SVD = 32  # on CUDA, torch decomposes larger matrices one at a time
 
 
 class _Lyapunov(torch.autograd.Function):
@@ -67,13 +71,27 @@ def polar_factor(a: Tensor, *, special: bool = False) -> Tensor:
     With `special`, the nearest to a real square A among those of determinant 1.
     """
     wide = at_least_float32(a)
-    left, values, right = torch.linalg.svd(wide.detach(), full_matrices=False)
+    svd_loops = not a.is_cpu and a.shape[:-2].numel() > 1 and max(a.shape[-2:]) > _LARGEST_BATCHED_SVD
+    q = (_polar_by_products if svd_loops and can_read(a) else _polar_by_svd)(wide, special)
+    # A float32 SVD of a large matrix leaves a defect that one more pass removes.
+    return _cholesky_pass(q, shift=0).to(a.dtype)
+
+
+def _polar_by_svd(a: Tensor, special: bool) -> Tensor:
+    left, values, right = torch.linalg.svd(a.detach(), full_matrices=False)
     if special:
         is_least = torch.arange(a.shape[-1], device=a.device) == a.shape[-1] - 1
         signs = torch.where(is_least, torch.linalg.slogdet(left @ right).sign[..., None], 1)
         left, values = left * signs[..., None, :], values * signs
-    # A float32 SVD of a large matrix leaves a defect that one more pass removes.
-    return _cholesky_pass(_Polar.apply(wide, left, values, right), shift=0).to(a.dtype)
+    return _Polar.apply(a, left, values, right)
+
+
+def _polar_by_products(a: Tensor, special: bool) -> Tensor:
+    """Only the matrices that are singular, or nearly, take an SVD."""
+    q, reached = iterate_to_polar(a)
+    if not reached.all():
+        q = q.index_put((~reached,), _polar_by_svd(a[~reached], special))
+    return nearest_rotation(a, q) if special else q
 
 
 @in_full_precision
@@ -104,7 +122,7 @@ def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:
 
 def divide_by_adjoint(a: Tensor, lower: Tensor) -> Tensor:
     """A(L*)⁻¹, for a lower triangular L."""
-    return torch.linalg.solve_triangular(lower.conj(), a.mT, upper=False).mT
+    return solve_triangular(lower.conj(), a.mT, upper=False).mT
 
 
 def _cholesky_pass(a: Tensor, shift: float) -> Tensor:

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from riemtorch.linalg import sym
 from riemtorch.linalg.gram import basis_and_root, frobenius, lyapunov_solver
+from riemtorch.linalg.inverses import definite_inverse
 from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.factored import Factored
 
@@ -67,7 +69,7 @@ class FixedRank(Factored):
         # (L + dL, R + dR) would add dL·dR' to X, which has no bound as a singular value of X vanishes.
         (left, right), (d_left, d_right) = self._factors(x), self._factors(u)
         columns, root = basis_and_root(new_left := left + d_left)
-        overlap = torch.linalg.solve_triangular(root, left.mT @ columns, upper=False, left=False)
+        overlap = solve_triangular(root, left.mT @ columns, upper=False, left=False)
         # A step unbalances the factors by about the square of their relative change, so push back harder.
         relative = torch.cat(self._pull_back(u, self._decompose(x)[1][::-1]), -2)
         fraction = 1 - 1 / (1 + 4 * relative.square().sum((-2, -1), keepdim=True))
@@ -131,7 +133,7 @@ class FixedRank(Factored):
     def _pull_back(self, egrad: Tensor, roots: Pair) -> Pair:
         """The transpose of `_unscale`."""
         return tuple(
-            torch.linalg.solve_triangular(root.mT, part, upper=True, left=False)
+            solve_triangular(root.mT, part, upper=True, left=False)
             for part, root in zip(self._factors(egrad), roots, strict=True)
         )
 
@@ -145,14 +147,13 @@ def _rebalance(left: Tensor, right: Tensor, fraction: Tensor) -> Tensor:
     p, q = left.mT @ left, right.mT @ right
     # Its eigenvalues lie within ±1/2, so I + stretch is well conditioned.
     stretch = fraction * sym(lyapunov_solver(p + q, frobenius(left) ** 2 + frobenius(right) ** 2)(q - p))
-    shrink = torch.linalg.solve_ex(identity_like(p) + stretch, stretch).result
+    shrink = definite_inverse(identity_like(p) + stretch) @ stretch
     return torch.cat([left + left @ stretch, right - right @ shrink.mT], -2)
 
 
 def _unscale(frame: Pair, roots: Pair) -> Tensor:
     parts = [
-        torch.linalg.solve_triangular(root, part, upper=False, left=False)
-        for part, root in zip(frame, roots, strict=True)
+        solve_triangular(root, part, upper=False, left=False) for part, root in zip(frame, roots, strict=True)
     ]
     return torch.cat(parts, -2)
 

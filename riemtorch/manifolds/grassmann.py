@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.angles import matrix_atan2
+from riemtorch.linalg.inverses import definite_inverse
 from riemtorch.linalg.matrices import (
     add_product,
     at_least_float32,
     hermitian,
     identity_like,
-    inverse,
     real_trace_product,
 )
 from riemtorch.linalg.orthogonal import polar_factor
@@ -96,7 +96,8 @@ class Grassmann(Manifold):
         start, end, wide = at_least_float32(x), at_least_float32(y), at_least_float32(v)
         turn, cosine = _align(start, end)
         aligned = end @ turn.mH
-        carried = wide - (start + aligned) @ (inverse(identity_like(cosine) + cosine) @ (aligned.mH @ wide))
+        weights = definite_inverse(identity_like(cosine) + cosine) @ (aligned.mH @ wide)
+        carried = wide - (start + aligned) @ weights
         return (carried @ turn).to(v.dtype)
 
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.angles import matrix_expm1
+from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import (
     add_product,
     at_least_float32,
     identity_like,
-    inverse,
     skew_hermitian,
 )
 from riemtorch.linalg.orthogonal import cholesky_qr, divide_by_adjoint, gram_factor, polar_factor
-from riemtorch.linalg.precision import in_full_precision
 
 RETRACTIONS = ("qr", "polar", "cayley", "exp")
 CANONICAL_WEIGHT = 0.5
@@ -49,7 +48,6 @@ def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
     return value if keepdim else value[..., 0, 0]
 
 
-@in_full_precision
 def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     """By "qr", "polar" or "cayley"."""
     if retraction == "cayley":
@@ -58,14 +56,12 @@ def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     return cholesky_qr(moved) if retraction == "qr" else polar_factor(moved)
 
 
-@in_full_precision
 def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The Cayley retraction, and v turned by the same rotation, which keeps its length."""
     rotate = _cayley_rotation(x, u)
     return cholesky_qr(rotate(x)).to(x.dtype), rotate(v).to(v.dtype)
 
 
-@in_full_precision
 def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
     """The exponential map for β = `weight`."""
     start, u = at_least_float32(x), at_least_float32(u)
@@ -73,7 +69,6 @@ def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
     return cholesky_qr(start + geodesic_chord(start, u, weight)).to(x.dtype)
 
 
-@in_full_precision
 def geodesic_end_tangent(x: Tensor, u: Tensor, y: Tensor, weight: float) -> Tensor:
     """The derivative at its end Y of the geodesic exp(tW) X exp(t(1 - 2β)A), W = 2βXAX* + KX* - XK*."""
     a, k = _split(x, u)

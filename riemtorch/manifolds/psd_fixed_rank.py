@@ -7,6 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg import polar_factor, skew, sym
 from riemtorch.linalg.gram import frobenius, lyapunov_solver
+from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.factored import Factored
@@ -89,5 +90,5 @@ def _alignment(x: Tensor, y: Tensor) -> Tensor:
     solve = lyapunov_solver(sym(overlap + turn.mT @ overlap), frobenius(x) * frobenius(y))
     for _ in range(2):
         spin = skew(solve(-2 * skew(x.mT @ (gap + y @ turn))))
-        turn = turn + (identity + turn) @ torch.linalg.solve_ex(identity - spin / 2, spin).result
+        turn = turn + (identity + turn) @ (inverse(identity - spin / 2) @ spin)
     return turn

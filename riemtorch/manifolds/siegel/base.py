@@ -14,7 +14,9 @@ from torch import Tensor
 from riemtorch.linalg import series, sym
 from riemtorch.linalg.definite import cholesky, congruence, solve_lower, whiten
 from riemtorch.linalg.differences import RSQRT, ScalarFunction
+from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like, real_trace_product
+from riemtorch.linalg.precision import in_full_precision
 from riemtorch.linalg.spectral import gram_spectrum
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricType, vector_distance
@@ -138,6 +140,7 @@ class SiegelManifold(SymmetricMatrices):
         value = self.metric.squared(self._separation(x, self._lower(x), y))
         return value[..., None, None] if keepdim else value
 
+    @in_full_precision
     def vector_dist(self, x: Tensor, y: Tensor) -> Tensor:
         """The vector-valued distance, in ascending order: (…, n)."""
         return vector_distance(self._separation(x, self._lower(x), y))
@@ -165,6 +168,8 @@ class SiegelManifold(SymmetricMatrices):
         )
         square = b @ b.mH
         denominator = identity + square + 2 * b @ self._twist(x, lower)
-        factor = lower @ torch.linalg.inv_ex(denominator).inverse
+        # A long geodesic makes it singular to rounding, which only LU survives, and has waited for an SVD anyway.
+        inverted = torch.linalg.inv_ex(denominator).inverse if retraction == "exp" else inverse(denominator)
+        factor = lower @ inverted
         y = self._keep_inside(sym(x + 4 * factor @ b @ lower.mT))
         return [y, *(congruence(factor @ (identity - square), whiten(lower, v)) for v in carried)]

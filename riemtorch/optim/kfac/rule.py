@@ -10,6 +10,7 @@ from torch import Tensor
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import multiply, per_array
 from riemtorch.linalg.roots import inverse_root, is_finite
+from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
 from riemtorch.optim.engine.options import (
     BOUND,
@@ -157,7 +158,7 @@ def _inverses(inputs: Inputs, state: State, damping: float) -> State:
 def _inverse(a: Tensor) -> Tensor:
     lower, info = torch.linalg.cholesky_ex(a)
     identity = identity_like(a)
-    half = torch.linalg.solve_triangular(lower, identity, upper=False)
+    half = solve_triangular(lower, identity, upper=False)
     inverse = half.mT @ half
     failed = (info != 0) | ~is_finite(inverse)  # rounding error can outweigh a small damping
     if failed.any():

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import turn_toward_symmetry
@@ -41,11 +42,7 @@ class Dense(LieGroup):
     def fit(self, state: State, v: Tensor, h: Tensor, step: Step) -> State:
         q, v, h = state["q"], v.reshape(len(v), -1, 1), h.reshape(len(h), -1, 1)
         triangular = self.settings.update == "triangular"
-        a, b = (
-            (q @ h, torch.linalg.solve_triangular(q.mT, v, upper=False))
-            if triangular
-            else (self.apply(state, h), v)
-        )
+        a, b = (q @ h, solve_triangular(q.mT, v, upper=False)) if triangular else (self.apply(state, h), v)
         size, bound = step.size(state["bound"], (a * a + b * b).sum((1, 2)))
         size = size[:, None, None]
         if triangular:

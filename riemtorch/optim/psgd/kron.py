@@ -7,6 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import fibres, from_fibres, multiply, per_array
+from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
@@ -136,5 +137,5 @@ def _precondition(factors: list[Tensor], array: Tensor) -> Tensor:
 def _divide_by_transpose(factor: Tensor, array: Tensor, axis: int) -> Tensor:
     if factor.ndim == 2:
         return multiply(factor.reciprocal(), array, axis)
-    solved = torch.linalg.solve_triangular(factor, fibres(array, axis), upper=True, left=False)
+    solved = solve_triangular(factor, fibres(array, axis), upper=True, left=False)
     return from_fibres(solved, array, axis)

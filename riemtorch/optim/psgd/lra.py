@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.optim.engine import Randomness, State
 from riemtorch.optim.psgd.group import LieGroup, Step, register_group
@@ -43,10 +44,10 @@ class LowRank(LieGroup):
         d, (left, right) = state["d"], _balanced(state["u"], state["v"])
         v, h = v.reshape(d.shape), h.reshape(d.shape)
         core = right.mT @ left + identity_like(left)
-        inverse = torch.linalg.inv_ex(core).inverse  # for Woodbury's identity
+        core_inverse = inverse(core)  # for Woodbury's identity
         a, b = _widen(left, right, d * h), v / d
-        b = b - right @ (inverse.mT @ (left.mT @ b))
-        of_h, of_v = h * d * _widen(right, left, a), v / d * (b - left @ (inverse @ (right.mT @ b)))
+        b = b - right @ (core_inverse.mT @ (left.mT @ b))
+        of_h, of_v = h * d * _widen(right, left, a), v / d * (b - left @ (core_inverse @ (right.mT @ b)))
         size, bound = step.size(state["bound_d"], of_h.abs().amax((1, 2)) + of_v.abs().amax((1, 2)))
         fitted = {"d": d * (1 - size[:, None, None] * (of_h - of_v)), "bound_d": bound, "u": left, "v": right}
 

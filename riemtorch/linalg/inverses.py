@@ -1,0 +1,30 @@
+"""Inverses that never wait for the device. On CUDA an LU factorisation does, at all but the smallest sizes."""
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.orthogonal import divide_by_adjoint, gram_factor
+from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.triangular import cholesky_solve, solve_triangular
+
+
+def inverse(a: Tensor) -> Tensor:
+    """Of a matrix whose squared norm is finite, to a relative error of about eps·cond(A), as by LU.
+
+    The normal equations would square the condition number. A shifted pass of Cholesky-QR first
+    lowers it by a factor of about √eps, which leaves them harmless while |A|·|A⁻¹| is below 0.1/eps.
+    """
+    if can_branch_on(a):
+        return torch.linalg.inv_ex(a).inverse
+    lower = gram_factor(a, shift=8 * torch.finfo(a.dtype).eps)
+    tamed = divide_by_adjoint(a, lower)
+    return solve_triangular(lower.mH, cholesky_solve(gram_factor(tamed, shift=0), tamed.mH), upper=True)
+
+
+def definite_inverse(a: Tensor) -> Tensor:
+    """Of a Hermitian positive definite matrix."""
+    if can_branch_on(a):
+        return torch.linalg.inv_ex(a).inverse
+    half = solve_triangular(torch.linalg.cholesky_ex(a).L, identity_like(a), upper=False)
+    return half.mH @ half
