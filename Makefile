@@ -37,10 +37,11 @@ bench: $(VENV)/.peers
 # It installs nothing, and runs from the checkout with the given interpreter's packages.
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs a CUDA device: set PYTHON=")'
-	$(PYTHON) -m pytest -q -m cuda tests/test_gpu_path.py tests/test_optimizers.py tests/test_manifold_laws.py \
-		tests/test_every_optimizer_on_every_manifold.py -k "not known_optimum and not derivatives and not kfac"
-	$(PYTHON) -m pytest -q -m cuda tests/test_checkpoints.py tests/test_mixed_precision.py tests/test_clipping_and_averaging.py
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	status=0; \
+	workers=$$($(PYTHON) -c 'import xdist; print("--numprocesses auto --maxprocesses 8")' 2>/dev/null); \
+	$(PYTHON) -m pytest -q -m cuda --continue-on-collection-errors $$workers || status=1; \
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py || status=1; \
+	exit $$status
 
 bench-psgd: $(VENV)/.package
 	$(BIN)/python benchmarks/psgd.py

@@ -1,12 +1,12 @@
 import gc
 import os
-from contextlib import nullcontext
 
 import pytest
 import torch
+from catalogue import SPACES
 from hypothesis import HealthCheck, settings
 from processes import Processes
-from selection import left_out
+from selection import left_out, may_use_cuda
 
 settings.register_profile(
     "seeded",
@@ -24,6 +24,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run slow tests, and every case of thinned ones")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_on_cuda: its CUDA cases run only with --all")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` imports only the files that it needs, since others take packages that a GPU host may lack."""
+    is_test = collection_path.match("test_*.py")
+    return (is_test and config.option.markexpr == "cuda" and not may_use_cuda(collection_path)) or None
 
 
 @pytest.hookimpl(trylast=True)  # so that it thins what -k and -m have left
@@ -57,8 +67,23 @@ def in_float64():
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()])
+ON_CUDA = [
+    pytest.mark.cuda,
+    # Advice from torch: when a backward pass starts with a product, and when Inductor compiles one.
+    pytest.mark.filterwarnings("ignore:.*there was no current CUDA context"),
+    pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores"),
+]
+
+
+@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=ON_CUDA)] * torch.cuda.is_available()])
 def device(request):
     """Run the test on each device, as the default one."""
-    with nullcontext() if request.param == "cpu" else torch.device(request.param):
+    if request.param == "cpu":
         yield request.param
+        return
+    # A manifold with tensors of its own makes its points where those are.
+    holders = torch.nn.ModuleList(space.manifold for space in SPACES.values() if space.manifold.device)
+    holders.to(request.param)
+    with torch.device(request.param):
+        yield request.param
+    holders.cpu()

@@ -1,11 +1,23 @@
 """Which cases a run without `--all` leaves out, so that it stays within minutes."""
 
 import random
+import re
 from collections import Counter, defaultdict
 
 
+def may_use_cuda(path):
+    """Whether a file has a test that takes the `device` fixture, or is marked by hand."""
+    signs = r'def test\w*\([^)]*\bdevice\b|usefixtures\([^)]*"device"|mark\.cuda'
+    return bool(re.search(signs, path.read_text(encoding="utf-8")))
+
+
+def is_slow(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "slow" in marks or {"cuda", "slow_on_cuda"} <= marks
+
+
 def left_out(items):
-    omitted, products = {item for item in items if item.get_closest_marker("slow")}, defaultdict(list)
+    omitted, products = set(filter(is_slow, items)), defaultdict(list)
     for item in items:
         if item not in omitted and item.get_closest_marker("thinned"):
             products[item.function, item.callspec.params.get("device")].append(item)

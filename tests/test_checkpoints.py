@@ -17,6 +17,8 @@ from small_network import (
     train,
 )
 
+import riemtorch as rt
+
 
 def trained(make, model, steps=3):
     optimizer = optimizer_for(make, model)
@@ -94,7 +96,7 @@ def test_state_is_loaded_onto_the_device_of_its_parameter(make):
 @every_optimizer
 @pytest.mark.parametrize(("home", "away"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_resuming_across_devices(make, home, away):
-    model, optimizer = trained(make, Network().to(home, torch.float64))
+    model, optimizer = trained(make, rt.project_(Network().to(home, torch.float64)))
     visitor = resumed(make, model, optimizer, away)
     returned = resumed(make, *visitor, home)
     tokens = batches(3)

@@ -221,7 +221,7 @@ def test_float32_is_finite_at_the_origin_at_the_rim_and_at_any_weight(kind, lear
 
 
 @every_layer
-def test_any_batch_axes(kind, device):
+def test_any_batch_axes(kind):
     layer = scattered(build(kind))
     x = inputs(layer, 2, 3, 3)
     one_by_one = torch.stack([layer(point) for point in x.view(-1, 4)])

@@ -124,6 +124,7 @@ def test_operations_read_nothing_back_from_the_device(space):
 
 
 @each("space", BUILT_IN, slow=SIBLINGS)
+@pytest.mark.slow_on_cuda
 def test_operations_trace_as_one_graph(space):
     given, table = arguments(space, space.random(2)), list(operations(space).values())
 
@@ -154,6 +155,7 @@ def along_the_manifold(space, x, apart):
 @pytest.mark.parametrize(
     ("at_origin", "apart"), [(False, 1), (False, 0), (True, 0)], ids=["apart", "equal", "origin"]
 )
+@pytest.mark.slow_on_cuda
 def test_first_and_second_derivatives(space, at_origin, apart):
     """Also at x = y and u = 0, where only the norm and the distance have none, and must give finite ones."""
     x = space.random()
@@ -239,6 +241,7 @@ def test_copies_keep_the_geometry(space):
 
 
 @every_built_in_space
+@pytest.mark.slow_on_cuda
 def test_projection_is_differentiable_on_and_off_the_manifold(space):
     x = space.random(2)
     for start in (x, x + 0.05 * torch.randn_like(x)):

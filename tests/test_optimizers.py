@@ -47,6 +47,7 @@ def noise(params):
 @pytest.mark.thinned(times=2)
 @every_optimizer
 @every_core_space
+@pytest.mark.slow_on_cuda
 def test_reaches_a_known_optimum(make, space):
     manifold, param = space.manifold, space.parameter(3)
     target = manifold.retr(param.detach(), space.tangent(param.detach(), 0.4))
@@ -178,6 +179,7 @@ def test_resuming_is_exact(make, dtype, sparse):
 
 
 @each("make", OPTIMIZERS | DENSE_ONLY, slow={*VARIANTS, "psgd", "shampoo", "soap", "kfac"})
+@pytest.mark.slow_on_cuda
 def test_half_precision_accumulates_steps_below_its_resolution(make):
     params = mixed_parameters(torch.bfloat16)
     wide = [rt.ManifoldParameter(param.detach().float(), rt.manifold_of(param)).proj_() for param in params]
