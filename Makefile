@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-trainers test-package lint docs bench bench-psgd bench-convergence bench-embedding bench-solvers gpu-check
+.PHONY: demo test test-all test-gpu-kernels test-trainers test-package lint docs bench bench-counts bench-psgd bench-convergence bench-embedding bench-solvers gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/riemtorch embed --dataset mammals --dim 10 --seed 0 --out mammals.npz
@@ -12,6 +12,11 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --all
+
+# Triton chooses between interpreting and compiling when it is imported, so these are two runs.
+test-gpu-kernels: $(VENV)/.triton
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_kernels $(ARGS)
+	TRITON_INTERPRET=0 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_builds $(ARGS)
 
 test-trainers: $(VENV)/.trainers
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/trainers
@@ -43,6 +48,9 @@ gpu-check:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py || status=1; \
 	exit $$status
 
+bench-counts: $(VENV)/.peers $(VENV)/.triton
+	TRITON_INTERPRET=1 $(BIN)/python benchmarks/counts.py
+
 bench-psgd: $(VENV)/.package
 	$(BIN)/python benchmarks/psgd.py
 	$(BIN)/python benchmarks/psgd_transformer.py
@@ -68,6 +76,10 @@ $(VENV)/.dev: $(VENV)/.package
 
 $(VENV)/.docs: $(VENV)/.package
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[docs]'
+	touch $@
+
+$(VENV)/.triton: $(VENV)/.dev
+	$(BIN)/python -m pip install -q -c constraints.txt triton
 	touch $@
 
 $(VENV)/.trainers: $(VENV)/.dev

@@ -31,10 +31,13 @@ backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 
 
+transforms_are_active = torch._C._are_functorch_transforms_active
+
+
 def is_intercepted(tensor: Tensor) -> bool:
     """Whether a transform or a dispatch mode sees the operations on it."""
     return bool(
-        torch._C._are_functorch_transforms_active()
+        transforms_are_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._functorch.is_legacy_batchedtensor(tensor)
     )
@@ -42,11 +45,7 @@ def is_intercepted(tensor: Tensor) -> bool:
 
 def may_be_differentiated(tensor: Tensor) -> bool:
     """Whether a derivative may be taken through it, in either mode, now or in a compiled graph."""
-    if (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforms_are_active():
         return True
     return forward_ad.unpack_dual(tensor).tangent is not None
 

@@ -26,10 +26,6 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run slow tests, and every case of thinned ones")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow_on_cuda: its CUDA cases run only with --all")
-
-
 def pytest_ignore_collect(collection_path, config):
     """`-m cuda` imports only the files that it needs, since others take packages that a GPU host may lack."""
     is_test = collection_path.match("test_*.py")

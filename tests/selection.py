@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 def may_use_cuda(path):
     """Whether a file has a test that takes the `device` fixture, or is marked by hand."""
     signs = r'def test\w*\([^)]*\bdevice\b|usefixtures\([^)]*"device"|mark\.cuda'
-    return bool(re.search(signs, path.read_text(encoding="utf-8")))
+    return path.parent.name == "triton_kernels" or bool(re.search(signs, path.read_text(encoding="utf-8")))
 
 
 def is_slow(item):

@@ -45,6 +45,9 @@ def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
             return torch.addmm(base, a, b, alpha=alpha)
         if b.ndim == a.ndim == 3 and a.shape[0] == b.shape[0]:
             return torch.baddbmm(base, a, b, alpha=alpha)
+        if b.ndim == a.ndim > 3 and a.shape[:-2] == b.shape[:-2] and base.is_contiguous():
+            stacks = (matrices.flatten(0, -3) for matrices in (base, a, b))
+            return torch.baddbmm(*stacks, alpha=alpha).view(base.shape)
     return torch.add(base, a @ b, alpha=alpha)
 
 

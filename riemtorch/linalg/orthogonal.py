@@ -114,8 +114,9 @@ def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:
     """The lower Cholesky factor of A*A + (shift·|A|² + floor)·I."""
     gram = a.mH @ a
     if shift:
-        ridge = shift * gram.detach().diagonal(dim1=-2, dim2=-1).real.sum(-1)[..., None, None]
-        gram = gram + (ridge + floor if floor else ridge) * identity_like(a)
+        diagonal = gram.diagonal(dim1=-2, dim2=-1)
+        trace = diagonal.detach().real.sum(-1, keepdim=True)
+        diagonal.add_(trace + floor / shift if floor else trace, alpha=shift)
     # cholesky_ex, unlike cholesky, does not wait for the device to report success.
     return torch.linalg.cholesky_ex(gram).L
 

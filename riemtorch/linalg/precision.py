@@ -28,9 +28,7 @@ def can_branch_on(tensor: Tensor) -> bool:
 
 def holds_plain_numbers(tensor: Tensor) -> bool:
     """Whether its memory is all there is to it, so that a kernel may read that."""
-    if torch.compiler.is_compiling() or is_intercepted(tensor) or not tensor.numel():
-        return False
-    return bool(tensor.data_ptr()) and forward_ad.unpack_dual(tensor).tangent is None
+    return can_read(tensor) and bool(tensor.data_ptr()) and forward_ad.unpack_dual(tensor).tangent is None
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import in_full_precision
 
 Verdict = bool | tuple[bool, str | None]
@@ -114,7 +115,9 @@ class Checks(ABC):
             return problem
         if not x.isfinite().all():
             return f"the point is not on {self!r}: it holds NaN or infinity"
-        return _excess(f"the point is not on {self!r}", *self.point_defect(x), x.dtype, atol, rtol)
+        return _excess(
+            f"the point is not on {self!r}", *self.point_defect(at_least_float32(x)), x.dtype, atol, rtol
+        )
 
     @torch.no_grad()
     @in_full_precision

@@ -141,7 +141,7 @@ def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
 
 def _longest_retraction(like: Tensor) -> float:
     """Past this length I + U*U is singular to rounding, and a retraction has all but reached its limit."""
-    return 0.5 * torch.finfo(torch.promote_types(like.dtype, torch.float32)).eps ** -0.5
+    return 0.5 * min(torch.finfo(like.dtype).eps, torch.finfo(torch.float32).eps) ** -0.5
 
 
 def _longest_geodesic(like: Tensor) -> float:

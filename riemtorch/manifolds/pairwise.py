@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from riemtorch.devices import is_capturing
 from riemtorch.kernels.distance import cancelling_share
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.precision import can_read, widest_float
+from riemtorch.torch_private import transforms_are_active
 
 # Entries of a tile's temporaries: enough to amortise a call, and few enough for the cache.
 _LEAST_TILE, _CPU_TILE, _ACCELERATOR_TILE = 2**12, 2**19, 2**25
@@ -49,8 +50,8 @@ def distances_by_product(
     Finding those waits once for a device. Where that is not possible, as in a graph, all pairs do.
     """
     dtype = torch.promote_types(x.dtype, y.dtype)
-    readable = holds_plain_numbers(x.detach()) and holds_plain_numbers(y.detach()) and not is_capturing()
-    if not (readable and dtype.is_floating_point and x.device.type != "mps"):
+    readable = can_read(x) and can_read(y) and not is_capturing()
+    if not (readable and dtype.is_floating_point and widest_float(x.device) is torch.float64):
         return pairwise_distances(manifold, x, y)
     at_once = _pairs_at_once(manifold, x, y)
     gaps = gaps_of(x.double(), y.double())
@@ -85,6 +86,7 @@ def _pairs_at_once(manifold: Any, x: Tensor, y: Tensor) -> int:
 
 def _unsaved(manifold: Any, distances: Callable[..., Tensor], x: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
     """The call, which keeps only its arguments for the backward pass."""
-    if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or manifold.learnable):
+    records = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or manifold.learnable)
+    if records and not transforms_are_active():  # torch.func takes no checkpoint
         return checkpoint(distances, x, y, *rest, use_reentrant=False, preserve_rng_state=False)
     return distances(x, y, *rest)

@@ -22,7 +22,6 @@ from riemtorch.kernels.triton import flat, rows
 from riemtorch.kernels.triton.job import TableRow, Variant, update
 from riemtorch.kernels.triton.language import DTYPES, launching
 
-LONGEST_ROW = 4096
 _WARP, _LEAST_WARPS = 32, 4
 _REGISTERS, _MOST_REGISTERS = 65536, 255  # of a program, and of a thread
 _ENTRIES_A_THREAD = 8
@@ -55,7 +54,7 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
         return Kernel(
             module.step_points, Variant(*dtypes, 1, tile[0], tile[1], transposed=geometry.transposed), tile[2]
         )
-    if space.width - formulas.has_time > LONGEST_ROW // (2 if double else 1) or geometry.transposed:
+    if space.width - formulas.has_time > longest_row(double) or geometry.transposed:
         return None
     points, height, lanes, warps = row_tile(space.width - formulas.has_time)
     return Kernel(
@@ -63,6 +62,11 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
         Variant(*dtypes, points, height, lanes, formulas.has_time, sparse=sparse),
         warps,
     )
+
+
+def longest_row(double: bool) -> int:
+    """Return the most entries that a program holds without spilling registers."""
+    return 2048 if double else 4096
 
 
 def row_tile(width: int) -> tuple[int, int, int, int]:

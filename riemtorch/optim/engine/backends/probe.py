@@ -34,7 +34,7 @@ _STEPS: list[dict[str, Any]] = [
 def compare_with_stacked(backend: Backend, group: Group, task: Task) -> None:
     """Raise unless both give the same points, state and skips. It leaves torch's generators alone."""
     member, generator = task.block.lead, torch.Generator("cpu").manual_seed(0)
-    with member.without_autocast():
+    with member.precise():
         start, length = _points(member, generator)
     steps = [
         (own | {"lr": own["lr"] * length}, _gradient(member, start, task.sparse, generator)) for own in _STEPS

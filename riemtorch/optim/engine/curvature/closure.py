@@ -140,14 +140,14 @@ def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
         if member.param.requires_grad:
             x = member.point()
             noise = Randomness(group.options["seed"], step, group.index, position, _PROBE_STREAM)
-            with member.without_autocast():
+            with member.precise():
                 directions[member] = member.manifold.project_frame(x, noise.normal(x, member.frame_shape))
     return directions
 
 
 @torch.no_grad()
 def _velocity(member: Member, v: Tensor) -> Tensor:
-    with member.without_autocast():
+    with member.precise():
         x = member.point()
         return member.manifold.velocity(x, member.manifold.from_frame(x, v))
 
@@ -204,7 +204,7 @@ def _differenced_responses(
     first = {member: gradients[member.param].detach().clone() for member in directions}
     moved_to, taken = {}, {}
     for member, v in directions.items():
-        with torch.no_grad(), member.without_autocast():
+        with torch.no_grad(), member.precise():
             x = member.point()
             y = member.manifold.retr(x, length * member.manifold.from_frame(x, v))
         # Large entries round the step, and the response belongs to the step that was really taken.

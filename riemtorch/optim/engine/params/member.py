@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from riemtorch.linalg.precision import without_autocast
+from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.manifolds import Euclidean, Manifold
 from riemtorch.manifolds.following import followers_of
 from riemtorch.manifolds.views import RealPairs
@@ -74,9 +74,9 @@ class Member:
         """The parameter's value in the working precision."""
         return as_real(self.placement.read().detach()).to(self.dtype)
 
-    def without_autocast(self) -> AbstractContextManager[Any]:
-        """Half-precision products would take points off their manifold."""
-        return without_autocast(self.device)
+    def precise(self) -> AbstractContextManager[Any]:
+        """Rounded products would take points off their manifold. A plain parameter keeps the user's TF32 setting."""
+        return (without_autocast if self.flat else full_precision)(self.device)
 
     def memory(self) -> tuple[int, int]:
         """The range of addresses that it lies in, which is empty if that is not known."""
@@ -122,7 +122,7 @@ class Member:
     def is_off_manifold(self) -> bool:
         """Whether the parameter needs projecting before its first step; warns if so."""
         values = self.placement.read()
-        with self.without_autocast():
+        with self.precise():
             on_manifold, reason = self.manifold.check_point_on_manifold(as_real(values), explain=True)  # type: ignore[misc]
         if on_manifold:
             return False
@@ -175,7 +175,7 @@ class Member:
 def settle_on_manifolds(members: list[Member]) -> None:
     """Project those that start off their manifold. All are checked before any changes."""
     for member in [member for member in members if member.is_off_manifold()]:
-        with member.without_autocast():
+        with member.precise():
             values = member.placement.read()
             as_real(values).copy_(member.manifold.projx(as_real(values)))
             member.placement.write(values)

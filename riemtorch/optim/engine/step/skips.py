@@ -99,7 +99,9 @@ class _DeviceCounts:
         self._steps += 1
         if self._download is None:
             if self._steps % _STEPS_BETWEEN_FETCHES == 0:
-                self._download = Download(torch.cat(self._arrays))
+                self._download = Download(
+                    torch.cat(self._arrays) if len(self._arrays) > 1 else self._arrays[0]
+                )
             return {}
         if not self._download.has_arrived():
             return {}

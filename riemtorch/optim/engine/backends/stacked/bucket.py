@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import full_precision
+from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.optim.engine.backends.base import Update
 from riemtorch.optim.engine.backends.stacked.access import WHOLE, Packed, SelectedRows, Whole
 from riemtorch.optim.engine.backends.stacked.compute import compute
@@ -76,8 +75,7 @@ class Bucket(Update):
         lead, state = self.block.lead, self.tasks[0].states[0]
         with (
             torch.no_grad(),
-            lead.without_autocast(),
-            nullcontext() if self._flat else full_precision(lead.device),
+            (without_autocast if self._flat else full_precision)(lead.device),
         ):
             points = [self._points(i, stand_ins) for i in range(len(self._members))]
             given = BucketInputs(
