@@ -60,3 +60,4 @@ nav:
       - reference/samplers.md
       - reference/embed.md
       - reference/linalg.md
+      - reference/kernels.md

@@ -1,6 +1,7 @@
-"""An Adam step on an accelerator: eager, compiled and as a CUDA graph, beside geoopt if that is installed."""
+"""An Adam step and Lorentz distances on an accelerator, by each path, beside geoopt if that is installed."""
 
 import argparse
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ WORKLOADS = [
     ("EuclideanStiefel", 1, (4096, 64, 16)),
     ("EuclideanStiefel", 4096, (64, 16)),
     ("Lorentz", 1, (1_000_000, 65)),
+    ("PoincareBall", 1, (1_000_000, 10)),
+    ("Sphere", 1, (500_000, 128)),
 ]
 
 
@@ -36,36 +39,62 @@ def stepper(library: Any, name: str, starts: torch.Tensor, **options: Any) -> Ca
     return lambda alive=optimizer: graph.replay()
 
 
+def distances(library: Any, x: torch.Tensor, y: torch.Tensor, all_pairs: bool) -> Callable[[], Any]:
+    manifold = library.Lorentz().to(x.device)
+    x, y = x.clone().requires_grad_(), y.clone().requires_grad_()
+    if all_pairs and library is rt:
+        return lambda: manifold.cdist(x, y).sum().backward()
+    return lambda: manifold.dist(x[:, None] if all_pairs else x, y).sum().backward()
+
+
+def timed(calls: dict[str, Callable[[], Any]], device: torch.device) -> dict[str, float]:
+    def to_the_end(call: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: (call(), torch.get_device_module(device).synchronize())
+
+    return interleaved_medians(
+        {way: to_the_end(c) for way, c in calls.items()}, lambda _: None, rounds=3, calls=2
+    )
+
+
+def print_row(title: str, times: dict[str, float], ways: list[str], *more: str) -> None:
+    cells = [f"{1e3 * times[way]:.3g} ms" if way in times else "–" for way in ("geoopt", *ways)]
+    ratio = f"{times['geoopt'] / times['default']:.3g}×" if "geoopt" in times else "–"
+    print(f"| {' | '.join([title, *cells, ratio, *more])} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", help="cpu only tries the script out")
-    device = torch.device(parser.parse_args().device)
+    parser.add_argument("--shrink", type=int, default=1, help="divide the workloads by this")
+    arguments = parser.parse_args()
+    device, shrink = torch.device(arguments.device), arguments.shrink
     on_cuda = device.type == "cuda"
     if on_cuda and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    peer = importlib.import_module("geoopt") if importlib.util.find_spec("geoopt") else None
-    ways = {"eager": {}, "compiled": {"compile": True}} | (
-        {"CUDA graph": {"capturable": True}} if on_cuda else {}
-    )
+    peers = {"geoopt": importlib.import_module("geoopt")} if importlib.util.find_spec("geoopt") else {}
+    ways: dict[str, dict[str, Any]] = {"default": {}, "stacked": {"fused": False}}
+    ways |= {"CUDA graph": {"capturable": True}} if on_cuda else {}
     print(f"{torch.cuda.get_device_name(device) if on_cuda else device}, torch {torch.__version__}\n")
-    print(f"| Workload | geoopt | {' | '.join(ways)} | Best ratio |\n{'|---' * (len(ways) + 3)}|")
-
-    def to_the_end(step: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: (step(), torch.cuda.synchronize() if on_cuda else None)
-
+    print(
+        f"| Adam | geoopt | {' | '.join(ways)} | Ratio | Of a copy's bandwidth |\n{'|---' * (len(ways) + 4)}|"
+    )
     for name, count, shape in WORKLOADS:
-        starts = getattr(rt, name)().random(count, *shape).detach().to(device)
-        steps = {way: stepper(rt, name, starts, **options) for way, options in ways.items()}
-        steps |= {"geoopt": stepper(peer, name, starts)} if peer else {}
-        times = interleaved_medians(
-            {way: to_the_end(s) for way, s in steps.items()}, lambda _: None, rounds=3, calls=2
-        )
-        cells = [f"{1e3 * times[way]:.3g} ms" if way in times else "–" for way in ("geoopt", *ways)]
-        ratio = f"{times['geoopt'] / min(times[way] for way in ways):.3g}×" if peer else "–"
-        print(
-            f"| {name}, {count:,} of {'×'.join(map(str, shape))} | {' | '.join(cells)} | {ratio} |",
-            flush=True,
-        )
+        count, shape = (count // shrink, shape) if count > 1 else (1, (shape[0] // shrink, *shape[1:]))
+        starts = getattr(rt, name)().random(count, *shape, device=device).detach()
+        calls = {way: stepper(rt, name, starts, **options) for way, options in ways.items()}
+        calls |= {who: stepper(peer, name, starts) for who, peer in peers.items()}
+        times = timed(calls | {"copy": functools.partial(starts.clone().copy_, starts)}, device)
+        # A step reads the point, gradient and momentum and writes two of them. A copy reads one and writes one.
+        share = f"{5 / 2 * times['copy'] / times['default']:.0%}"
+        print_row(f"{name}, {count:,} of {'×'.join(map(str, shape))}", times, list(ways), share)
+
+    print("\n| Lorentz, forward and backward | geoopt | default | Ratio |\n|---|---|---|---|")
+    for title, count, all_pairs in (("dist", 1_000_000 // shrink, False), ("cdist", 2048 // shrink, True)):
+        x, y = rt.Lorentz().random(2, count, 65, device=device).detach()
+        calls = {
+            who: distances(library, x, y, all_pairs) for who, library in ({"default": rt} | peers).items()
+        }
+        print_row(f"{title}, {count:,}×65", timed(calls, device), ["default"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,9 +72,7 @@ def test_no_optimizer_names_a_curved_manifold():
 
 
 def test_importing_loads_no_heavy_library():
-    code = (
-        "import sys, riemtorch; print(*{'numba', 'matplotlib', 'scipy', 'torch._dynamo'} & set(sys.modules))"
-    )
+    code = "import sys, riemtorch; print(*{'numba', 'triton', 'matplotlib', 'scipy', 'torch._dynamo'} & set(sys.modules))"
     assert (
         subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, check=True
@@ -104,3 +103,16 @@ def test_one_file_touches_the_private_parts_of_torch():
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
                 names.add(node.attr)
         assert not {name for name in names - ours if name[0] == "_" and not name.endswith("__")}, path
+
+
+def test_the_plan_names_no_back_end_and_one_folder_knows_of_other_processes():
+    engine = PACKAGE / "optim" / "engine"
+    backends = [module for module in imported_modules(engine / "plan.py") if ".backends." in module]
+    assert {module.split(".")[4] for module in backends} == {"base"}
+    for path in engine.rglob("*.py"):
+        modules = [
+            name
+            for name in imported_modules(path)
+            if re.match(r"torch.distributed|riemtorch.tensors.shards", name)
+        ]
+        assert not modules or path.parent.name == "distributed", path

@@ -3,6 +3,7 @@
 import copy
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from catalogue import (
 from processes import RANKS
 from torch import distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -27,6 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import riemtorch as rt
 from riemtorch.tensors.shards import whole
+from riemtorch.tensors.sparse_replicas import sparse_sum
 
 NEWTON = partial(rt.optim.PSGD, fit="newton")
 DIVISIBLE = {
@@ -351,3 +354,43 @@ def test_torchs_state_dicts_resume_after_a_layer_is_unfrozen(make, flatten):
     assert get_state_dict(other, resumed, options=options)[1].keys() == state.keys()
     set_state_dict(other, resumed, model_state_dict=weights, optim_state_dict=state, options=options)
     assert_close(train(other, resumed, range(3, 6)), train(model, optimizer, range(3, 6)), 0)
+
+
+def without_sparse_reduction(expected, make, closure, own_hook):
+    """Gloo under NCCL's name, and with its refusal."""
+    all_reduce = dist.all_reduce
+
+    def dense_only(tensor, *args, **kwargs):
+        assert not tensor.is_sparse
+        return all_reduce(tensor, *args, **kwargs)
+
+    with (
+        mock.patch.object(dist, "get_backend", lambda _: "nccl"),
+        mock.patch.object(dist, "all_reduce", dense_only),
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+    ):
+        if own_hook:
+            wrapped = DistributedDataParallel(model := Model(True))
+            wrapped.register_comm_hook(None, noop_hook)
+            train(wrapped, optimizer_of(make, model), range(2), own_half())
+        else:
+            replicas_reach(expected, make, True, closure)
+        assert bool(gathers.call_count) != own_hook
+
+
+@pytest.mark.parametrize(
+    ("name", "closure", "own_hook"), [("adam", "none", False), ("psgd", "loss", False), ("sgd", "none", True)]
+)
+def test_ddp_with_sparse_gradients_where_they_cannot_be_reduced(processes, name, closure, own_hook):
+    expected = alone(OPTIMIZERS[name], 12, True, closure)
+    processes.run(without_sparse_reduction, expected, OPTIMIZERS[name], closure, own_hook)
+
+
+def sums_lists_of_other_lengths():
+    own = [torch.zeros(3, 2), torch.tensor([[1.0, 2], [0, 0], [3, 4]])]
+    assert_close(sparse_sum(own[dist.get_rank()].to_sparse(1), None).to_dense(), own[1], 0)
+    assert not sparse_sum(own[0].to_sparse(1), None).values().numel()
+
+
+def test_a_sparse_sum_takes_empty_gradients(processes):
+    processes.run(sums_lists_of_other_lengths)

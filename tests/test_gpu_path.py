@@ -24,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import riemtorch as rt
 from riemtorch.linalg.precision import full_precision
+from riemtorch.optim.engine.step.clock import DeviceClock
 
 CAPTURABLE = {
     name: OPTIMIZERS[name] for name in ("sgd", "sgd-nesterov", "adam", "adam-amsgrad", "lamb", "muon")
@@ -316,3 +317,42 @@ def test_precision_that_was_inherited_is_inherited_again():
     finally:
         torch.backends.fp32_precision = "none"
     assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+@pytest.mark.parametrize(
+    ("manifold", "shape", "most"),
+    [(rt.EuclideanStiefel(), (8, 6, 3), 45), (rt.Lorentz(), (8, 5), 100), (rt.PoincareBall(), (8, 5), 80)],
+    ids=str,
+)
+@pytest.mark.usefixtures("device")
+def test_a_stacked_adam_step_is_lean(manifold, shape, most):
+    param = rt.ManifoldParameter(manifold.random(shape))
+    optimizer = rt.optim.RiemannianAdam([param], fused=False)
+    param.grad = torch.randn_like(param)
+    optimizer.step()
+    for _ in range(2):  # the first allocates the count of skips
+        with Operations() as operations:
+            optimizer.step()
+    assert len([name for name in operations.names if name != "_unsafe_view"]) <= most
+
+
+def test_capturable_counts_are_not_expanded_to_every_entry(monkeypatch):
+    params, sizes = [nn.Parameter(torch.ones(size)) for size in (50, 60, 60)], []
+    correction = DeviceClock.correction
+    monkeypatch.setattr(DeviceClock, "correction", lambda *args: sizes.append(correction(*args)) or sizes[-1])
+    step_with(rt.optim.RiemannianAdam(params, capturable=True), params, noise(params))
+    assert [size.numel() for size in sizes] == [1, 1, 2, 2]
+
+
+@each("make", NEVER_WAIT)
+def test_a_capture_without_capturable_is_refused_before_anything_moves(make, monkeypatch):
+    param = nn.Parameter(torch.ones(3, 2))
+    optimizer = make([param])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(
+        RuntimeError, match="capturable=True" if optimizer.rule.capturable else "outside the graph"
+    ):
+        step_with(optimizer, [param], [torch.ones(3, 2)])
+    assert (param == 1).all()
+    assert optimizer.state[param]["step"] == 0

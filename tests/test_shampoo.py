@@ -336,3 +336,14 @@ def test_statistics_that_were_never_submitted_install_nothing():
     ]
     found = trajectory(partial(Shampoo, precondition_frequency=5, async_delay=2), start, sparse)
     assert (found == trajectory(partial(Shampoo, start_preconditioning_step=9), start, sparse)).all()
+
+
+def test_an_asynchronous_refresh_reads_the_device_once_a_factor_however_many_parameters(monkeypatch):
+    params = [nn.Parameter(torch.randn(4, 3)) for _ in range(6)]
+    optimizer, reads = rt.optim.Shampoo(params, async_delay=1, precondition_frequency=2), []
+    for name in ("cpu", "tolist", "item"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, name=name, read=read: reads.append(name) or read(x))
+    for _ in range(4):
+        step_with(optimizer, params, [torch.randn(4, 3) for _ in params])
+    assert sorted(reads) == ["cpu"] * 4 + ["tolist"] * 2

@@ -44,9 +44,9 @@ class Clock:
 class DeviceClock(Clock):
     """The counts are a tensor, and the host knows nothing of them: a CUDA graph can replay such a step."""
 
-    def __init__(self, counts: Tensor, spread: Callable[[Tensor], Tensor], fresh: bool, lr: Tensor) -> None:
+    def __init__(self, counts: Tensor, fresh: bool, lr: Tensor) -> None:
         super().__init__(0, fresh, lr)
-        self._counts, self._spread = counts, spread
+        self._counts = counts
 
     def when(self, test: Callable[[int], Any]) -> bool:
         raise RuntimeError("this rule reads the step count on the host, so it is not capturable")
@@ -54,4 +54,4 @@ class DeviceClock(Clock):
     number = when  # type: ignore[assignment]
 
     def correction(self, beta: float, lag: int = 0) -> Number:
-        return self._spread(-((self._counts - lag) * math.log(beta)).expm1()) if beta else 1.0
+        return -((self._counts - lag) * math.log(beta)).expm1() if beta else 1.0

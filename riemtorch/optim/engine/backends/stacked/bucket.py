@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.modes import per_array
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.optim.engine.backends.base import Update
 from riemtorch.optim.engine.backends.stacked.access import WHOLE, Packed, SelectedRows, Whole
@@ -148,9 +149,8 @@ class Bucket(Update):
 
     def _device_clock(self, options: Options) -> DeviceClock:
         counts = (WHOLE.read([task.states[0]["step"] for task in self.tasks]) + 1).to(self.block.lead.dtype)
-        spread = functools.partial(self.access.spread, ndim=1 + len(self.block.layout.shape))
-        lr = options["lr"].to(counts).reshape(())
-        return DeviceClock(counts, spread, self.tasks[0].states[0]["fresh"], lr)
+        counts, lr = per_array(counts, 1 + len(self.block.layout.shape)), options["lr"].to(counts).reshape(())
+        return DeviceClock(counts, self.tasks[0].states[0]["fresh"], lr)
 
 
 class SparseBucket(Bucket):
@@ -179,7 +179,8 @@ class SparseBucket(Bucket):
 def kind_of(rule: Rule, task: Task) -> Hashable:
     """Return a key that is equal for tasks that take the same operations."""
     block, lead = task.block, task.block.lead
-    if rule.entrywise and lead.flat:
+    # Laid end to end, parameters with step counts on the device would need those repeated for every entry.
+    if rule.entrywise and lead.flat and not block.capturable:
         return lead.param.dtype, lead.device, block.guarded
     members = tuple((member.manifold.geometry, member.shape, member.param.dtype) for member in block.members)
     return members, task.moves, block.layout, tuple(task.observed), lead.device, block.guarded
