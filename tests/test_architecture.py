@@ -72,7 +72,8 @@ def test_no_optimizer_names_a_curved_manifold():
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, riemtorch; print(*{'numba', 'triton', 'matplotlib', 'scipy', 'torch._dynamo'} & set(sys.modules))"
+    heavy = {"numba", "triton", "matplotlib", "scipy", "torch._dynamo"}
+    code = f"import sys, riemtorch; print(*{heavy} & set(sys.modules))"
     assert (
         subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, check=True

@@ -340,7 +340,7 @@ def test_statistics_that_were_never_submitted_install_nothing():
 
 def test_an_asynchronous_refresh_reads_the_device_once_a_factor_however_many_parameters(monkeypatch):
     params = [nn.Parameter(torch.randn(4, 3)) for _ in range(6)]
-    optimizer, reads = rt.optim.Shampoo(params, async_delay=1, precondition_frequency=2), []
+    optimizer, reads = Shampoo(params, async_delay=1, precondition_frequency=2), []
     for name in ("cpu", "tolist", "item"):
         read = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, name=name, read=read: reads.append(name) or read(x))

@@ -64,7 +64,7 @@ def row_cases():
     manifolds = {"sphere": rt.Sphere(), "ball": rt.PoincareBall(), "lorentz": rt.Lorentz()}
     kernels = itertools.product(manifolds, DTYPES, [False, True], [80, 90])
     for turn, (name, dtype, sparse, capability) in enumerate(kernels):
-        longest = launch.longest_row(dtype is torch.float64)
+        longest = launch.longest_row(dtype)
         widths = [2**power for power in range(3, longest.bit_length())]
         for width in widths:
             yield pytest.param(

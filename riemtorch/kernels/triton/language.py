@@ -16,6 +16,7 @@ from riemtorch.kernels.registry import globals_used
 
 Block: TypeAlias = tl.tensor
 
+WARP = 32
 DTYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
@@ -106,6 +107,11 @@ def with_globals(function: Any, names: dict[str, Any]) -> Any:
     copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
     copy.__annotations__ = function.__annotations__
     return triton.jit(copy)
+
+
+def register_limit(threads: int) -> int:
+    """Return all the registers that a thread can have. Left to itself, the assembler may spill to use fewer."""
+    return min(65536 // threads, 255)
 
 
 @contextmanager

@@ -20,10 +20,9 @@ from riemtorch.kernels.rule import Coefficients
 from riemtorch.kernels.target import Target
 from riemtorch.kernels.triton import flat, rows
 from riemtorch.kernels.triton.job import TableRow, Variant, update
-from riemtorch.kernels.triton.language import DTYPES, launching
+from riemtorch.kernels.triton.language import DTYPES, WARP, launching, register_limit
 
-_WARP, _LEAST_WARPS = 32, 4
-_REGISTERS, _MOST_REGISTERS = 65536, 255  # of a program, and of a thread
+_LEAST_WARPS = 4
 _ENTRIES_A_THREAD = 8
 _PASSED = [name for name in Coefficients._fields if name in update.arg_names]
 # A CUDA graph keeps reading the tables that it was captured with, and nothing tells when it is gone.
@@ -45,7 +44,7 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
     dtypes = DTYPES[dtype], DTYPES[torch.promote_types(dtype, torch.float32)]
     if formulas is None:
         # Each entry of a sparse gradient takes registers for its own addresses.
-        points = _LEAST_WARPS * _WARP * (2 if sparse else _ENTRIES_A_THREAD)
+        points = _LEAST_WARPS * WARP * (2 if sparse else _ENTRIES_A_THREAD)
         return Kernel(flat.step_points, Variant(*dtypes, points, sparse=sparse), _LEAST_WARPS)
     if isinstance(formulas, MatrixFormulas):
         module: Any = formulas.triton and importlib.import_module(formulas.triton)
@@ -54,7 +53,7 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
         return Kernel(
             module.step_points, Variant(*dtypes, 1, tile[0], tile[1], transposed=geometry.transposed), tile[2]
         )
-    if space.width - formulas.has_time > longest_row(double) or geometry.transposed:
+    if space.width - formulas.has_time > longest_row(dtype) or geometry.transposed:
         return None
     points, height, lanes, warps = row_tile(space.width - formulas.has_time)
     return Kernel(
@@ -64,17 +63,17 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
     )
 
 
-def longest_row(double: bool) -> int:
+def longest_row(dtype: torch.dtype) -> int:
     """Return the most entries that a program holds without spilling registers."""
-    return 2048 if double else 4096
+    return 4096 if dtype is torch.float32 else 2048
 
 
 def row_tile(width: int) -> tuple[int, int, int, int]:
     """Return the rows of a tile, the pieces and lanes of a row, and the warps."""
     padded = max(triton.next_power_of_2(width), _ENTRIES_A_THREAD)
     lanes = max(padded // _ENTRIES_A_THREAD, 2)
-    threads = max(lanes, _LEAST_WARPS * _WARP)
-    return threads // lanes, padded // lanes, lanes, threads // _WARP
+    threads = max(lanes, _LEAST_WARPS * WARP)
+    return threads // lanes, padded // lanes, lanes, threads // WARP
 
 
 class Launcher:
@@ -124,8 +123,7 @@ class Launcher:
             "body": kernel.body,
             "num_warps": kernel.warps,
             "num_stages": 1,  # a loop must not load ahead of a barrier
-            # Left to itself, the assembler may spill registers so that more programs run at once.
-            "maxnreg": min(_REGISTERS // (kernel.warps * _WARP), _MOST_REGISTERS),
+            "maxnreg": register_limit(kernel.warps * WARP),
         }
         self._spare: Tensor | None = self._staging()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from riemtorch.kernels.distance import cancelling_share
 from riemtorch.kernels.triton.language import Block, double, launching
-from riemtorch.kernels.triton.lorentz_pairs import THREADS, distance, measure, pulls, slope
+from riemtorch.kernels.triton.lorentz_pairs import OPTIONS, THREADS, distance, measure, pulls, slope
 
 _COLUMNS = tl.constexpr(2 * THREADS)
 _LANES = tl.constexpr(THREADS)
@@ -23,7 +23,7 @@ def forward(x: Tensor, y: Tensor, k: float) -> tuple[Tensor, Tensor]:
     with launching(x.device):
         programs = x_times.numel() * triton.cdiv(y.shape[1], _COLUMNS.value)
         _distances[(programs,)](
-            x, y, x_times, y_times, products, distances, *sizes, k, cancelling_share(x.dtype)
+            x, y, x_times, y_times, products, distances, *sizes, k, cancelling_share(x.dtype), **OPTIONS
         )
     return distances, products
 
@@ -54,7 +54,18 @@ def _gradient_by_rows(
     sizes = x.shape[1], y.shape[1], x.shape[2], *products.stride()[1:]
     with launching(x.device):
         _weights[(x_times.numel(),)](
-            x, y, x_times, y_times, products, gradient, weights, total, *sizes, k, cancelling_share(x.dtype)
+            x,
+            y,
+            x_times,
+            y_times,
+            products,
+            gradient,
+            weights,
+            total,
+            *sizes,
+            k,
+            cancelling_share(x.dtype),
+            **OPTIONS,
         )
     total[..., 1:].addcmul_(weights @ y_times / x_times, xs).sub_(weights @ ys)
     return total.to(x.dtype)

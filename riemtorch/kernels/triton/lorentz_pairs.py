@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from riemtorch.kernels.triton.language import Block, constant, double, launching, log1p
+from riemtorch.kernels.triton.language import WARP, Block, constant, double, launching, log1p, register_limit
 
 THREADS = 128
+OPTIONS = {"num_warps": THREADS // WARP, "maxnreg": register_limit(THREADS)}
 
 
 class Pairs(NamedTuple):
@@ -56,7 +57,7 @@ def _launch(kernel: triton.JITFunction, k: float, x: Tensor, *others: Tensor) ->
     count, lanes = x.numel() // x.shape[-1], lanes_for(x.shape[-1])
     with launching(x.device):
         kernel[(triton.cdiv(count, THREADS // lanes),)](
-            x, *others, count, x.shape[-1], k, THREADS // lanes, lanes
+            x, *others, count, x.shape[-1], k, THREADS // lanes, lanes, **OPTIONS
         )
 
 
