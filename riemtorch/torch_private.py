@@ -1,5 +1,6 @@
 """All use of torch's private parts. A new release of torch can break this file, and should break no other."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -32,6 +33,19 @@ forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 
 
 transforms_are_active = torch._C._are_functorch_transforms_active
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+keeping_version = torch.autograd._unsafe_preserve_version_counter
+version_of = operator.attrgetter("_version")
+_precision_of, _PRECISE = torch._C._get_fp32_precision_getter, ("none", "ieee")
+
+
+def products_may_round() -> bool:
+    """Whether float32 products may use TF32 or bfloat16 on any device. The public form takes ten times as long."""
+    return (
+        _precision_of("cuda", "matmul") not in _PRECISE or _precision_of("mkldnn", "matmul") not in _PRECISE
+    )
 
 
 def is_intercepted(tensor: Tensor) -> bool:
@@ -83,8 +97,10 @@ def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
-def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
-    return bool(wrapper._comm_hooks)
+def offer_communication_hook(wrapper: nn.parallel.DistributedDataParallel, hook: Callable[..., Any]) -> None:
+    """Register it unless the user has one. The public call keeps the process group where it stops a deep copy."""
+    if not wrapper._comm_hooks:
+        torch.distributed._register_comm_hook(wrapper.reducer, wrapper.process_group, hook)
 
 
 def own_parameters(module: nn.Module) -> Any:

@@ -28,8 +28,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import riemtorch as rt
+from riemtorch.optim.engine.distributed.sparse import sparse_sum
 from riemtorch.tensors.shards import whole
-from riemtorch.tensors.sparse_replicas import sparse_sum
 
 NEWTON = partial(rt.optim.PSGD, fit="newton")
 DIVISIBLE = {
@@ -365,7 +365,7 @@ def without_sparse_reduction(expected, make, closure, own_hook):
         return all_reduce(tensor, *args, **kwargs)
 
     with (
-        mock.patch.object(dist, "get_backend", lambda _: "nccl"),
+        mock.patch.object(dist, "get_backend_config", lambda _: "cpu:nccl"),
         mock.patch.object(dist, "all_reduce", dense_only),
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
     ):
@@ -375,6 +375,14 @@ def without_sparse_reduction(expected, make, closure, own_hook):
             train(wrapped, optimizer_of(make, model), range(2), own_half())
         else:
             replicas_reach(expected, make, True, closure)
+            plain = DistributedDataParallel(nn.Embedding(3, 1, sparse=True))
+            for _ in range(2):  # a copy needs a hook of its own
+                before = gathers.call_count
+                plain(torch.tensor([dist.get_rank()])).sum().backward()
+                assert plain.module.weight.grad.to_dense().flatten().tolist() == [0.5, 0.5, 0]
+                assert gathers.call_count > before
+                plain.zero_grad()
+                plain = copy.deepcopy(plain)
         assert bool(gathers.call_count) != own_hook
 
 

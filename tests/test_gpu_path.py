@@ -333,7 +333,10 @@ def test_a_stacked_adam_step_is_lean(manifold, shape, most):
     for _ in range(2):  # the first allocates the count of skips
         with Operations() as operations:
             optimizer.step()
-    assert len([name for name in operations.names if name != "_unsafe_view"]) <= most
+    assert (
+        len([name for name in operations.names if not name.startswith(("_unsafe_view", "_record_function"))])
+        <= most
+    )
 
 
 def test_capturable_counts_are_not_expanded_to_every_entry(monkeypatch):

@@ -43,13 +43,23 @@ class _Distance(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         x, y, notes = ctx.saved_tensors
         if ctx.kernels is None or torch.is_grad_enabled() or not holds_plain_numbers(gradient):
-            return *torch.func.vjp(ctx.formula, x, y)[1](gradient), None, None, None
+            return *_by_formula(ctx.formula, x, y, gradient), None, None, None
         return (
             *ctx.kernels.backward(x, y, ctx.k, notes, gradient.resolve_neg().contiguous()),
             None,
             None,
             None,
         )
+
+
+def _by_formula(formula: Formula, x: Tensor, y: Tensor, gradient: Tensor) -> list[Tensor | None]:
+    """torch.func would refuse to run inside an activation checkpoint."""
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        points = x.view_as(x), y.view_as(y)  # two tensors, even if x is y
+        wanted = [own for own in points if own.requires_grad]
+        found = iter(torch.autograd.grad(formula(*points), wanted, gradient, create_graph=keeps_graph))
+    return [next(found) if own.requires_grad else None for own in points]
 
 
 def fused_distances(kernels: DistanceKernels, x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor:

@@ -1,6 +1,7 @@
 """What the surroundings allow a computation to do."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from riemtorch.torch_private import is_intercepted
+from riemtorch.torch_private import any_autocast, is_intercepted, products_may_round
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,62 +44,98 @@ def float64_device(device: torch.device) -> torch.device:
     return device if widest_float(device) is torch.float64 else torch.device("cpu")
 
 
+def may_lose_precision() -> bool:
+    """Return False only if neither autocast nor a TF32 setting is on, for any device. It is quick."""
+    if torch.compiler.is_compiling():  # a graph cannot hold the TF32 switch
+        return autocasts("cpu") or autocasts("cuda")
+    return any_autocast() or _SWITCH.is_needed()
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Inside, float32 products are not rounded, whatever autocast and the TF32 settings allow."""
-    return _highest(device) if _may_round(device.type) else without_autocast(device)
+    needed = not torch.compiler.is_compiling() and _SWITCH.is_needed()
+    return _highest(device) if needed else without_autocast(device)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if _autocasts(device.type) else nullcontext()
+    return torch.autocast(device.type, enabled=False) if autocasts(device.type) else nullcontext()
 
 
 def in_full_precision(function: Function) -> Function:
     """`full_precision` on the device of the first tensor among the arguments."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):
-                kind = value.device.type
-                if not (_autocasts(kind) or _may_round(kind)):
-                    break  # a context costs as much as a small product
-                with full_precision(value.device):
-                    return function(*args, **kwargs)
+        if may_lose_precision():  # a context costs as much as a small product
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor):
+                    with full_precision(value.device):
+                        return function(*args, **kwargs)
         return function(*args, **kwargs)
 
-    # torch.compile counts recompilations by code object, so each function needs its own.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return functools.wraps(function)(wrapper)  # type: ignore[return-value]
+    return functools.wraps(function)(with_own_code(wrapper, function.__name__))  # type: ignore[return-value]
 
 
-def _autocasts(kind: str) -> bool:
+def with_own_code(wrapper: Function, name: str) -> Function:
+    """torch.compile counts recompilations by code object, so each copy of a wrapper needs its own."""
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    return wrapper
+
+
+def autocasts(kind: str) -> bool:
     # torch 2.9 cannot compile the question, so it is not asked of the usual devices.
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return available and torch.is_autocast_enabled(kind)
 
 
-def _may_round(kind: str) -> bool:
-    if torch.compiler.is_compiling():  # a graph cannot hold the switch
-        return False
-    backend: Any = torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision not in ("none", "ieee")
+class _Switch:
+    """The process's one TF32 setting. The first thread to need it turns it off, and the last puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders = threading.Lock(), 0
+        self._turns = 0
+        """Odd from before the setting is changed until after it is restored."""
+
+    def is_needed(self) -> bool:
+        """The setting may be precise only because another thread holds it, and may soon let go."""
+        turns = self._turns
+        return products_may_round() or turns % 2 == 1 or turns != self._turns
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._turns += 1
+                self._turn_off()
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._restore()
+                self._turns += 1
+
+    def _turn_off(self) -> None:
+        # torch has an older switch and a newer one for each backend, and raises if they are made to disagree.
+        backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
+        self._newer = [(backend, backend.fp32_precision) for backend in backends]
+        try:
+            self._older = torch.get_float32_matmul_precision()
+        except RuntimeError:  # the user has set only the newer
+            self._older = "highest"
+        torch.set_float32_matmul_precision("highest")
+
+    def _restore(self) -> None:
+        torch.set_float32_matmul_precision(self._older)
+        for backend, setting in self._newer:
+            backend.fp32_precision = "none"  # so that a value that it inherited is inherited again
+            if backend.fp32_precision != setting:
+                backend.fp32_precision = setting
+
+
+_SWITCH = _Switch()
 
 
 @contextmanager
 def _highest(device: torch.device) -> Iterator[None]:
-    # torch has an older switch and a newer one for each backend, and raises if they are made to disagree.
-    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
-    newer = [backend.fp32_precision for backend in backends]
-    try:
-        older = torch.get_float32_matmul_precision()
-    except RuntimeError:  # the user has set only the newer
-        older = "highest"
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with without_autocast(device):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for backend, setting in zip(backends, newer, strict=True):
-            backend.fp32_precision = "none"  # so that a value that it inherited is inherited again
-            if backend.fp32_precision != setting:
-                backend.fp32_precision = setting
+    with _SWITCH, without_autocast(device):
+        yield

@@ -21,6 +21,15 @@ def add_multiple(base: Tensor | float, factor: Tensor | float, u: Tensor) -> Ten
     return base.add(u, alpha=factor) if isinstance(base, Tensor) else torch.rsub(u, base, alpha=-factor)
 
 
+def add_quotient(base: Tensor, factor: Tensor | float, u: Tensor, divisor: Tensor) -> Tensor:
+    """base + factor·u/divisor, likewise."""
+    return (
+        base + factor * (u / divisor)
+        if isinstance(factor, Tensor)
+        else base.addcdiv(u, divisor, value=factor)
+    )
+
+
 def as_reals(x: Tensor) -> Tensor:
     """A complex vector as a real one of twice the length."""
     return torch.view_as_real(x.resolve_conj()).flatten(-2) if x.is_complex() else x

@@ -2,36 +2,32 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.linalg.precision import in_full_precision
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.connection import geodesic_acceleration
 from riemtorch.manifolds.following import follow, unfollow
+from riemtorch.manifolds.operations import guard_operations
 from riemtorch.manifolds.pairwise import pairwise_distances
 from riemtorch.tensors import ManifoldTensor
 
 Device = torch.device | str | int | None
 Hessian = Callable[[Tensor, Tensor], Tensor]
 """From a tangent's frame, and the derivative of the Euclidean gradient along it, to the frame of the product."""
-_GEOMETRY = (
-    *("projx", "proju", "egrad2rgrad", "inner", "component_inner", "acc", "interpolate", "dist", "dist2"),
-    *("retr", "transp", "retr_transp", "expmap", "logmap", "expmap_transp", "geodesic_flow"),
-    *("to_frame", "from_frame", "egrad2frame", "project_frame", "frame_step"),
-)
 
 
 class Manifold(Checks, nn.Module):
     """A Riemannian manifold whose points fill the last `ndim` axes of a tensor.
 
     A subclass defines `ndim`, `projx`, `proju`, `egrad2rgrad`, `inner` and `retr`, and then runs
-    under every optimizer. Everything else has a default or is optional.
+    under every optimizer. Everything else has a default or is optional. Its operations are given float32
+    at least, and run with autocast and TF32 off.
     """
 
     is_riemtorch_manifold: ClassVar[bool] = True
@@ -45,12 +41,8 @@ class Manifold(Checks, nn.Module):
     """Counts the times that loading has changed any manifold's fixed settings, which optimizers then read again."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Matrix geometry runs in full precision: rounded products leave the manifold, and stall iterations."""
         super().__init_subclass__(**kwargs)
-        if getattr(cls, "ndim", None) == 2:
-            for name in _GEOMETRY:
-                if isinstance(method := vars(cls).get(name), FunctionType):
-                    setattr(cls, name, in_full_precision(method))
+        guard_operations(cls)
 
     @abstractmethod
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
@@ -243,6 +235,10 @@ class Manifold(Checks, nn.Module):
         """Round points to a narrower dtype, in which they must remain usable."""
         return x.to(dtype)
 
+    def widen(self, x: Tensor) -> Tensor:
+        """Return half-precision points in float32, as the operations read them."""
+        return at_least_float32(x)
+
     def for_weight(self, shape: torch.Size) -> "Manifold":
         """This manifold, or a view of it that holds a layer's weight as `constrain` describes."""
         from riemtorch.manifolds.views import fit_to_weight  # a subclass of this class
@@ -337,6 +333,9 @@ class Manifold(Checks, nn.Module):
             dtype=torch.promote_types(zeros.dtype, torch.float64),
         )
         zeros.copy_(self.projx(noise.to(zeros)))
+
+
+guard_operations(Manifold)
 
 
 def keep_or_drop(value: Tensor, keepdim: bool) -> Tensor:

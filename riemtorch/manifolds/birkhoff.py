@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.balancing import balance, potential_solver
-from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.fisher import Fisher
 
 # Each pass leaves a small fraction of the last one's error, also where weak links make the solve inexact.
@@ -53,7 +52,6 @@ class BirkhoffPolytope(Fisher):
             return "a row's entries cannot all reach eps; lower it"
         return super().shape_problem(shape)
 
-    @widened
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         weights = self._weights(x)
         solve = potential_solver(weights)

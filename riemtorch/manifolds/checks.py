@@ -129,7 +129,11 @@ class Checks(ABC):
         if u.shape[u.ndim - self.ndim :] != x.shape[x.ndim - self.ndim :]:
             return f"a vector of shape {tuple(u.shape)} is not tangent at a point of shape {tuple(x.shape)}"
         return _excess(
-            f"the vector is not tangent to {self!r}", *self.tangent_defect(x, u), u.dtype, atol, rtol
+            f"the vector is not tangent to {self!r}",
+            *self.tangent_defect(at_least_float32(x), at_least_float32(u)),
+            u.dtype,
+            atol,
+            rtol,
         )
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from riemtorch.linalg import polar_factor
 from riemtorch.linalg.gram import frobenius
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
 from riemtorch.tensors import ManifoldTensor
@@ -49,7 +48,6 @@ class Factored(Manifold):
         return factors[0] @ factors[-1].mT
 
     @torch.no_grad()
-    @in_full_precision
     def from_dense(self, matrix: Tensor) -> Tensor:
         """The point nearest to a matrix in the Frobenius norm. No gradient flows back to the matrix."""
         if problem := self._dtype_problem(matrix):
@@ -58,7 +56,7 @@ class Factored(Manifold):
             raise ValueError(f"{self!r} holds matrices of shape {shape}; got {tuple(matrix.shape)}")
         if not matrix.is_meta and not matrix.isfinite().all():
             raise ValueError("the matrix holds NaN or infinity; fill in missing entries first")
-        return self.projx(self._factorize(at_least_float32(matrix)).to(matrix.dtype))
+        return self.projx(self._factorize(matrix))
 
     def shape_problem(self, shape: torch.Size) -> str | None:
         if shape[-2:] != self.point_shape:
@@ -79,12 +77,12 @@ class Factored(Manifold):
     def projx(self, x: Tensor) -> Tensor:
         """x itself, but that singular values which a factor has lost are raised to √eps of its largest."""
         lifts = []
-        for factor in self._factors(at_least_float32(x.detach())):
+        for factor in self._factors(x.detach()):
             left, values, right = torch.linalg.svd(factor, full_matrices=False)
             largest = values[..., :1]
             least = largest.masked_fill(largest == 0, 1) * torch.finfo(x.dtype).eps ** 0.5
             lifts.append(left * (least * _is_lost(values))[..., None, :] @ right)
-        return x + torch.cat(lifts, -2).to(x.dtype)
+        return x + torch.cat(lifts, -2)
 
     def toward_origin(self, x: Tensor) -> Tensor:
         return -x / 2  # the matrix is quadratic in x

@@ -5,8 +5,6 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.base import Manifold
 
 
@@ -29,7 +27,7 @@ class Fisher(Manifold):
         """Scale an array whose rows sum to 1 onto the manifold."""
 
     def projx(self, x: Tensor) -> Tensor:
-        sizes = at_least_float32(x).abs()
+        sizes = x.abs()
         sizes = sizes.clamp_min(torch.finfo(sizes.dtype).tiny)
         return self._point(sizes / sizes.detach().amax(-1, keepdim=True), x.dtype)
 
@@ -38,26 +36,21 @@ class Fisher(Manifold):
         growth = 2 * torch.asinh(u / weights / 2)
         return self._point(weights * (growth - growth.detach().amax(-1, keepdim=True)).exp(), x.dtype)
 
-    @widened
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         weights = self._weights(x)
         # A row's mean has no effect, and would leave its rounding error in a small gradient.
         return self.proju(x, weights * (u - (weights * u).sum(-1, keepdim=True)))
 
-    @widened
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         products = u / self._weights(x) * (u if v is None else v)
         return products.sum(tuple(range(-self.ndim, 0)), keepdim=keepdim)
 
-    @widened
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return self.proju(x, u / self._weights(x) * u / 2)
 
-    @widened
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         return u / self._weights(x).sqrt()
 
-    @widened
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self.proju(x, z * self._weights(x).sqrt())
 
@@ -67,8 +60,7 @@ class Fisher(Manifold):
         return _at_least(x.to(dtype), limits.tiny * (limits.eps if dtype == torch.float16 else 1))
 
     def _weights(self, x: Tensor) -> Tensor:
-        wide = at_least_float32(x)
-        return _at_least(wide, self._floor(wide))
+        return _at_least(x, self._floor(x))
 
     def _point(self, sizes: Tensor, dtype: torch.dtype) -> Tensor:
         return self.cast(self._restore_sums(sizes / sizes.sum(-1, keepdim=True)), dtype)

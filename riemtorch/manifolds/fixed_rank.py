@@ -8,7 +8,6 @@ from riemtorch.linalg.gram import basis_and_root, frobenius, lyapunov_solver
 from riemtorch.linalg.inverses import definite_inverse
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.triangular import solve_triangular
-from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.factored import Factored
 
 Pair = tuple[Tensor, ...]
@@ -47,24 +46,20 @@ class FixedRank(Factored):
         """L and R, as views."""
         return self._factors(tensor)
 
-    @widened
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         bases, roots = self._decompose(x)
         return u - _unscale(_vertical(bases, self._scale(u, roots)), roots)
 
-    @widened
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         bases, roots = self._decompose(x)
         return _unscale(_horizontal(bases, self._pull_back(u, roots)), roots)
 
-    @widened
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         _, roots = self._decompose(x)
         a = torch.cat(self._scale(u, roots), -2)
         b = a if v is None or v is u else torch.cat(self._scale(v, roots), -2)
         return (a * b).sum((-2, -1), keepdim=keepdim)
 
-    @widened
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         # (L + dL, R + dR) would add dL·dR' to X, which has no bound as a singular value of X vanishes.
         (left, right), (d_left, d_right) = self._factors(x), self._factors(u)
@@ -75,7 +70,6 @@ class FixedRank(Factored):
         fraction = 1 - 1 / (1 + 4 * relative.square().sum((-2, -1), keepdim=True))
         return _rebalance(new_left, right + d_right @ overlap, fraction)
 
-    @widened
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         (left, right), (d_left, d_right) = self._factors(x), self._factors(v)
         (columns, rows), roots = self._decompose(y)
@@ -93,7 +87,6 @@ class FixedRank(Factored):
         factors = torch.cat([columns @ u, rows @ vh.mT], -2) * values[..., None, :].sqrt()
         return self.projx(factors[..., : self.rank])
 
-    @widened
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         factors, rates, (_, roots) = self._factors(x), self._factors(u), self._decompose(x)
         forces = [
@@ -104,21 +97,17 @@ class FixedRank(Factored):
         ]
         return _unscale(self._pull_back(torch.cat(forces, -2), roots), roots)
 
-    @widened
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         return torch.cat(self._scale(u, self._decompose(x)[1]), -2)
 
-    @widened
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         bases, roots = self._decompose(x)
         return _unscale(_horizontal(bases, self._factors(z)), roots)
 
-    @widened
     def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         bases, roots = self._decompose(x)
         return torch.cat(_horizontal(bases, self._pull_back(u, roots)), -2)
 
-    @widened
     def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return torch.cat(_horizontal(self._decompose(x)[0], self._factors(z)), -2)
 

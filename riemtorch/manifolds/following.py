@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from riemtorch.tensors import manifold_of, shards
+from riemtorch.torch_private import keeping_version
 
 _FOLLOWERS = WeakTensorKeyDictionary()
 
@@ -56,7 +57,8 @@ def _project_followers(optimizer: torch.optim.Optimizer) -> None:
 def _refit(param: Tensor, manifold: Any) -> None:
     # FSDP frees its gathered copy between passes.
     if not param.is_meta and (shards.is_sharded(param) or param.untyped_storage().nbytes()):
-        shards.map_points_(param, manifold.refit)
+        with keeping_version(param):  # it is part of the step, so no optimizer need check the points again
+            shards.map_points_(param, manifold.refit)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

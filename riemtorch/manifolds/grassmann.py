@@ -9,7 +9,6 @@ from riemtorch.linalg.angles import matrix_atan2
 from riemtorch.linalg.inverses import definite_inverse
 from riemtorch.linalg.matrices import (
     add_product,
-    at_least_float32,
     hermitian,
     identity_like,
     real_trace_product,
@@ -86,19 +85,15 @@ class Grassmann(Manifold):
         return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        start, end = at_least_float32(x), at_least_float32(y)
-        turn, cosine = _align(start, end)
+        turn, cosine = _align(x, y)
         # The difference keeps the digits of nearby bases. If it is large, one projection leaves too much.
-        sine = self.proju(start, self.proju(start, end - start)) @ turn.mH
-        return matrix_atan2(sine, cosine).to(x.dtype)
+        return matrix_atan2(self.proju(x, self.proju(x, y - x)) @ turn.mH, cosine)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        start, end, wide = at_least_float32(x), at_least_float32(y), at_least_float32(v)
-        turn, cosine = _align(start, end)
-        aligned = end @ turn.mH
-        weights = definite_inverse(identity_like(cosine) + cosine) @ (aligned.mH @ wide)
-        carried = wide - (start + aligned) @ weights
-        return (carried @ turn).to(v.dtype)
+        turn, cosine = _align(x, y)
+        aligned = y @ turn.mH
+        weights = definite_inverse(identity_like(cosine) + cosine) @ (aligned.mH @ v)
+        return (v - (x + aligned) @ weights) @ turn
 
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return orthonormal.point_defect(x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, series
-from riemtorch.linalg.vectors import add_multiple
+from riemtorch.linalg.vectors import add_quotient
 from riemtorch.manifolds.tunable import Number
 
 
@@ -22,7 +22,7 @@ def point(k: Number, xs: Tensor) -> Tensor:
 
 
 def tangent(k: Number, xs: Tensor, us: Tensor) -> Tensor:
-    along = dot(xs, us) / time(k, xs)
+    along = dot(xs / time(k, xs), us)
     return torch.cat([along, us.expand(*along.shape[:-1], -1)], -1)
 
 
@@ -68,8 +68,11 @@ class _Metric:
         return us, across, dot(self.xs, across)
 
     def inner(self, u: Sequence[Tensor], v: Sequence[Tensor]) -> Tensor:
-        wedge = torch.addcmul(self.xx * dot(u[1], v[1]), u[2], v[2], value=-1)
-        return add_multiple(wedge, self.k, dot(u[0], v[0])) / self.time_square
+        # Each term is divided before it is multiplied, or it would overflow at half the radius that x can have.
+        wedge = torch.addcmul(
+            self.xx / self.time_square * dot(u[1], v[1]), u[2] / self.time_square, v[2], value=-1
+        )
+        return add_quotient(wedge, self.k, dot(u[0], v[0]), self.time_square)
 
     def square_and_inner(self, us: Tensor, vs: Tensor) -> Sequence[Tensor]:
         """Return <u, u> and <u, v>, where possible by the operations of one of them."""
@@ -86,10 +89,10 @@ def gap(k: Number, xs: Tensor, ys: Tensor) -> Tensor:
     times = (k + xx).sqrt() * (k + yy).sqrt() + k
     # x∧e = y∧e, and the point nearer the origin gives it with the smaller error.
     x_is_nearer = xx <= yy
-    wedged = inner(k, torch.where(x_is_nearer, xs, ys), e, e) * (k + torch.where(x_is_nearer, xx, yy))
+    length = inner(k, torch.where(x_is_nearer, xs, ys), e, e)
     same_side = xy >= 0
-    acute = wedged / (times + xy.masked_fill(~same_side, 0))
-    obtuse = (k * (xx + yy) + xx * yy) / times - xy
+    acute = length * ((k + torch.where(x_is_nearer, xx, yy)) / (times + xy.masked_fill(~same_side, 0)))
+    obtuse = k * ((xx + yy) / times) + xx * (yy / times) - xy
     return torch.where(same_side, acute, obtuse) / k
 
 
@@ -112,5 +115,5 @@ def geodesic_transport(k: Number, xs: Tensor, us: Tensor, vs: Tensor) -> tuple[T
 def transport(k: Number, xs: Tensor, ys: Tensor, vs: Tensor) -> Tensor:
     g = gap(k, xs, ys)
     # <e - g·x, v>, with the second term in closed form: adding g·x first would swamp e.
-    along = inner(k, xs, ys - xs, vs) - g * k * dot(xs, vs) / (k + dot(xs, xs))
+    along = inner(k, xs, ys - xs, vs) - g * k * (dot(xs, vs) / (k + dot(xs, xs)))
     return vs + along / (k * (2 + g)) * (xs + ys)

@@ -11,12 +11,13 @@ from riemtorch.kernels import Constants, KernelGeometry, register_kernel
 from riemtorch.kernels.geometry import lorentz
 from riemtorch.kernels.lorentz import all_distances, paired_distances
 from riemtorch.linalg import dot, safe_sqrt, series
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds import hyperboloid
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.poincare import boundary_margin
+from riemtorch.manifolds.stereographic.curvature import boundary_margin, off_the_rim
 from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
@@ -127,7 +128,7 @@ class Lorentz(Tunable):
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         k, xs, ys = self._split(x, y)
         gap = hyperboloid.gap(k, xs, ys)
-        return keep_or_drop(2 * k * gap * series.asinh_ratio(gap / 2) ** 2, keepdim)
+        return keep_or_drop(2 * k * (gap * series.asinh_ratio(gap / 2) ** 2), keepdim)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         if self.overrides(Lorentz, "dist"):
@@ -141,9 +142,8 @@ class Lorentz(Tunable):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         k, xs, ys = self._split(x, y)
         gap = hyperboloid.gap(k, xs, ys)
-        return hyperboloid.tangent(
-            k, xs, series.asinh_ratio(gap / 2) / (1 + gap / 2).sqrt() * (ys - xs - gap * xs)
-        )
+        ratio = series.asinh_ratio(gap / 2) / (1 + gap / 2).sqrt()
+        return hyperboloid.tangent(k, xs, ratio * (ys - xs) - ratio * gap * xs)
 
     @along_dim
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -189,15 +189,16 @@ class Lorentz(Tunable):
     @along_dim
     def to_poincare(self, x: Tensor) -> Tensor:
         """The isometry onto `PoincareBall(c=1/k)`. Points beyond that ball's reach land on its rim."""
-        k, xs = self._split(x)
+        k, xs = self._split(at_least_float32(x))
         unit = xs / (k**0.5 + hyperboloid.time(k, xs))
-        return k**0.5 * unit / (dot(unit, unit) / (1 - boundary_margin(x.dtype)) ** 2).clamp_min(1).sqrt()
+        excess = (dot(unit, unit) / (1 - boundary_margin(x.dtype)) ** 2).clamp_min(1).sqrt()
+        return (k**0.5 * unit / excess).to(x.dtype)
 
     @along_dim
     def from_poincare(self, x: Tensor) -> Tensor:
         """The inverse of `to_poincare`. A vector outside the ball gives NaN."""
         k = self.number_for(x)
-        room = 1 - dot(x, x) / k
+        room = off_the_rim(1 - dot(x, x) / k)
         return hyperboloid.point(k, 2 * x / room.masked_fill(room <= 0, math.nan))
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
@@ -210,6 +211,12 @@ class Lorentz(Tunable):
             return torch.exp((share - 1) * angle) * torch.expm1(-2 * share * angle) / torch.expm1(-2 * angle)
 
         return self.projx(weight(1 - fraction) * x + weight(fraction) * y)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """float16 ends at radius 11.8. A point beyond that stays on its ray."""
+        if dtype is not torch.float16:
+            return x.to(dtype)
+        return (x / (x[..., :1].detach() / (0.995 * torch.finfo(dtype).max)).clamp_min(1)).to(dtype)
 
     def toward_origin(self, x: Tensor) -> Tensor:
         return self.logmap0back(x)

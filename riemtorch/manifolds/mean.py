@@ -35,7 +35,7 @@ def frechet_mean(
     manifold.assert_check_point(points)
     if (wide := at_least_float32(points)) is not points:  # sums overflow in half precision
         mean = frechet_mean(
-            manifold, manifold.projx(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
+            manifold, manifold.refit(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
         )
         return manifold.cast(mean, points.dtype)
     batch_axes = points.ndim - manifold.ndim
@@ -58,7 +58,7 @@ def frechet_mean(
 def _shares(weights: Tensor | None, points: Tensor, batch_axes: int, dim: int) -> Tensor:
     """Weights that sum to 1 along the first axis, shaped to broadcast against the points."""
     batch = points.shape[:batch_axes]
-    weights = torch.ones(batch[dim]) if weights is None else torch.as_tensor(weights)
+    weights = torch.as_tensor([1.0] * batch[dim] if weights is None else weights, device=points.device)
     if weights.shape == (batch[dim],):
         weights = weights.view(-1, *[1] * (batch_axes - dim - 1)).expand(batch)
     if weights.shape != batch:

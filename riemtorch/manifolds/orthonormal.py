@@ -12,7 +12,6 @@ from riemtorch.linalg.angles import matrix_expm1
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import (
     add_product,
-    at_least_float32,
     identity_like,
     skew_hermitian,
 )
@@ -51,7 +50,7 @@ def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
 def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     """By "qr", "polar" or "cayley"."""
     if retraction == "cayley":
-        return cholesky_qr(_cayley_rotation(x, u)(x)).to(x.dtype)
+        return cholesky_qr(_cayley_rotation(x, u)(x))
     moved = torch.addcmul(x, u, _shortening(u, _longest_retraction(x)))
     return cholesky_qr(moved) if retraction == "qr" else polar_factor(moved)
 
@@ -59,14 +58,13 @@ def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
 def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The Cayley retraction, and v turned by the same rotation, which keeps its length."""
     rotate = _cayley_rotation(x, u)
-    return cholesky_qr(rotate(x)).to(x.dtype), rotate(v).to(v.dtype)
+    return cholesky_qr(rotate(x)), rotate(v)
 
 
 def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
     """The exponential map for β = `weight`."""
-    start, u = at_least_float32(x), at_least_float32(u)
     u = u * _shortening(u, _longest_geodesic(u))
-    return cholesky_qr(start + geodesic_chord(start, u, weight)).to(x.dtype)
+    return cholesky_qr(x + geodesic_chord(x, u, weight))
 
 
 def geodesic_end_tangent(x: Tensor, u: Tensor, y: Tensor, weight: float) -> Tensor:
@@ -127,12 +125,10 @@ def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
 
     This W has WX = U. The better known UX* - XU* would turn twice as fast within the span of X.
     """
-    x, u = at_least_float32(x), at_least_float32(u)
     a, k = _split(x, u * _shortening(u, _longest_retraction(x)))
     lift = (2 * x + k) @ inverse(identity_like(a) - a / 2 + k.mH @ k / 4)
 
     def rotate(v: Tensor) -> Tensor:
-        v = at_least_float32(v)
         inside = x.mH @ v
         return v - 2 * x @ inside + lift @ (inside - k.mH @ v / 2)
 
@@ -141,7 +137,7 @@ def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
 
 def _longest_retraction(like: Tensor) -> float:
     """Past this length I + U*U is singular to rounding, and a retraction has all but reached its limit."""
-    return 0.5 * min(torch.finfo(like.dtype).eps, torch.finfo(torch.float32).eps) ** -0.5
+    return 0.5 * torch.finfo(like.dtype).eps ** -0.5
 
 
 def _longest_geodesic(like: Tensor) -> float:

@@ -85,6 +85,7 @@ class ProductManifold(Manifold):
     projx, proju, egrad2rgrad, refit = map(factorwise, ("projx", "proju", "egrad2rgrad", "refit"))
     retr, transp, expmap, logmap = map(factorwise, ("retr", "transp", "expmap", "logmap"))
     acc, velocity, toward_origin = map(factorwise, ("acc", "velocity", "toward_origin"))
+    widen = factorwise("widen")
     retr_transp, expmap_transp = map(_with_carried, ("retr_transp", "expmap_transp"))
 
     has_frame = property(lambda self: self._all("has_frame"))

@@ -9,7 +9,6 @@ from riemtorch.linalg import polar_factor, skew, sym
 from riemtorch.linalg.gram import frobenius, lyapunov_solver
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like
-from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.factored import Factored
 
 
@@ -32,7 +31,6 @@ class PSDFixedRank(Factored):
         super().__init__(rank, n=n)
         (self.n,) = self._heights
 
-    @widened
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         solve = lyapunov_solver(x.mT @ x, frobenius(x) ** 2)
         for _ in range(2):  # the second pass restores the digits that Y'Y loses
@@ -62,11 +60,9 @@ class PSDFixedRank(Factored):
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return torch.zeros_like(x + u)
 
-    @widened
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return (y - x) + y @ _alignment(x, y)
 
-    @widened
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.proju(y, v + v @ _alignment(x, y).mT)
 

@@ -37,8 +37,7 @@ class Rotations(EuclideanStiefel):
         return self.proju(x, z)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        start = at_least_float32(x)
-        return (start @ rotation_log1p(start.mH @ (at_least_float32(y) - start))).to(x.dtype)
+        return x @ rotation_log1p(x.mH @ (y - x))
 
 
 class Unitary(Rotations):
@@ -69,8 +68,7 @@ class SpecialOrthogonal(Rotations):
         if self.retraction in ("cayley", "exp"):
             return super().retr(x, u)
         # det(X + U) > 0 needs a U that is tangent to within 1, which a long one in half precision is not.
-        start = at_least_float32(x)
-        return super().retr(start, self.proju(start, at_least_float32(u))).to(x.dtype)
+        return super().retr(x, self.proju(x, u))
 
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         defect, magnitude = super().point_defect(x)

@@ -63,6 +63,7 @@ class Scaled(Tunable):
     projx, proju, refit, cast, interpolate = map(
         _times_scale, ("projx", "proju", "refit", "cast", "interpolate")
     )
+    widen = _times_scale("widen")
     inner, component_inner, norm, transp = map(_times_scale, ("inner", "component_inner", "norm", "transp"))
     to_frame, from_frame, project_frame = map(_times_scale, ("to_frame", "from_frame", "project_frame"))
     point_defect, tangent_defect = map(_times_scale, ("point_defect", "tangent_defect"))
@@ -76,7 +77,7 @@ class Scaled(Tunable):
     retr_transp, expmap_transp = map(_along_tangent, ("retr_transp", "expmap_transp"))
 
     scale = property(lambda self: self.number)
-    log_scale = property(lambda self: torch.as_tensor(self.number).log())
+    log_scale = property(lambda self: torch.as_tensor(self.number, device=self.device).log())
     has_frame = property(lambda self: self.base.has_frame)
     has_origin = property(lambda self: self.base.has_origin)
     retraction_order = property(lambda self: self.base.retraction_order)

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.precision import in_full_precision
-from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, project_tangent
+from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, point_defect, project_tangent
 from riemtorch.torch_private import ordinary_dispatch
 
 # At x = y the first guess is right, but each order of its derivatives takes another step.
@@ -22,9 +21,8 @@ def stiefel_logmap(x: Tensor, y: Tensor, weight: float) -> Tensor:
 
 
 @in_full_precision
-def _shoot(x: Tensor, y: Tensor, weight: float) -> Tensor:
+def _shoot(start: Tensor, target: Tensor, weight: float) -> Tensor:
     """Follow the geodesic, carry its miss back to x, and correct the aim by that."""
-    start, target = at_least_float32(x), at_least_float32(y)
     eps, chord = torch.finfo(start.dtype).eps, target - start
     middle = polar_factor((start + target).detach().nan_to_num())
 
@@ -45,12 +43,18 @@ def _shoot(x: Tensor, y: Tensor, weight: float) -> Tensor:
         settled, last_change = settled | stalled | (change <= 2 * eps * scale) | change.isnan(), change
         if steps >= _FEWEST_STEPS and settled.all():
             break
-    if not (settled.all() and (miss.abs() <= math.sqrt(8 * torch.finfo(x.dtype).eps)).all()):
+    # No geodesic makes up for how far rounding, at worst to half precision, has left the points off the manifold.
+    rounding = (_defect(start) + _defect(target)).clamp_max(4 * torch.finfo(torch.bfloat16).eps)
+    if not (settled.all() and (miss.abs() <= math.sqrt(8 * eps) + 2 * rounding).all()):
         raise ValueError(
             "logmap on a Stiefel manifold did not converge: it needs points of the manifold within about 2 "
             "of each other. For points further apart, use the chordal distance |x - y|"
         )
-    return u.to(x.dtype)
+    return u
+
+
+def _defect(x: Tensor) -> Tensor:
+    return point_defect(x.detach())[0].abs().amax((-2, -1), keepdim=True)
 
 
 def _size(a: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt, series
-from riemtorch.linalg.widening import widened
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.fisher import Fisher
@@ -65,25 +64,21 @@ class Simplex(Fisher):
         square = dot(w, w)
         cos, sin_ratio = series.cos(square), series.sin_ratio(square)
         end, rate = cos * root + sin_ratio * w, cos * w - square * sin_ratio * root
-        return self.expmap(x, u), (2 * end * rate).to(u.dtype)
+        return self.expmap(x, u), 2 * end * rate
 
-    @widened
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         root, _, w = self._half_turn(x, y)
         return 4 * series.atan_ratio(dot(w, w)) * w * root
 
-    @widened
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
 
-    @widened
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Not by `inner`, whose division by x would cancel the digits of a small entry's gradient."""
         w = self._half_turn(x, y)[2]
         square = dot(w, w)
         return keep_or_drop(16 * series.atan_ratio(square).square() * square, keepdim)
 
-    @widened
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         start, end, w = self._half_turn(x, y)
         z = v / start

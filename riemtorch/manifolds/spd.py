@@ -9,7 +9,7 @@ from torch import Tensor
 from riemtorch.kernels import KernelGeometry, MatrixFormulas, register_kernel
 from riemtorch.linalg import safe_sqrt
 from riemtorch.linalg.definite import keep_definite, make_definite
-from riemtorch.linalg.matrices import at_least_float32, real_trace_product
+from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.manifolds import spd_affine_invariant, spd_log_euclidean
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian
@@ -57,59 +57,59 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         return make_definite(x)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._metric.egrad2rgrad(*self._widened(x, u)).to(x.dtype)
+        return self._metric.egrad2rgrad(*self._checked(x, u))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, keepdim: bool = False) -> Tensor:
-        frames = self._metric.to_frames(*self._widened(x, u, *(() if v is None or v is u else (v,))))
-        return real_trace_product(frames[0], frames[-1], keepdim).to(x.dtype)
+        frames = self._metric.to_frames(*self._checked(x, u, *(() if v is None or v is u else (v,))))
+        return real_trace_product(frames[0], frames[-1], keepdim)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         if self.retraction == "exp":
             return self.expmap(x, u)
-        return keep_definite(self._metric.polynomial_step(*self._widened(x, u))[0], x.dtype)
+        return keep_definite(self._metric.polynomial_step(*self._checked(x, u))[0], x.dtype)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self.retraction == "exp" or self.overrides(SymmetricPositiveDefinite, "retr", "transp"):
             return super().retr_transp(x, u, v)
-        y, carried = self._metric.polynomial_step(*self._widened(x, u, v))
-        return keep_definite(y, x.dtype), carried.to(x.dtype)
+        y, carried = self._metric.polynomial_step(*self._checked(x, u, v))
+        return keep_definite(y, x.dtype), carried
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self._metric.transp(*self._widened(x, y, v)).to(x.dtype)
+        return self._metric.transp(*self._checked(x, y, v))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        return keep_definite(self._metric.expmap(*self._widened(x, u)), x.dtype)
+        return keep_definite(self._metric.expmap(*self._checked(x, u)), x.dtype)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._metric.logmap(*self._widened(x, y)).to(x.dtype)
+        return self._metric.logmap(*self._checked(x, y))
 
     def dist(self, x: Tensor, y: Tensor, keepdim: bool = False) -> Tensor:
-        return safe_sqrt(self.dist2(*self._widened(x, y), keepdim=keepdim)).to(x.dtype)
+        return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        separation = self._metric.separation(*self._widened(x, y))
-        return real_trace_product(separation, separation, keepdim).to(x.dtype)
+        separation = self._metric.separation(*self._checked(x, y))
+        return real_trace_product(separation, separation, keepdim)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._metric.acc(*self._widened(x, u)).to(x.dtype)
+        return self._metric.acc(*self._checked(x, u))
 
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._metric.to_frames(*self._widened(x, u))[0].to(x.dtype)
+        return self._metric.to_frames(*self._checked(x, u))[0]
 
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        return self._metric.from_frame(*self._widened(x, z)).to(x.dtype)
+        return self._metric.from_frame(*self._checked(x, z))
 
     def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._metric.egrad2frame(*self._widened(x, u)).to(x.dtype)
+        return self._metric.egrad2frame(*self._checked(x, u))
 
     def frame_step(self, x: Tensor, z: Tensor, carried: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Along the geodesic, since the polynomial retraction cannot go far."""
-        if not self._is_plain_aim(x, "retr", "transp", "retr_transp"):
+        if not self._is_plain_aim("retr", "transp", "retr_transp"):
             return super().frame_step(x, z, carried)
         return spd_affine_invariant.frame_step(x, z, carried)
 
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if not self._is_plain_aim(x, "acc", "egrad2frame"):
+        if not self._is_plain_aim("acc", "egrad2frame"):
             return super().hessian_at(x, egrad)
         return spd_affine_invariant.hessian_at(x, egrad)
 
@@ -120,13 +120,13 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
     def _metric(self) -> ModuleType:
         return spd_affine_invariant if self.default_metric == "AIM" else spd_log_euclidean
 
-    def _is_plain_aim(self, x: Tensor, *methods: str) -> bool:
+    def _is_plain_aim(self, *methods: str) -> bool:
         own = not self.overrides(SymmetricPositiveDefinite, "from_frame", *methods)
-        return own and self.default_metric == "AIM" and x.itemsize >= 4
+        return own and self.default_metric == "AIM"
 
-    def _widened(self, x: Tensor, *others: Tensor) -> list[Tensor]:
+    def _checked(self, x: Tensor, *others: Tensor) -> list[Tensor]:
         self.assert_check_point(x)
-        return [at_least_float32(a) for a in (x, *others)]
+        return [x, *others]
 
     def _definite_part(self, x: Tensor) -> Tensor:
         return x

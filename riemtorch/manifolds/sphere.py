@@ -48,8 +48,8 @@ class Sphere(Manifold):
 
     def reset_parameters(self) -> None:
         """Set the projector to the constructor's, as is needed after `to_empty`."""
-        if self.projector is not None and (given := vars(self).get("_given_projector")) is not None:
-            self.projector = given.to(self.projector)
+        if self.projector is not None and self._given_projector is not None:
+            self.projector = self._given_projector.to(self.projector)
 
     @property
     def retraction_order(self) -> float:

@@ -47,7 +47,7 @@ class StereographicProductManifold(ProductManifold):
 
     def antipode(self, x: Tensor, *, project: bool = True) -> Tensor:
         antipode = self._pack(self._each("antipode", x), x)
-        return self.projx(antipode) if project else antipode
+        return self.refit(antipode) if project else antipode
 
     def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
         return safe_sqrt(self._total([part.square() for part in self._each("dist0", x)], keepdim))
@@ -119,7 +119,7 @@ class StereographicProductManifold(ProductManifold):
     ) -> ManifoldTensor:
         """Each factor's, about its part of `mean`. `std` is a number, or one for each coordinate."""
         blank = self._blank(size, dtype or mean.dtype, device or mean.device)
-        spreads = torch.as_tensor(std).to(blank).expand_as(blank)
+        spreads = torch.as_tensor(std, dtype=blank.dtype, device=blank.device).expand_as(blank)
         parts = [
             manifold.wrapped_normal(
                 spread.shape, mean=centre, std=spread, dtype=blank.dtype, generator=generator

@@ -63,7 +63,7 @@ class Tunable(Manifold):
 
     def reset_parameters(self) -> None:
         """Set a learned number to the constructor's, as is needed after `to_empty`."""
-        if self._fixed is None and "_initial" in vars(self):  # an earlier release's pickle has none
+        if self._fixed is None:
             with torch.no_grad():
                 getattr(self, self._key).copy_(self._encoded(self._initial))
 

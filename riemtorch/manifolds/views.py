@@ -152,6 +152,8 @@ class Reshaped(View):
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._store(self.base.cast(self._view(x), dtype))
 
+    widen = _stored("widen")
+
     def _view(self, stored: Tensor) -> Tensor:
         reshaped = stored.reshape(*stored.shape[: -self.ndim], *self.inner_shape)
         return reshaped.mT if self.transposed else reshaped

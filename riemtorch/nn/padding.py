@@ -78,7 +78,9 @@ def _restore(optimizer: Optimizer) -> None:
         if manifold is not None and manifold.learnable and is_whole and row.numel():
             with without_autocast(row.device):
                 row = manifold.refit(row)  # the step may have changed the curvature
-        _own_part(weight)[position] = row
+        _own_part(weight).data[position] = (
+            row  # part of the step, so no optimizer need check the points again
+        )
 
 
 def _own_part(weight: Tensor) -> Tensor:

@@ -54,4 +54,4 @@ def _error(param: Tensor) -> float:
     if manifold is None or manifold.flat or not x.numel():
         return 0.0
     defect, magnitude = manifold.point_defect(x.cpu().to(torch.promote_types(x.dtype, torch.float64)))
-    return (defect.abs() / torch.as_tensor(magnitude).clamp_min(1)).max().item()
+    return (defect.abs() / torch.as_tensor(magnitude, device="cpu").clamp_min(1)).max().item()

@@ -173,6 +173,8 @@ class Sampler(torch.optim.Optimizer):
         sites = self._current_sites()
         if not sites:
             raise ValueError(f"{type(self).__name__} has nothing to sample: no parameter requires grad")
+        for site, _ in sites:
+            site.watch.flag_foreign_writes()
         settle_on_manifolds([site.member for site, _ in sites if site.member.needs_point_check])
         key, particles = (int(self.seed), self.steps_taken), []
         for position, (site, group) in enumerate(sites):

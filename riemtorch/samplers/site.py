@@ -10,6 +10,7 @@ from riemtorch.linalg.precision import full_precision, widest_float
 from riemtorch.nn.padding import padding_rows
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.params.member import Member, as_real
+from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.samplers.geometry import isotropic_tangent, second_order_retraction
 from riemtorch.samplers.survey import survey
 from riemtorch.tensors import shards
@@ -28,6 +29,7 @@ class Site:
         self.member = member = Member(param, name, whole_tensors=True)
         self.param, self.manifold, self.chains = param, member.manifold, chains
         self._check_storage()
+        self.watch = PointWatch([member])
         with torch.no_grad(), full_precision(member.device):
             self._abilities = survey(member)
         self._check_abilities(needs_flow)
@@ -37,6 +39,7 @@ class Site:
 
     def write(self, x: Tensor) -> None:
         as_real(self.param.detach()).copy_(x)
+        self.watch.note_own_writes()
 
     def noise(self, x: Tensor, randomness: Randomness) -> Tensor:
         """A tangent that is standard normal under the metric."""

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from riemtorch.linalg.precision import full_precision
+from riemtorch.tensors.projection import require_a_direction
 from riemtorch.tensors.protocol import ManifoldLike, require_manifold
 from riemtorch.tensors.table import bring_along, drop_constraint, label, remember_manifolds, unlabel
 from riemtorch.tensors.tensor import ManifoldParameter
@@ -29,6 +30,8 @@ def constrain(module: nn.Module, name: str, manifold: ManifoldLike) -> nn.Module
         _check_embedding(module.get_submodule(name.rpartition(".")[0]), fitted)
         if not weight.is_meta and not weight.isfinite().all():
             raise ValueError("it holds NaN or infinity; initialise it first")
+        if not weight.is_meta:
+            require_a_direction(weight.detach(), fitted)
     except (TypeError, ValueError) as error:
         raise type(error)(f"cannot constrain {title}: {error}") from None
 

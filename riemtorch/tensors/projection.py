@@ -40,6 +40,25 @@ def _check(param: Tensor, manifold: Any) -> None:
             raise ValueError(f"{subject} is on the meta device; call to_empty and initialise it first")
         if shards.whole(tensor.isfinite().logical_not().sum()):
             raise ValueError(f"{subject} holds NaN or infinity; initialise it first")
+    if not shards.whole(param.ne(0).sum()):
+        require_a_direction(shards.whole(param), manifold)
+
+
+def require_a_direction(weight: Tensor, manifold: Any) -> None:
+    """Refuse zeros, unless they say which point is meant, as they do for the origin of a hyperbolic space."""
+    if manifold.flat or not weight.numel():
+        return
+    points = weight.reshape(-1, *weight.shape[weight.ndim - manifold.ndim :])
+    # Among the rows of a table some may well be zero, as padding is.
+    is_zero = points.reshape(len(points), -1).eq(0).all(1)
+    if not (is_zero.any() if manifold.ndim > 1 else is_zero.all()):
+        return
+    zero = torch.zeros_like(points[:1], dtype=torch.promote_types(weight.dtype, torch.float32))
+    if not torch.allclose(manifold.projx(zero), manifold.projx(zero - 1e-9), atol=1e-4):
+        raise ValueError(
+            f"it is all zero, and no point of {manifold!r} is nearer to that than another. Initialise it "
+            "first, or if it must start at zero, as LoRA's B does, leave it unconstrained"
+        )
 
 
 def _projected(values: Tensor, manifold: Any) -> Tensor:

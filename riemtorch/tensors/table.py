@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of
-from riemtorch.tensors.sparse_replicas import watch_for_ddp
 from riemtorch.tensors.stock import warn_of_stock_optimizers
-from riemtorch.tensors.tensor import ManifoldParameter
+from riemtorch.tensors.tensor import ManifoldParameter, narrows
 from riemtorch.torch_private import WatchedParameters, own_parameters
 
 
@@ -39,7 +39,6 @@ def announce(param: Tensor, manifold: ManifoldLike) -> None:
     """Torch's global hooks are installed here, so that a process with no such parameter has none."""
     ParameterTable.watch_registrations(_on_registration)
     warn_of_stock_optimizers()
-    watch_for_ddp()
     manifold.adopt(param)
 
 
@@ -107,14 +106,15 @@ class ParameterTable(WatchedParameters):
             return
         # torch makes a parameter only from its own classes, and swaps none that is weakly referenced.
         unlabel(param)
-        before = param.device
+        old = param.data  # a view would stop torch from swapping it
         try:
             yield
-            if self[name].device != before:
+            if self[name].device != old.device:
                 bring_along(manifold, self[name].device)
         finally:
             label(param, manifold)  # if it has been replaced, another module may still hold it
             self.settle(name)
+        _round_to_valid_points(self[name], old, manifold)
 
     def before_load(self, *_: Any) -> None:
         self.settle_all()
@@ -138,11 +138,18 @@ class ParameterTable(WatchedParameters):
         self.before_loading = {}
 
 
+@torch.no_grad()
+def _round_to_valid_points(param: Tensor, old: Tensor, manifold: Any) -> None:
+    """torch has rounded each entry by itself, which can leave a ball, or overflow."""
+    if narrows(old.dtype, param.dtype) and not (manifold.flat or param.is_meta or old.is_meta):
+        shards.assign(param, manifold.cast(shards.whole(old).to(param.device), param.dtype))
+
+
 def remember_manifolds(module: nn.Module) -> nn.Module:
     """Record the manifold of every parameter in each module that holds it, and return `module`.
 
-    Assigning a parameter and `constrain` do so already. It is needed for a module that was pickled
-    by an earlier release, and for a weight that was tied outside the module given to `constrain`.
+    Assigning a parameter and `constrain` do so already. It is needed for a weight that was tied
+    outside the module given to `constrain`.
     """
     for part in module.modules():
         for name, param in part.named_parameters(recurse=False, remove_duplicate=False):

@@ -12,10 +12,20 @@ from riemtorch.tensors.protocol import ManifoldLike, manifold_of, require_manifo
 from riemtorch.torch_private import make_subclass
 
 
+def narrows(old: torch.dtype, new: torch.dtype) -> bool:
+    """Whether a cast rounds real or complex numbers, so that it may take points off their manifold."""
+    same_kind = (old.is_floating_point and new.is_floating_point) or (old.is_complex and new.is_complex)
+    return same_kind and old != new and new.itemsize <= old.itemsize
+
+
 def _keeping_manifold(cast: Any) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         result = cast(self, *args, **kwargs)
-        if result is self or type(self) is not ManifoldTensor or not self.manifold.check_point(result):
+        if result is self or not self.manifold.check_point(result):
+            return result
+        if narrows(self.dtype, result.dtype):
+            result = self.manifold.cast(Tensor.to(self, result.device), result.dtype)
+        if type(self) is not ManifoldTensor:
             return result
         labelled = result.as_subclass(ManifoldTensor)
         labelled.manifold = self.manifold
@@ -35,7 +45,7 @@ def _at_self(name: str) -> Any:
 class ManifoldTensor(Tensor):
     """A tensor labelled with the manifold of its points. It shares memory with `data`.
 
-    A change of dtype or device keeps the label. Any other operation gives a plain tensor.
+    A change of dtype or device keeps the label, and keeps the points valid. Any other operation gives a plain tensor.
     The manifold defaults to that of `data`, and otherwise to `Euclidean()`.
     """
 
@@ -55,7 +65,9 @@ class ManifoldTensor(Tensor):
         cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = False
     ) -> Self:
         manifold = _choose_manifold(data, manifold)
-        values = torch.empty(0) if data is None else torch.as_tensor(data)
+        values = (
+            torch.empty(0) if data is None else data if isinstance(data, Tensor) else torch.as_tensor(data)
+        )
         manifold.assert_check_point(values)
         self = make_subclass(cls, values.detach(), requires_grad)
         self.manifold = manifold

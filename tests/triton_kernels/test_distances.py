@@ -107,4 +107,5 @@ def test_second_derivatives_and_a_first_use_inside_a_checkpoint(function, refere
 
     checkpoint(function, x, y, use_reentrant=False).sum().backward()
     assert_close(x.grad, torch.autograd.grad(reference(x, y).sum(), x)[0])
-    assert_close(curvature(function(x, y)), curvature(reference(x, y)), 1e-9)
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(curvature(function(x, y)), curvature(reference(x, y)), 1e-9)

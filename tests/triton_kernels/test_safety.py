@@ -96,7 +96,32 @@ def test_a_capture_keeps_its_tables_and_leaves_eager_steps_theirs(monkeypatch, l
         step_with(reference, others, gradients)
     assert_close(params, others)
     assert len(launches) == 4
+    pinned = [held for held in launch._CAPTURED if torch.is_tensor(held)]
+    assert len(pinned) == 2
+    assert pinned[0]._base is pinned[1]._base  # pinned once, before the captures
     assert sum("table" in held for held in launch._CAPTURED if isinstance(held, dict)) == 2
+
+
+def test_a_capture_with_no_step_before_it_warns_and_later_steps_have_the_kernel(monkeypatch, launches):
+    param = SPACES["sphere"].parameter(2)
+    optimizer = rt.optim.RiemannianAdam([param], capturable=True)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="a step just before the capture"):
+        for module in ("optimizer", "backends.triton"):
+            patch.setattr(f"riemtorch.optim.engine.{module}.is_capturing", lambda: True)
+        step_with(optimizer, [param], [torch.ones_like(param)])
+    assert not launches
+    optimizer.step()
+    assert len(launches) == 1
+
+
+def test_formulas_that_triton_cannot_read_leave_the_step_to_torch(monkeypatch):
+    monkeypatch.setattr(launch, "kernel_for", lambda *_: 1 / 0)
+    param = SPACES["sphere"].parameter(2)
+    optimizer = rt.optim.RiemannianSGD([param])
+    optimizer.backends = optimizer.backends[1], optimizer.backends[-1]
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        step_with(optimizer, [param], [torch.ones_like(param)])
+    assert optimizer.state[param]["step"] == 1
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -18,7 +18,7 @@ def runs_on(device: torch.device) -> bool:
     return device.type == ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda") and _imports()
 
 
-def objection(device: torch.device, kernel: Hashable, name: str, probe: Callable[[], None]) -> str | None:
+def objection(device: torch.device, kernel: Hashable, name: str, probe: Callable[[], object]) -> str | None:
     """Return why a kernel must not run on a device, if it must not.
 
     At the first call `probe` runs it on a small input, and raises unless the result is that of torch operations.

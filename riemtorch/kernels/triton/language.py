@@ -104,7 +104,10 @@ def translated(function: Any) -> Any:
 
 def with_globals(function: Any, names: dict[str, Any]) -> Any:
     """Compile a copy of a function in which these global names have other values."""
-    copy = FunctionType(function.__code__, function.__globals__ | names, function.__name__)
+    scope = function.__globals__ | names
+    copy = FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
     copy.__annotations__ = function.__annotations__
     return triton.jit(copy)
 

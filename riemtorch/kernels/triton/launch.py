@@ -24,6 +24,7 @@ from riemtorch.kernels.triton.language import DTYPES, WARP, launching, register_
 
 _LEAST_WARPS = 4
 _ENTRIES_A_THREAD = 8
+_CAPTURES_IN_A_ROW = 64
 _PASSED = [name for name in Coefficients._fields if name in update.arg_names]
 # A CUDA graph keeps reading the tables that it was captured with, and nothing tells when it is gone.
 _CAPTURED: list[Any] = []
@@ -125,15 +126,24 @@ class Launcher:
             "num_stages": 1,  # a loop must not load ahead of a barrier
             "maxnreg": register_limit(kernel.warps * WARP),
         }
-        self._spare: Tensor | None = self._staging()
+        self._staging: list[Tensor] = []
+        """Pinned memory for the gradients' offsets during captures, when none can be pinned."""
+        self._stages = len(targets) > 1 and isinstance(steps[0], Tensor)
+
+    def can_launch(self) -> bool:
+        if self._stages and not self._staging and not is_capturing():
+            pinned = self._device.type == "cuda"
+            shape = _CAPTURES_IN_A_ROW, len(self._offsets)
+            self._staging = list(torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=pinned))
+        return bool(self._staging) or not self._stages
 
     def dense(self, gradients: Sequence[Tensor], step: "StepArguments") -> None:
         base = gradients[0].data_ptr()
         offsets = [address - base for address in map(Tensor.data_ptr, gradients)]
         arguments = {"gradient_base": base, "entries": 0, "rows": 0, "order": 0, "per_row": 1}
         if offsets != self._offsets and is_capturing():
-            # Memory cannot be pinned during a capture. The copy is part of the graph, so it serves no eager step.
-            staged, self._spare = self._staging() if self._spare is None else self._spare, None
+            # The copy is part of the graph, so it serves no eager step.
+            staged = self._staging.pop()
             arguments["gradient_offsets"] = staged.copy_(_integers(offsets)).to(
                 self._device, non_blocking=True
             )  # type: ignore[assignment]
@@ -164,8 +174,6 @@ class Launcher:
         arguments = self._arguments | arguments
         if is_capturing():
             _CAPTURED.append(dict(self._arguments))
-        elif self._spare is None:
-            self._spare = self._staging()
         numbers = step.coefficients
         log_keep, log_square_keep = (
             math.log(rate) if rate and step.corrects_bias else -math.inf
@@ -180,11 +188,6 @@ class Launcher:
                 log_keep=log_keep,
                 log_square_keep=log_square_keep,
             )
-
-    def _staging(self) -> Tensor:
-        return torch.empty(
-            len(self._offsets), dtype=torch.int64, device="cpu", pin_memory=self._device.type == "cuda"
-        )
 
 
 class StepArguments(NamedTuple):

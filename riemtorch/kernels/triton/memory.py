@@ -81,7 +81,8 @@ def load_points(job: ProgramJob, at: Block, mask: Block, variant: tl.constexpr) 
     if variant.stored != variant.real:
         # The master stands only while it still rounds to the parameter, which the user may have set.
         master = tl.load(job.master + at, mask, 0.0)
-        x = tl.where(_as_stored(job, master, variant) == x, master, x)
+        stored = _as_stored(job, master, variant)
+        x = tl.where(tl.abs(stored - x) <= tl.abs(stored - rounded(master, variant.stored)), master, x)
     return x
 
 
@@ -96,15 +97,11 @@ def store_points(job: ProgramJob, at: Block, y: Block, mask: Block, variant: tl.
 @triton.jit
 def _as_stored(job: ProgramJob, x: Block, variant: tl.constexpr) -> Block:
     """Round to half precision as the manifold's `cast` does, which keeps rows within a radius."""
-    half: tl.constexpr = variant.stored
-    x = rounded(x, half)
     if len(x.shape) == 3 and x.shape[0] * x.shape[2] > 1:  # noqa: SIM102  # only the first test is the compiler's
         if job.stored_radius > 0:
-            per_radius = (1 / job.stored_radius).to(tl.float32)
-            square = rounded(row_sums(rounded(x * x, half)), half)
-            square = rounded(rounded(square * per_radius, half) * per_radius, half)
-            x = rounded(tl.div_rn(x, rounded(sqrt(maximum(square, 1.0)), half)), half)
-    return x
+            per_square = (1 / (job.stored_radius * job.stored_radius)).to(tl.float32)
+            x = tl.div_rn(x, sqrt(maximum(row_sums(x * x) * per_square, 1.0)))
+    return rounded(x, variant.stored)
 
 
 @triton.jit

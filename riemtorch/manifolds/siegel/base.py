@@ -16,7 +16,6 @@ from riemtorch.linalg.definite import cholesky, congruence, solve_lower, whiten
 from riemtorch.linalg.differences import RSQRT, ScalarFunction
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like, real_trace_product
-from riemtorch.linalg.precision import in_full_precision
 from riemtorch.linalg.spectral import gram_spectrum
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricType, vector_distance
@@ -86,6 +85,9 @@ class SiegelManifold(SymmetricMatrices):
     def refit(self, x: Tensor) -> Tensor:
         return x
 
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype) if dtype is torch.complex32 else self._keep_inside(x.to(dtype))
+
     def egrad2rgrad(self, z: Tensor, u: Tensor) -> Tensor:
         self.assert_check_point(z)
         return congruence(self._definite_part(z).to(z.dtype), u)
@@ -140,7 +142,6 @@ class SiegelManifold(SymmetricMatrices):
         value = self.metric.squared(self._separation(x, self._lower(x), y))
         return value[..., None, None] if keepdim else value
 
-    @in_full_precision
     def vector_dist(self, x: Tensor, y: Tensor) -> Tensor:
         """The vector-valued distance, in ascending order: (…, n)."""
         return vector_distance(self._separation(x, self._lower(x), y))

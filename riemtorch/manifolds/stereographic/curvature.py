@@ -6,13 +6,27 @@ for the other functions. Each is analytic in k·t², which gives right derivativ
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, normalize, safe_sqrt, series
+from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.tunable import Number
+
+# Rounding to bfloat16 changes a squared norm by at most half of this share.
+RIM_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
+# How far inside the unit ball `projx` puts an outside vector. A step of 1e-4 is then many roundings long.
+_LANDING_MARGINS = {torch.float32: 4e-3, torch.float64: 1e-5}
+
+
+def off_the_rim(room: Tensor) -> Tensor:
+    """Read a point that half precision may have rounded onto the rim, or past it, as just inside."""
+    if can_branch_on(room) and room.min().item() > 0:
+        return room
+    return room.masked_fill((room <= 0) & (room > -RIM_ROUNDING), 2 * boundary_margin(room.dtype))
 
 
 def boundary_margin(dtype: torch.dtype) -> float:
@@ -33,30 +47,51 @@ class Curvature:
         self.k, self.sign = k, sign
         self.may_be_positive = sign is None or sign > 0
 
-    def room(self, x: Tensor, scale: float = 1.0) -> Tensor:
-        """1 + k|x|², which is 2/λ, times `scale`."""
+    def room(self, x: Tensor) -> Tensor:
+        """1 + k|x|², which is 2/λ."""
+        room = self.exact_room(x)
+        return room if self.sign is not None and self.sign >= 0 else off_the_rim(room)
+
+    def exact_room(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        """`room` times `scale`, for points that are known to be inside, or to find out whether they are."""
         return add_multiple(scale, self.k if scale == 1 else scale * self.k, dot(x, x))
 
     def choose(self, positive: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         """One of two formulas, by the sign of k. Both must be finite for any k."""
         if self.sign is None:
-            return torch.where(torch.as_tensor(self.k > 0), positive(), otherwise())
+            return torch.where(cast(Tensor, self.k) > 0, positive(), otherwise())
         return positive() if self.sign > 0 else otherwise()
 
-    def confine(self, x: Tensor) -> Tensor:
-        """Scale x back to just inside the rim, or on a sphere to just short of the pole."""
+    def confine(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Scale x back to just inside the rim, or on a sphere to just short of the pole, as this dtype holds them."""
         if self.sign == 0:
             return x
-        inside, farthest = 1 - boundary_margin(x.dtype), _farthest(x.dtype)
+        x, square = self._against_limit(x, dtype or x.dtype)
+        return x / square.clamp_min(1).sqrt()
+
+    def project(self, x: Tensor) -> Tensor:
+        """`confine`, except that a vector beyond the limit lands where a step of ordinary length still moves it."""
+        if self.sign == 0:
+            return x
+        x, square = self._against_limit(x, x.dtype)
+        margin, landing = boundary_margin(x.dtype), _LANDING_MARGINS[x.dtype]
+        in_ball, on_sphere = (1 - margin) / (1 - landing), _farthest(x.dtype) * landing
+        shrink = self.choose(
+            lambda: square.new_full((), on_sphere**2), lambda: square.new_full((), in_ball**2)
+        )
+        return x / torch.where(square > 1 + margin, square * shrink, square.clamp_min(1)).sqrt()
+
+    def _against_limit(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return x, shortened if it is far too long, and the square of its norm over the largest allowed."""
+        inside, farthest = 1 - boundary_margin(dtype), _farthest(dtype)
         if isinstance(self.k, Tensor):
-            per_limit: Number = safe_sqrt(self.k.abs()) / torch.where(
-                self.k > 0, self.k.new_full((), farthest), inside
-            )
+            limit = torch.where(self.k > 0, self.k.new_full((), farthest), inside)
+            per_limit: Number = safe_sqrt(self.k.abs()) / limit
         else:
             per_limit = math.sqrt(abs(self.k)) / (farthest if self.k > 0 else inside)
         # Dividing by a huge entry first keeps the norm finite.
         x = x / (x.abs().amax(-1, keepdim=True) * (per_limit / 2)).detach().clamp_min(1)
-        return x / (dot(x, x) * per_limit * per_limit).clamp_min(1).sqrt()
+        return x, dot(x, x) * per_limit**2
 
     def antipode(self, x: Tensor) -> Tensor:
         """-x/(k|x|²) on a sphere, and otherwise -x."""
@@ -98,9 +133,7 @@ class Curvature:
 
     def arctan_ratio(self, square: Tensor) -> Tensor:
         """t/tan_k(t), from tan_k(t)²."""
-        return self._by_sign(
-            square, series.atan_ratio, lambda z: series.asinh_ratio(z / (1 - z)) / (1 - z).sqrt()
-        )
+        return self._by_sign(square, series.atan_ratio, _atanh_ratio)
 
     def _by_sign(
         self, square: Tensor, circular: series.EvenFunction, hyperbolic: series.EvenFunction
@@ -114,3 +147,8 @@ class Curvature:
         return torch.where(
             positive, circular(z.masked_fill(~positive, 0)), hyperbolic(-z.masked_fill(positive, 0))
         )
+
+
+def _atanh_ratio(square: Tensor) -> Tensor:
+    room = off_the_rim(1 - square)
+    return series.asinh_ratio(square / room) / room.sqrt()

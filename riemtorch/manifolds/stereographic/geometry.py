@@ -9,13 +9,16 @@ from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt
 from riemtorch.linalg.lengths import pairwise_lengths
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.stereographic import mobius
-from riemtorch.manifolds.stereographic.curvature import Curvature
+from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, Curvature, boundary_margin
 from riemtorch.manifolds.tunable import Number, Tunable
 from riemtorch.tensors import ManifoldTensor
+
+_STEEPEST = 128  # the gradient of a squared distance at the rim, times 1 + k|x|², with room to spare
 
 
 class StereographicGeometry(Tunable):
@@ -37,10 +40,25 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def projx(self, x: Tensor) -> Tensor:
+        return self._curvature(x).project(x)
+
+    def refit(self, x: Tensor) -> Tensor:
         return self._curvature(x).confine(x)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.projx(x.to(dtype))
+        """A vector that was well outside the ball stays there, so that it is still known to need projecting."""
+        x = at_least_float32(x)
+        curvature = self._curvature(x)
+        return torch.where(curvature.exact_room(x) > -RIM_ROUNDING, curvature.confine(x, dtype), x).to(dtype)
+
+    def widen(self, x: Tensor) -> Tensor:
+        """A point within rounding of the rim is read as just so far inside that its gradients fit its dtype."""
+        wide = x.float()
+        least = max(2 * boundary_margin(wide.dtype), _STEEPEST / torch.finfo(x.dtype).max)
+        room = self._curvature(wide).exact_room(wide).detach()
+        return wide * ((1 - least) / (1 - room)).sqrt().masked_fill(
+            (room >= least) | (room <= -RIM_ROUNDING), 1
+        )
 
     @along_dim
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
@@ -53,11 +71,16 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._curvature(x).room(x, 0.5).square() * u
+        return self._curvature(x).exact_room(x, 0.5).square() * u
 
     @along_dim
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return keep_or_drop(dot(u, u if v is None else v) / self._curvature(x).room(x, 0.5).square(), keepdim)
+        return keep_or_drop(dot(u, u if v is None else v) * (2 / self._room(x)) ** 2, keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        if self.overrides(StereographicGeometry, "inner"):
+            return super().component_inner(x, u, v)
+        return dot(u, u if v is None else v) / self._curvature(x).exact_room(x, 0.5).square()
 
     @along_dim
     def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -72,7 +95,10 @@ class StereographicGeometry(Tunable):
     @along_dim
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True) -> tuple[Tensor, Tensor]:
         y = self.retr(x, u) if project else self.retr(x, u, project=False)
-        return y, self.transp(x, y, v)
+        if self.overrides(StereographicGeometry, "transp"):
+            return y, self.transp(x, y, v)
+        curvature = self._curvature(x)
+        return y, _transported(curvature, x, y, v, curvature.exact_room(x), curvature.exact_room(y))
 
     @along_dim
     def expmap(self, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
@@ -147,8 +173,7 @@ class StereographicGeometry(Tunable):
     @along_dim
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         curvature = self._curvature(x)
-        a, b = curvature.room(x), curvature.room(y)
-        return b / a * mobius.rotate(curvature, x, y, v, a, b)
+        return _transported(curvature, x, y, v, curvature.room(x), curvature.room(y))
 
     @along_dim
     def transp0(self, y: Tensor, u: Tensor) -> Tensor:
@@ -209,16 +234,20 @@ class StereographicGeometry(Tunable):
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # The set is open, so no tolerance can admit a point of the boundary.
         defect = torch.zeros_like(x[..., :1])
-        return defect.masked_fill(self._room(x) <= 0, math.inf), defect
+        return defect.masked_fill(self._curvature(x).exact_room(x) <= 0, math.inf), defect
 
     def _room(self, x: Tensor) -> Tensor:
         return self._curvature(x).room(x)
 
     def _finish(self, x: Tensor, project: bool) -> Tensor:
-        return self.projx(x) if project else x
+        return self._curvature(x).confine(x) if project else x
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         pass
+
+
+def _transported(curvature: Curvature, x: Tensor, y: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return b / a * mobius.rotate(curvature, x, y, v, a, b)
 
 
 def _cos_squared(curvature: Curvature, across: Tensor, a: Tensor, b: Tensor) -> Tensor:

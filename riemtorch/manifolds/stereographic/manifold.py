@@ -25,11 +25,11 @@ class Stereographic(StereographicGeometry):
 
     For k < 0 that is the Poincaré ball, and for k > 0 a sphere less the pole that it is projected
     from. The metric is λ² u·v with λ = 2/(1 + k|x|²), so at k = 0 distances are 2|x - y|. The
-    retraction is `projx(x + u)` (first order), or with `retraction="exp"` the exponential map, which
+    retraction is x + u kept inside the rim (first order), or with `retraction="exp"` the exponential map, which
     is the one to use around a sphere's pole. `transp` is parallel transport. A learned k may cross zero.
 
-    `dim` names the axis of the coordinates. `project=False` leaves out the final `projx`, so that
-    a result may round onto the rim, where distances are not finite.
+    `dim` names the axis of the coordinates. `project=False` leaves out the final step back inside the rim, so that
+    a result may round onto the rim.
     """
 
     symbol, positive = "k", False
@@ -206,7 +206,7 @@ class Stereographic(StereographicGeometry):
             self._curvature(xs), xs, weights, [axis - (axis > dim % rank) for axis in axes]
         )
         if lincomb:
-            point = self.mobius_scalar_mul(total, self.projx(point), project=False)
+            point = self.mobius_scalar_mul(total, self.refit(point), project=False)
         point = self._finish(point, project).movedim(-1, dim)
         return point if keepdim else point.squeeze(tuple(axes))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot
-from riemtorch.linalg.vectors import add_multiple
+from riemtorch.linalg.vectors import add_multiple, add_quotient
 from riemtorch.manifolds.stereographic.curvature import Curvature
 
 
@@ -51,7 +51,7 @@ def rotate(curvature: Curvature, x: Tensor, y: Tensor, v: Tensor, a: Tensor, b: 
     turned, gap = turn(v), add_multiple(a * b, -k, ee)
     change = add_multiple(add_multiple(a + b, -k, ee) * turned, 2 * k, turn(turned))
     if not curvature.may_be_positive:
-        return v + k * change / gap if isinstance(k, Tensor) else v.addcdiv(change, gap, value=k)
+        return add_quotient(v, k, change, gap)
     # Toward the antipode the gap closes. The same rotation is two reflections: along the geodesic, then the chord.
     apart = k * ee > 0.25
     reflected = v

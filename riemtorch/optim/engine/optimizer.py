@@ -87,8 +87,6 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._groups, self._plans = [], {}
         if "_worker" not in vars(self):
             self._start(NoSharding())
-        for options in (self.defaults, *self.param_groups):  # it may have been pickled by an earlier release
-            options.setdefault("nonfinite", None)
 
     def close(self) -> None:
         """Release threads, hooks and the last step's hold on the state. Garbage collection does so too."""
@@ -196,7 +194,9 @@ class RuleOptimizer(torch.optim.Optimizer):
                 yield from plan.run(context, learnable)
         for plan in plans:
             plan.note_step()
-            if not self.observes:
+            if not self.observes and (
+                plan.is_reused or not is_capturing()
+            ):  # a capture narrows the back ends
                 self._plans[plan.group] = plan
         self.forget_observations()
         if self._skips.unsettled:

@@ -34,13 +34,16 @@ class Plan:
     ) -> None:
         self.group, self._blocks = group, group.blocks
         self._backends, self._under_compile = backends, context.under_compile
-        self.unchecked: list[Member] = []
-        """The members that are yet to be checked for lying on their manifold."""
+        self._moving: list[Member] = []
+        self.is_reused = False
         tasks = []
         for block in group.blocks:
             own = [gradients[position] for position in block.positions]
             if any(gradient is not None for gradient in own):
                 tasks.append(self._task(block, own, table))
+        self._changes = group.watch.changes
+        self.unchecked = [member for member in self._moving if member.needs_point_check]
+        """The members that are yet to be checked for lying on their manifold."""
         _rank_aliases(tasks)
         self.updates = self._offer(tasks, gradients, context)
         for update in self.updates:
@@ -64,7 +67,10 @@ class Plan:
             and _identical(self._state_values(), self._values)
         ):
             return False
-        self._gradients = gradients
+        self._gradients, self.is_reused = gradients, True
+        if self._changes != self.group.watch.changes:
+            self._changes = self.group.watch.changes
+            self.unchecked = [member for member in self._moving if member.needs_point_check]
         return all(update.bind(gradients) for update in self.updates)
 
     def run(self, context: StepContext, learnable: bool) -> GraphCalls:
@@ -75,6 +81,7 @@ class Plan:
 
     def note_step(self) -> None:
         self.unchecked.clear()
+        self.group.watch.note_own_writes()
         self._gradients, self._values = [], self._state_values()
 
     def _task(self, block: Block, gradients: list[Tensor | None], table: StateTable) -> Task:
@@ -82,8 +89,7 @@ class Plan:
         for member, gradient in zip(block.members, gradients, strict=True):
             if gradient is not None:
                 member.check_gradient(gradient, whole_rows=rule.uses_frames)
-                if member.needs_point_check:
-                    self.unchecked.append(member)
+                self._moving.append(member)
         sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
         sparse_state = sparse or table[block.lead.param].get("sparse", False)
         if sparse_state != block.layout.sparse:

@@ -76,6 +76,7 @@ class Solver(torch.optim.Optimizer):
         if not callable(closure):
             raise TypeError(f"{type(self).__name__}.step needs a closure that returns the loss")
         space = self._current_space()
+        space.watch.flag_foreign_writes()
         settle_on_manifolds([member for member in space.members if member.needs_point_check])
         objective, lead = _ClosureObjective(space, closure), space.members[0]
         with full_precision(lead.device):
@@ -96,6 +97,7 @@ class Solver(torch.optim.Optimizer):
                 warnings.warn(f"{type(self).__name__} took no step: {halt}", RuntimeWarning, stacklevel=4)
         finally:
             objective.show(point if moves else start)
+            space.watch.note_own_writes()
             if moves:
                 self.state.clear()
                 self.state[self.param_groups[0]["params"][0]] = memory | {_POINT: _joined(point.x)}

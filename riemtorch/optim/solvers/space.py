@@ -16,6 +16,7 @@ from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.backends.stacked.points import hessian_at
 from riemtorch.optim.engine.params.member import Member
+from riemtorch.optim.engine.params.watch import PointWatch
 
 Points = Sequence[Tensor]
 """One real tensor for each member. So are Euclidean gradients and velocities."""
@@ -28,7 +29,7 @@ class Space:
                 raise ValueError(
                     f"{member.label}: a solver needs whole parameters on one device, in single or double precision"
                 )
-        self.members = members
+        self.members, self.watch = members, PointWatch(members)
         self.framed = [member.manifold.has_frame or member.flat for member in members]
         self.shapes: list[torch.Size] = []
         """Of each member's piece of a vector. The first gradient shows them, at no cost."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from typing import Any
 
 import torch
@@ -38,16 +39,26 @@ class TritonBackend(FusedBackend):
         if rule.trust is not None:
             return f"there is no Triton kernel for {group.rule.name}"
         if is_capturing():
-            return "the Triton kernels need a step before the capture, with the same parameters and options"
-        if reason := triton.objection(member.device, "import", "a step", _launch_module):
+            need = (
+                "the Triton kernels need a step just before the capture, with the same parameters and state"
+            )
+            warnings.warn(f"the graph will hold torch operations, because {need}", stacklevel=2)
+            return need
+
+        def find_kernel() -> Any:
+            return _launch_module().kernel_for(target.geometry, target.points.dtype, task.sparse)
+
+        # Importing Triton and translating a user's formulas can fail too.
+        name = f"{group.rule.name} on {member.manifold!r}"
+        if reason := triton.objection(member.device, (target.geometry.formulas,), name, find_kernel):
             return reason
-        if (kernel := _launch_module().kernel_for(target.geometry, target.points.dtype, task.sparse)) is None:
+        if (kernel := find_kernel()) is None:
             return f"there is no Triton kernel for points of this size on {member.manifold!r}"
         if not self._probes:
             return None
         key = kernel, type(group.rule), rule.slots, bool(options["capturable"])
         probe = functools.partial(compare_with_stacked, TritonBackend(probes=False), group, task)
-        return triton.objection(member.device, key, f"{group.rule.name} on {member.manifold!r}", probe)
+        return triton.objection(member.device, key, name, probe)
 
     def updates(self, group: Group, targets: Targets, context: StepContext) -> list[Update]:
         alike = buckets(targets, lambda target: (target.geometry, target.points.dtype, target.points.device))
@@ -66,7 +77,7 @@ class _TritonUpdate(FusedUpdate):
     def bind(self, gradients: Gradients) -> bool:
         if self.tasks[0].sparse:
             self.tasks[0].check_indices(gradients[self.positions[0]])
-        return super().bind(gradients)
+        return super().bind(gradients) and self._launcher.can_launch()
 
     @torch.no_grad()
     def run(self, gradients: Gradients, options: Options, context: StepContext) -> None:

@@ -73,6 +73,8 @@ def differentiate(closure: Closure | None, groups: list[Group], table: StateTabl
             directions, responses = _differenced_responses(directions, gradients, closure, params, replay)
             responses = replicas.averaged(responses, params) if loss_only else responses
         probes = {member.param: Probe(v, responses[member.param]) for member, v in directions.items()}
+        for group in groups:
+            group.watch.note_own_writes()  # a replay has moved the points and put them back
     if not loss_only:
         return Evaluation(loss, None, probes)
     return Evaluation(loss.detach(), replicas.averaged(gradients, params), probes)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from riemtorch.manifolds.following import followers_of
+from riemtorch.optim.engine.distributed.sparse import sparse_sum
 from riemtorch.tensors.shards import is_sharded
-from riemtorch.tensors.sparse_replicas import sparse_sum
 
 
 @torch.no_grad()

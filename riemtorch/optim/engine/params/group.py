@@ -13,6 +13,7 @@ from riemtorch.optim.engine.options import ENGINE_CHECKS, check_values, plain
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.optim.engine.params.member import Member
 from riemtorch.optim.engine.params.signature import Signature
+from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.rule import Joint, Layout, Rule
 
 
@@ -26,7 +27,7 @@ class Group:
         self.options: dict[str, Any] = {}
         self.members: list[Member] = []
         self.blocks: list[Block] = []
-        self.placement = GroupPlacement()
+        self.placement, self.watch = GroupPlacement(), PointWatch()
         self.graphs: Any = None
         """Compiled steps. They hold every option but `lr` as a constant."""
         self._own_lr: Tensor | None = None
@@ -41,6 +42,7 @@ class Group:
 
     def refresh(self, group: dict[str, Any], table: StateTable) -> None:
         """Check and take up whatever has changed. After an error it tries again at the next call."""
+        self.watch.flag_foreign_writes()
         changed = self._changed_options(group)
         same = self._signature is not None and self._signature.matches(group["params"])
         if same and not changed:
@@ -156,7 +158,7 @@ class Group:
         for block in blocks:
             block.lay_out(self.rule, options, table.get(block.lead.param, {}).get("sparse", False))
         self.sharding.assign(blocks)
-        self.blocks = blocks
+        self.blocks, self.watch = blocks, PointWatch(members)
         self.placement = GroupPlacement([m.param for m in members], [m.placement for m in members])
 
 

@@ -15,7 +15,10 @@ class Part:
         self.member, self.moves, self.x = member, moves, x
         if master is not None:
             # The master stands only while it still rounds to the parameter, which the user may have set.
-            self.x = torch.where(member.manifold.cast(master, x.dtype) == x, master, x)
+            # Where `cast` does more than round, another device may have left it a little elsewhere.
+            stored = member.manifold.cast(master, x.dtype)
+            stands = stored == x if member.flat else (stored - x).abs() <= (stored - master.to(x.dtype)).abs()
+            self.x = torch.where(stands, master, x)
         self.manifold = member.manifold
         self.sound: Tensor | None = None
         """Which points take this step. None if it is known that all do."""

@@ -1,0 +1,117 @@
+"""Make every operation of every manifold compute in float32 at least, with autocast and TF32 off.
+
+Half-precision arguments are widened, and the result is rounded once, to a point that is still valid. Under
+autocast it stays in float32, as the results of torch's own norms and exponentials do.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.precision import autocasts, full_precision, may_lose_precision, with_own_code
+
+_HALF = frozenset({torch.float16, torch.bfloat16, torch.complex32})
+# For each signature, the operations that have it. An argument or a result is p if it is a point of the manifold.
+_SIGNATURES = {
+    "->p": "projx refit expmap0 sproj from_poincare from_dense",
+    "->": "inner0",
+    "p->p": "retr expmap retr_transp expmap_transp geodesic_flow frame_step antipode weighted_midpoint",
+    "p->": "proju egrad2rgrad inner component_inner norm transp_follow_retr transp_follow_expmap acc velocity "
+    "toward_origin to_frame from_frame egrad2frame project_frame lambda_x logmap0 logmap0back dist0 transp0 "
+    "transp0back inv_sproj to_dense",
+    "pp->p": "interpolate mobius_add mobius_sub mobius_coadd mobius_cosub",
+    "pp->": "transp logmap dist dist2 cdist vector_dist gyration dist2plane",
+    ".p->p": "geodesic_unit mobius_scalar_mul mobius_pointwise_mul mobius_matvec",
+    ".pp->p": "geodesic",
+}
+_POINT_KEYWORDS = ("x", "y", "p", "xs")
+
+
+def guard_operations(manifold_class: type) -> None:
+    """Wrap the operations that this very class defines."""
+    for signature, names in _SIGNATURES.items():
+        for name in names.split():
+            if isinstance(method := vars(manifold_class).get(name), FunctionType):
+                setattr(manifold_class, name, _guarded(method, *signature.split("->")))
+
+
+def _guarded(method: Callable[..., Any], takes: str, gives: str) -> Callable[..., Any]:
+    def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not may_lose_precision():
+            for value in (*args, *kwargs.values()) if kwargs else args:
+                if isinstance(value, Tensor) and value.dtype in _HALF:
+                    break
+            else:
+                return method(self, *args, **kwargs)
+        return _carefully(method, takes, gives, self, args, kwargs)
+
+    return functools.wraps(method)(with_own_code(operation, method.__name__))
+
+
+def _carefully(
+    method: Callable[..., Any],
+    takes: str,
+    gives: str,
+    manifold: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if not tensors:
+        return method(manifold, *args, **kwargs)
+    arrays = [tensor for tensor in tensors if tensor.ndim] or tensors  # as in torch, a scalar decides nothing
+    device, keeps_width = arrays[0].device, autocasts(arrays[0].device.type)
+    if any(tensor.dtype in _HALF for tensor in tensors) and not _has_own_half_precision(method, manifold):
+        dim = kwargs.get("dim", -1)
+        axis = dim - max(tensor.ndim for tensor in tensors) if dim >= 0 else dim
+        args = tuple(_widened(manifold, value, takes[i : i + 1] == "p", axis) for i, value in enumerate(args))
+        kwargs = {
+            name: _widened(manifold, value, bool(takes) and name in _POINT_KEYWORDS, axis)
+            for name, value in kwargs.items()
+        }
+    with full_precision(device):
+        result = method(manifold, *args, **kwargs)
+        dtypes = {
+            _real(tensor.dtype) for tensor in arrays if tensor.is_floating_point() or tensor.is_complex()
+        }
+        if keeps_width or len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALF:
+            return result
+        first, *others = result if isinstance(result, tuple) else (result,)
+        dim = kwargs.get("dim", -1)
+        first = _narrowed(first, dtype, manifold if gives else None, dim)
+        return (first, *(_narrowed(other, dtype, None, dim) for other in others)) if others else first
+
+
+def _has_own_half_precision(method: Callable[..., Any], manifold: Any) -> bool:
+    """A user's method may multiply by its manifold's tensors, which a cast of the model has narrowed too."""
+    return not method.__module__.startswith("riemtorch.") and manifold.dtype in _HALF
+
+
+def _real(dtype: torch.dtype) -> torch.dtype:
+    return {torch.complex32: torch.float16, torch.complex64: torch.float32}.get(dtype, dtype)
+
+
+def _widened(manifold: Any, value: Any, is_point: bool, axis: int) -> Any:
+    if not isinstance(value, Tensor) or value.dtype not in _HALF:
+        return value
+    if not is_point or value.ndim < -axis:
+        return at_least_float32(value)
+    return manifold.widen(value) if axis == -1 else manifold.widen(value.movedim(axis, -1)).movedim(-1, axis)
+
+
+def _narrowed(value: Any, dtype: torch.dtype, manifold: Any, dim: int) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.complex32 if value.is_complex() else dtype
+    if manifold is None or (dim != -1 and not -value.ndim <= dim < value.ndim):
+        return value.to(dtype)
+    return (
+        manifold.cast(value, dtype)
+        if dim == -1
+        else manifold.cast(value.movedim(dim, -1), dtype).movedim(-1, dim)
+    )
