@@ -31,6 +31,8 @@ class Manifold(Checks, nn.Module):
     """
 
     is_riemtorch_manifold: ClassVar[bool] = True
+    _no_matrix_products: ClassVar[bool] = True
+    """Whether the operations of this very class have no float32 matrix product of their own."""
     compact = False
     """On a compact manifold there is no origin to decay toward."""
     settings: ClassVar[tuple[str, ...]] = ()

@@ -17,6 +17,7 @@ class ComplexCircle(Manifold):
     map. `transp` is parallel transport.
     """
 
+    _no_matrix_products = True
     ndim = 0
     compact = reversible = allows_complex = True
     allows_real = False

@@ -21,6 +21,7 @@ class Euclidean(Manifold):
 
     allows_complex = reversible = True
     retraction_order = math.inf
+    _no_matrix_products = True
     settings = ("ndim",)
 
     def __init__(self, ndim: int = 0) -> None:

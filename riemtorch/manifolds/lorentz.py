@@ -33,6 +33,7 @@ class Lorentz(Tunable):
     tangents follow from them. So results are on the hyperboloid with `project=False` too.
     """
 
+    _no_matrix_products = True
     ndim = 1
     symbol = "k"
     settings = ("k",)

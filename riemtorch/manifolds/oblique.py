@@ -13,6 +13,7 @@ class Oblique(Manifold):
     (second order) or "exp". Adam keeps a second moment for each column. For unit rows, use `Sphere`.
     """
 
+    _no_matrix_products = True
     ndim = 2
     compact = allows_complex = True
     settings = ("retraction",)

@@ -34,15 +34,22 @@ _POINT_KEYWORDS = ("x", "y", "p", "xs")
 
 def guard_operations(manifold_class: type) -> None:
     """Wrap the operations that this very class defines."""
+    # Autocast and TF32 touch only matrix products, and asking about them takes as long as a small operation.
+    multiplies = not vars(manifold_class).get("_no_matrix_products")
     for signature, names in _SIGNATURES.items():
+        takes, gives = signature.split("->")
         for name in names.split():
             if isinstance(method := vars(manifold_class).get(name), FunctionType):
-                setattr(manifold_class, name, _guarded(method, *signature.split("->")))
+                setattr(
+                    manifold_class,
+                    name,
+                    _guarded(method, takes, gives, multiplies or name == "mobius_matvec"),
+                )
 
 
-def _guarded(method: Callable[..., Any], takes: str, gives: str) -> Callable[..., Any]:
+def _guarded(method: Callable[..., Any], takes: str, gives: str, multiplies: bool) -> Callable[..., Any]:
     def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not may_lose_precision():
+        if not (multiplies and may_lose_precision()):
             for value in (*args, *kwargs.values()) if kwargs else args:
                 if isinstance(value, Tensor) and value.dtype in _HALF:
                     break

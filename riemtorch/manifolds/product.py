@@ -54,6 +54,7 @@ class ProductManifold(Manifold):
     second moment for each.
     """
 
+    _no_matrix_products = True
     ndim = 1
 
     def __init__(self, *manifolds_with_shape: tuple[Manifold, Size]) -> None:

@@ -49,6 +49,7 @@ class Scaled(Tunable):
     base's, and the retraction is the base's along u/scale. The base's other methods are there too.
     """
 
+    _no_matrix_products = True
     symbol = "scale"
     settings = ("scale",)
     encodings: ClassVar = {"_scale": AS_IS, "_log_scale": LOGARITHM}

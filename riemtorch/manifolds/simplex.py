@@ -22,6 +22,7 @@ class Simplex(Fisher):
     the exponential map. `projx` normalises |x|. Entries stay above eps², 1.4e-14 in float32.
     """
 
+    _no_matrix_products = True
     ndim = 1
     settings = ("retraction",)
 

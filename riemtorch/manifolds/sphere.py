@@ -27,6 +27,7 @@ class Sphere(Manifold):
     antipodes, where every direction is as short, one fixed direction is taken.
     """
 
+    _no_matrix_products = True
     ndim = 1
     compact = allows_complex = True
     settings = ("retraction",)

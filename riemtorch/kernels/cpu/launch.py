@@ -6,6 +6,7 @@ dtype and of the right shapes, and keeps them alive.
 
 import ctypes
 import importlib
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ _LEAST_CHUNK, _MOST_CHUNK = 2**13, 2**17
 _COST_OF_A_SCATTERED_ROW = 48  # in entries: it waits for memory
 _FLAT_ROW = 4096
 _TILE_ROWS = 16
+_COEFFICIENTS, _STEP_AT = struct.Struct("d" * len(Coefficients._fields)), 8 * word_of(Job, "step")
 
 
 class DenseJobs:
@@ -88,7 +90,7 @@ class SparseJob:
 
     def run(self, step: Coefficients) -> bool:
         """Return whether points were skipped."""
-        self._job.step = step
+        _COEFFICIENTS.pack_into(self._job, _STEP_AT, *step)  # several times as fast as assigning the field
         threads.run(self._kernel, self._address, self._chunks)
         del self._gradient
         return bool(self._job.skipped)

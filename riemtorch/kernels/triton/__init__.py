@@ -10,12 +10,13 @@ import torch
 
 from riemtorch.devices import is_capturing
 
+_DEVICE_TYPE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 _VERDICTS: dict[tuple[torch.device, Hashable], str | None] = {}
 
 
 def runs_on(device: torch.device) -> bool:
     """Return whether Triton takes tensors on this device. Its interpreter takes those on the CPU, and no others."""
-    return device.type == ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda") and _imports()
+    return device.type == _DEVICE_TYPE and _imports()
 
 
 def objection(device: torch.device, kernel: Hashable, name: str, probe: Callable[[], object]) -> str | None:

@@ -22,11 +22,13 @@ RIM_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
 _LANDING_MARGINS = {torch.float32: 4e-3, torch.float64: 1e-5}
 
 
-def off_the_rim(room: Tensor) -> Tensor:
+def off_the_rim(room: Tensor, scale: float = 1.0) -> Tensor:
     """Read a point that half precision may have rounded onto the rim, or past it, as just inside."""
     if can_branch_on(room) and room.min().item() > 0:
         return room
-    return room.masked_fill((room <= 0) & (room > -RIM_ROUNDING), 2 * boundary_margin(room.dtype))
+    return room.masked_fill(
+        (room <= 0) & (room > -scale * RIM_ROUNDING), 2 * scale * boundary_margin(room.dtype)
+    )
 
 
 def boundary_margin(dtype: torch.dtype) -> float:
@@ -47,13 +49,13 @@ class Curvature:
         self.k, self.sign = k, sign
         self.may_be_positive = sign is None or sign > 0
 
-    def room(self, x: Tensor) -> Tensor:
-        """1 + k|x|², which is 2/λ."""
-        room = self.exact_room(x)
-        return room if self.sign is not None and self.sign >= 0 else off_the_rim(room)
+    def room(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        """1 + k|x|², which is 2/λ, times `scale`."""
+        room = self.exact_room(x, scale)
+        return room if self.sign is not None and self.sign >= 0 else off_the_rim(room, scale)
 
     def exact_room(self, x: Tensor, scale: float = 1.0) -> Tensor:
-        """`room` times `scale`, for points that are known to be inside, or to find out whether they are."""
+        """`room` for points that are known to be inside, or to find out whether they are."""
         return add_multiple(scale, self.k if scale == 1 else scale * self.k, dot(x, x))
 
     def choose(self, positive: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
@@ -64,15 +66,15 @@ class Curvature:
 
     def confine(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Scale x back to just inside the rim, or on a sphere to just short of the pole, as this dtype holds them."""
-        if self.sign == 0:
-            return x
+        if self._is_within_limit(x, dtype or x.dtype):
+            return x.clone()
         x, square = self._against_limit(x, dtype or x.dtype)
         return x / square.clamp_min(1).sqrt()
 
     def project(self, x: Tensor) -> Tensor:
         """`confine`, except that a vector beyond the limit lands where a step of ordinary length still moves it."""
-        if self.sign == 0:
-            return x
+        if self._is_within_limit(x, x.dtype):
+            return x.clone()
         x, square = self._against_limit(x, x.dtype)
         margin, landing = boundary_margin(x.dtype), _LANDING_MARGINS[x.dtype]
         in_ball, on_sphere = (1 - margin) / (1 - landing), _farthest(x.dtype) * landing
@@ -80,6 +82,15 @@ class Curvature:
             lambda: square.new_full((), on_sphere**2), lambda: square.new_full((), in_ball**2)
         )
         return x / torch.where(square > 1 + margin, square * shrink, square.clamp_min(1)).sqrt()
+
+    def _is_within_limit(self, x: Tensor, dtype: torch.dtype) -> bool:
+        """Return False also where finding out would wait for a device."""
+        if self.sign == 0:
+            return True
+        if isinstance(self.k, Tensor) or not can_branch_on(x):
+            return False
+        limit = _farthest(dtype) if self.k > 0 else 1 - boundary_margin(dtype)
+        return torch.linalg.vector_norm(x.detach(), dim=-1).max().item() * math.sqrt(abs(self.k)) < limit
 
     def _against_limit(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return x, shortened if it is far too long, and the square of its norm over the largest allowed."""
@@ -128,6 +139,8 @@ class Curvature:
             return sine * self.arc_ratio(sine.square(), cos_squared)
         if self.sign == 0:
             return sine
+        if self.k == -1:  # the usual ball, which needs no scaling
+            return torch.asinh(sine)
         s = math.sqrt(abs(self.k))
         return (torch.atan2(s * sine, safe_sqrt(cos_squared())) if self.k > 0 else torch.asinh(s * sine)) / s
 

@@ -24,6 +24,7 @@ _STEEPEST = 128  # the gradient of a squared distance at the rim, times 1 + k|x|
 class StereographicGeometry(Tunable):
     """What optimizers and samplers need of `Stereographic`, which adds the gyrovector algebra."""
 
+    _no_matrix_products = True
     ndim = 1
 
     def __init__(self, number: Number, learnable: bool, retraction: str) -> None:
@@ -75,7 +76,7 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        return keep_or_drop(dot(u, u if v is None else v) * (2 / self._room(x)) ** 2, keepdim)
+        return keep_or_drop(dot(u, u if v is None else v) / self._curvature(x).room(x, 0.5).square(), keepdim)
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
         if self.overrides(StereographicGeometry, "inner"):

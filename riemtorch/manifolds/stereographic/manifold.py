@@ -32,6 +32,7 @@ class Stereographic(StereographicGeometry):
     a result may round onto the rim.
     """
 
+    _no_matrix_products = True
     symbol, positive = "k", False
     encodings: ClassVar[dict[str, Encoding]] = {"k": AS_IS}
     settings: ClassVar[tuple[str, ...]] = ("k", "retraction")

@@ -188,10 +188,11 @@ class RuleOptimizer(torch.optim.Optimizer):
         plans = [self._plan(group, evaluation, context) for group in self._current_groups()]
         if unchecked := [member for plan in plans for member in plan.unchecked]:
             settle_on_manifolds(unchecked)
-        # Points step in the geometry that their gradients were taken in, so before a learned curvature does.
-        for learnable in (True, False):
-            for plan in plans:
-                yield from plan.run(context, learnable)
+        for plan in plans:
+            if plan.early:
+                yield from plan.run(plan.early, context)
+        for plan in plans:
+            yield from plan.run(plan.late, context)
         for plan in plans:
             plan.note_step()
             if not self.observes and (

@@ -4,7 +4,6 @@ With a thousand small parameters, checking and sorting them one by one would tak
 long as their step. So a plan is confirmed by a few comparisons of whole lists.
 """
 
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -46,6 +45,9 @@ class Plan:
         """The members that are yet to be checked for lying on their manifold."""
         _rank_aliases(tasks)
         self.updates = self._offer(tasks, gradients, context)
+        self.early = [update for update in self.updates if update.tasks[0].block.learnable]
+        """Points step in the geometry that their gradients were taken in, so before a learned curvature does."""
+        self.late = [update for update in self.updates if not update.tasks[0].block.learnable]
         for update in self.updates:
             if not update.bind(gradients):
                 raise RuntimeError(f"a {type(update).__name__} refuses the gradients that it was made for")
@@ -71,13 +73,11 @@ class Plan:
         if self._changes != self.group.watch.changes:
             self._changes = self.group.watch.changes
             self.unchecked = [member for member in self._moving if member.needs_point_check]
-        return all(update.bind(gradients) for update in self.updates)
+        return all(map(operator.methodcaller("bind", gradients), self.updates))
 
-    def run(self, context: StepContext, learnable: bool) -> GraphCalls:
-        """Run the updates on learned manifolds, or the others."""
-        for update in self.updates:
-            if update.tasks[0].block.learnable == learnable:
-                yield from update.run(self._gradients, self.group.options, context) or ()
+    def run(self, updates: list[Update], context: StepContext) -> GraphCalls:
+        for update in updates:
+            yield from update.run(self._gradients, self.group.options, context) or ()
 
     def note_step(self) -> None:
         self.unchecked.clear()
@@ -110,7 +110,7 @@ class Plan:
         return updates
 
     def _state_values(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._states)))
+        return [value for state in self._states for value in state.values()]
 
 
 class _EmptyUpdate(Update):

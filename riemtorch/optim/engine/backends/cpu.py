@@ -8,12 +8,12 @@ import torch
 from riemtorch.kernels.rule import Coefficients, coefficients
 from riemtorch.kernels.target import Target
 from riemtorch.optim.engine.backends.base import Update
-from riemtorch.optim.engine.backends.fused import FusedBackend, FusedUpdate, Targets, buckets, raw
+from riemtorch.optim.engine.backends.fused import FusedBackend, FusedUpdate, Targets, buckets, raw, row_values
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.engine.step.task import Task, record_step
-from riemtorch.torch_private import sparse_indices, sparse_values
+from riemtorch.torch_private import sparse_indices
 
 _TINY_PRODUCT, _LARGE_PRODUCT = 2**10, 2**22  # np² of an n×p point
 _MOST_COLUMNS = 256  # beyond that, p×p matrices outgrow the cache
@@ -85,12 +85,10 @@ class _SparseUpdate(_CpuUpdate):
         self._job, self._empty = launch.SparseJob(*self.targets), True
 
     def bind(self, gradients: Gradients) -> bool:
-        if not super().bind(gradients):
+        if not self.is_in_place() or (values := row_values(gradient := gradients[self.positions[0]])) is None:
             return False
-        gradient = gradients[self.positions[0]]
-        indices = sparse_indices(gradient)
-        self._empty = not indices.numel()
-        if not (self._empty or self._job.bind(raw(sparse_values(gradient)), indices.contiguous())):
+        self._empty = not values.numel()
+        if not (self._empty or self._job.bind(raw(values), sparse_indices(gradient).contiguous())):
             raise self.tasks[0].index_error()
         return True
 

@@ -76,13 +76,16 @@ class FusedUpdate(Update):
         self._tensors = self._params + state
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
+    def is_in_place(self) -> bool:
+        """Return whether the parameters and their state still lie where the kernel was told."""
+        same = list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        return same and all(map(Tensor.is_contiguous, self._params))
+
     def bind(self, gradients: Gradients) -> bool:
-        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
-            return False
-        if not all(map(Tensor.is_contiguous, self._params)):
+        if not self.is_in_place():
             return False
         if self.tasks[0].sparse:
-            return _lists_rows(gradients[self.positions[0]])
+            return row_values(gradients[self.positions[0]]) is not None
         return all(map(Tensor.data_ptr, map(gradients.__getitem__, self.positions)))
 
     def finish(self) -> None:
@@ -134,11 +137,12 @@ def _obstacle(group: Group, task: Task, geometry: KernelGeometry, gradient: Tens
     if task.sparse and gradient.sparse_dim() != 1:
         return "they take gradients that are sparse in the first axis only"
     # torch stores no memory for some all-zero gradients.
-    if not (_lists_rows(gradient) if task.sparse else gradient.data_ptr()) or not param.data_ptr():
+    if not (row_values(gradient) is not None if task.sparse else gradient.data_ptr()) or not param.data_ptr():
         return "the gradient or the parameter has no memory of its own"
     return None
 
 
-def _lists_rows(gradient: Tensor) -> bool:
+def row_values(gradient: Tensor) -> Tensor | None:
+    """Return a sparse gradient's values, or None unless they are whole rows that lie in memory."""
     values = sparse_values(gradient)
-    return gradient.sparse_dim() == 1 and bool(values.data_ptr() or not values.numel())
+    return values if gradient.sparse_dim() == 1 and (values.data_ptr() or not values.numel()) else None

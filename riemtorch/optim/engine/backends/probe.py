@@ -90,9 +90,8 @@ def _trained(
     for options, gradient in steps:
         own = {"params": [param], "fused": fused, "stabilize": None, "nonfinite": "skip"}
         group.refresh(model.options | options | own, table)
-        list(
-            Plan(group, [gradient], table, [backend, StackedBackend()], context).run(context, learnable=False)
-        )
+        plan = Plan(group, [gradient], table, [backend, StackedBackend()], context)
+        list(plan.run(plan.updates, context))
     state = {
         name: value for name, value in table[param].items() if name != "step" and isinstance(value, Tensor)
     }

@@ -26,7 +26,7 @@ class Signature:
             len(params) == len(self._params)
             and self._revision == Manifold.revision
             and all(map(operator.is_, params, self._params))
-            and all(map(operator.is_, _manifolds(params), self._manifolds))
+            and list(_manifolds(params)) == self._manifolds
             and all(map(operator.eq, map(_FORM, params), self._forms))
             and self._addresses.hold()
         )

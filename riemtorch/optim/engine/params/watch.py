@@ -12,24 +12,24 @@ class PointWatch:
     """It compares version counters and addresses, so no device is waited for."""
 
     def __init__(self, members: Iterable[Member] = ()) -> None:
-        self._members = [member for member in members if not member.flat and not member.param.is_inference()]
+        self._members = [m for m in members if not (m.flat or m.param.is_meta or m.param.is_inference())]
         self._params = [member.param for member in self._members]
         self._values = [member.values for member in self._members]
         self.changes = 0
         """How often it has found any."""
+        self._addresses = list(map(Tensor.data_ptr, self._values))
         self.note_own_writes()
 
     def note_own_writes(self) -> None:
-        self._seen = self._now()
+        self._versions = list(map(version_of, self._params))
 
     def flag_foreign_writes(self) -> None:
         """Have the points that were written checked again, as at their first step."""
-        if self._members and (now := self._now()) != self._seen:
-            for member, new, old in zip(
-                self._members, zip(*now, strict=True), zip(*self._seen, strict=True), strict=True
-            ):
-                member.needs_point_check |= new != old and not member.param.is_meta
-            self._seen, self.changes = now, self.changes + 1
-
-    def _now(self) -> tuple[list[int], list[int]]:
-        return list(map(version_of, self._params)), list(map(Tensor.data_ptr, self._values))
+        versions, addresses = list(map(version_of, self._params)), list(map(Tensor.data_ptr, self._values))
+        if versions != self._versions or addresses != self._addresses:
+            for i, member in enumerate(self._members):
+                member.needs_point_check |= (versions[i], addresses[i]) != (
+                    self._versions[i],
+                    self._addresses[i],
+                )
+            self._versions, self._addresses, self.changes = versions, addresses, self.changes + 1

@@ -58,7 +58,7 @@ def record_step(tasks: Sequence[Task], empty: bool = False) -> None:
         step += 1
         for task in tasks:
             task.states[0]["step"] = step
-    if first["fresh"] or block.layout.sparse:
+    if first["fresh"] or first["sparse"] != block.layout.sparse:
         for task in tasks:
             task.states[0]["sparse"] = task.block.layout.sparse
             task.states[0]["fresh"] &= empty or not task.block.slots
