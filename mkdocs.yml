@@ -29,6 +29,7 @@ nav:
   - Start:
       - examples.md
       - geoopt.md
+      - CHANGELOG.md
   - Geometry:
       - manifolds.md
       - layers.md

@@ -27,8 +27,9 @@ def on_config(config: Any) -> None:
 
 
 def on_files(files: Files, config: Any) -> None:
-    readme = (Path(config.config_file_path).parent / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=re.sub(r"\]\(docs/", "](", readme)))
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (Path(config.config_file_path).parent / source).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=re.sub(r"\]\(docs/", "](", text)))
 
 
 def on_post_build(config: Any) -> None:

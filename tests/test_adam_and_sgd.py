@@ -240,3 +240,11 @@ def test_a_finished_schedule_and_numpy_options_can_be_loaded(tmp_path):
     resumed = rt.optim.RiemannianAdam([param])
     resumed.load_state_dict(torch.load(tmp_path / "checkpoint", weights_only=True))
     assert resumed.state[param]["step"] == 10
+
+
+def test_a_row_that_is_first_seen_late_moves_as_the_manual_says():
+    table = rt.ManifoldParameter(torch.zeros(2, 3, dtype=torch.float64), rt.PoincareBall())
+    optimizer = rt.optim.RiemannianAdam([table], lr=1e-3)
+    optimizer.state[table]["step"] = 100_000
+    step_with(optimizer, [table], [sparse_rows([1], torch.ones(1, 3).double(), table.shape)])
+    assert table.manifold.dist0(table).tolist() == pytest.approx([0, 1e-3 * 0.1 / 0.001**0.5], rel=1e-5)

@@ -144,7 +144,9 @@ def test_sphere_antipode_and_zero():
 
 
 def test_ball_keeps_the_direction_of_a_huge_vector():
-    assert_close(rt.PoincareBall(4.0).projx(torch.tensor([3e30, -4e30])), torch.tensor([0.3, -0.4]), 1e-5)
+    assert_close(
+        rt.PoincareBall(4.0).projx(torch.tensor([3e30, -4e30])), 0.996 * torch.tensor([0.3, -0.4]), 1e-5
+    )
 
 
 def test_stiefel_retraction_is_the_q_factor_and_projection_the_polar_one():

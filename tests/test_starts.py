@@ -177,3 +177,10 @@ def test_the_default_device_does_not_change_a_step(make):
                 optimizer.step(lambda x=x: x.sum())
         results.append(x)
     assert_close(*results, 0)
+
+
+def test_a_point_that_a_learned_ball_shrinks_past_can_still_move():
+    ball = rt.PoincareBall(learnable=True)
+    x = rt.ManifoldParameter(torch.tensor([0.6, 0.799]), ball)
+    step_with(torch.optim.SGD(ball.parameters(), lr=0.1), ball.parameters(), [torch.tensor(-1.0)])
+    assert ball.dist0(x).item() * ball.c.item() ** 0.5 == pytest.approx(6.21, abs=0.01)

@@ -75,6 +75,31 @@ def test_every_optimizer_has_a_stored_checkpoint():
     assert rules == {case["checkpoint"]["param_groups"][0]["rule"] for case in cases}
 
 
+def test_a_pickled_model_and_optimizer_go_on():
+    stored = torch.load(FIXTURES / "pickles_v1.pt", weights_only=False)
+    model, optimizer = stored["model"], stored["optimizer"]
+    model.load_state_dict(stored["state_dict"])
+    optimizer.zero_grad()
+    model(torch.arange(5)).sin().sum().backward()
+    optimizer.step()
+    assert_close(dict(model.state_dict()), stored["next_model"], 1e-5)
+    for param in model.double().parameters():
+        for part in param.manifold.modules() if rt.manifold_of(param) else ():
+            getattr(part, "reset_parameters", lambda: None)()
+    assert model[0].manifold.c.item() == pytest.approx(0.7)
+    assert sum(rt.manifold_of(param) is not None for param in model.parameters()) == 5
+
+
+def test_master_points_beyond_the_reach_of_half_precision_resume():
+    stored = torch.load(FIXTURES / "pickles_v1.pt", weights_only=False)
+    param = rt.ManifoldParameter(stored["far"], rt.PoincareBall())
+    optimizer = rt.optim.RiemannianAdam([param])
+    optimizer.load_state_dict(stored["far_checkpoint"])
+    optimizer.param_groups[0]["lr"] = 0.0
+    step_with(optimizer, [param], [torch.zeros_like(param)])
+    assert torch.equal(optimizer.state[param]["master"], stored["far_checkpoint"]["state"][0]["master"])
+
+
 def test_an_embedding_opens_from_format_1():
     model = embed.Embedding.load(FIXTURES / "embedding_v1.npz")
     assert (model.names, model.manifold) == (["São Paulo", "city"], "lorentz")

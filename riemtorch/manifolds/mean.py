@@ -35,7 +35,7 @@ def frechet_mean(
     manifold.assert_check_point(points)
     if (wide := at_least_float32(points)) is not points:  # sums overflow in half precision
         mean = frechet_mean(
-            manifold, manifold.refit(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
+            manifold, manifold.projx(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
         )
         return manifold.cast(mean, points.dtype)
     batch_axes = points.ndim - manifold.ndim

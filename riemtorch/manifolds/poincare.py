@@ -19,7 +19,8 @@ class PoincareBall(Stereographic):
 
     The metric is λ² u·v with λ = 2/(1 - c|x|²). The retraction is x + u kept inside the ball
     (first order), or with `retraction="exp"` the exponential map. `transp` is parallel transport.
-    Points are kept within 13.2/√c of the origin in float32, and 33.3/√c in float64.
+    Points are kept within 13.2/√c of the origin in float32, and 33.3/√c in float64. `projx` puts a
+    vector from outside at 6.2/√c or 12.2/√c, where a step of ordinary length does not round away.
     """
 
     symbol, positive = "c", True

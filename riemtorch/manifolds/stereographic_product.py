@@ -47,7 +47,7 @@ class StereographicProductManifold(ProductManifold):
 
     def antipode(self, x: Tensor, *, project: bool = True) -> Tensor:
         antipode = self._pack(self._each("antipode", x), x)
-        return self.refit(antipode) if project else antipode
+        return self.projx(antipode) if project else antipode
 
     def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
         return safe_sqrt(self._total([part.square() for part in self._each("dist0", x)], keepdim))

@@ -105,7 +105,9 @@ class _Average:
         with full_precision(x.device):
             if manifold is None:
                 moved = x.lerp(y, fraction)
-            elif x.dtype != stored.dtype or manifold.learnable:
+            elif x.dtype != stored.dtype:
+                moved = manifold.interpolate(manifold.projx(x), manifold.projx(y), fraction)
+            elif manifold.learnable:
                 moved = manifold.interpolate(manifold.refit(x), manifold.refit(y), fraction)
             else:
                 moved = manifold.interpolate(x, y, fraction)

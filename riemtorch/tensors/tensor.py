@@ -24,7 +24,7 @@ def _keeping_manifold(cast: Any) -> Any:
         if result is self or not self.manifold.check_point(result):
             return result
         if narrows(self.dtype, result.dtype):
-            result = self.manifold.cast(Tensor.to(self, result.device), result.dtype)
+            result = self.manifold.cast(self.as_subclass(Tensor).to(result.device), result.dtype)
         if type(self) is not ManifoldTensor:
             return result
         labelled = result.as_subclass(ManifoldTensor)

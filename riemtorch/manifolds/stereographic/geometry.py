@@ -43,9 +43,6 @@ class StereographicGeometry(Tunable):
     def projx(self, x: Tensor) -> Tensor:
         return self._curvature(x).project(x)
 
-    def refit(self, x: Tensor) -> Tensor:
-        return self._curvature(x).confine(x)
-
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """A vector that was well outside the ball stays there, so that it is still known to need projecting."""
         x = at_least_float32(x)

@@ -207,7 +207,7 @@ class Stereographic(StereographicGeometry):
             self._curvature(xs), xs, weights, [axis - (axis > dim % rank) for axis in axes]
         )
         if lincomb:
-            point = self.mobius_scalar_mul(total, self.refit(point), project=False)
+            point = self.mobius_scalar_mul(total, self._finish(point, True), project=False)
         point = self._finish(point, project).movedim(-1, dim)
         return point if keepdim else point.squeeze(tuple(axes))
 

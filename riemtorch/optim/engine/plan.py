@@ -4,6 +4,7 @@ With a thousand small parameters, checking and sorting them one by one would tak
 long as their step. So a plan is confirmed by a few comparisons of whole lists.
 """
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -110,7 +111,7 @@ class Plan:
         return updates
 
     def _state_values(self) -> list[Any]:
-        return [value for state in self._states for value in state.values()]
+        return functools.reduce(operator.iadd, map(dict.values, self._states), [])
 
 
 class _EmptyUpdate(Update):

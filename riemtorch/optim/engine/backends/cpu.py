@@ -72,9 +72,7 @@ class _DenseUpdate(_CpuUpdate):
         )
 
     def run(self, gradients: Gradients, options: Options, context: StepContext) -> None:
-        for index in self._jobs.run(
-            self.coefficients(options), [raw(gradients[at]) for at in self.positions]
-        ):
+        for index in self._jobs.run(self.coefficients(options), self.dense_gradients(gradients)):
             context.skips.add(self.tasks[index].block.lead)
         self.finish()
 

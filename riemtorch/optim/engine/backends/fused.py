@@ -73,6 +73,7 @@ class FusedUpdate(Update):
         state = [
             value for task in self.tasks for value in task.states[0].values() if isinstance(value, Tensor)
         ]
+        self._real = not any(map(Tensor.is_complex, self._params))
         self._tensors = self._params + state
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
@@ -87,6 +88,12 @@ class FusedUpdate(Update):
         if self.tasks[0].sparse:
             return row_values(gradients[self.positions[0]]) is not None
         return all(map(Tensor.data_ptr, map(gradients.__getitem__, self.positions)))
+
+    def dense_gradients(self, gradients: Gradients) -> list[Tensor]:
+        own = list(map(gradients.__getitem__, self.positions))
+        # With a thousand parameters a call for each would be a tenth of the step.
+        usual = self._real and all(map(Tensor.is_contiguous, own)) and not any(map(Tensor.is_neg, own))
+        return own if usual else list(map(raw, own))
 
     def finish(self) -> None:
         torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
