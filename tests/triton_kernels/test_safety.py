@@ -40,7 +40,8 @@ def test_the_stacked_path_takes_over_with_one_warning(monkeypatch, fault, messag
     ]
     others = [twin(param) for param in params]
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
         for lr in (0.0, 0.1):  # a warm-up hides nothing
             step_with(
                 rt.optim.RiemannianAdam(params, lr), params, gradients := list(map(torch.randn_like, params))

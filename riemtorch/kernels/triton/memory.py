@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from riemtorch.kernels import equations
 from riemtorch.kernels.rule import Coefficients
@@ -14,6 +15,11 @@ from riemtorch.kernels.triton.job import ProgramJob
 from riemtorch.kernels.triton.language import Block, maximum, rounded, sqrt, translated
 
 blend, record, denominator = map(translated, (equations.blend, equations.record, equations.denominator))
+
+# A tile's last axis is its lanes. Threads that are left over must go to its rows, not to the pieces of a row, or
+# registers run out. Before 3.7, Triton gives them to the first of the other two axes; since then, to the second.
+ROWS = tl.constexpr(int(TorchVersion(triton.__version__) >= "3.7"))
+PIECES = tl.constexpr(1 - ROWS)
 
 
 class Places(NamedTuple):
@@ -97,7 +103,7 @@ def store_points(job: ProgramJob, at: Block, y: Block, mask: Block, variant: tl.
 @triton.jit
 def _as_stored(job: ProgramJob, x: Block, variant: tl.constexpr) -> Block:
     """Round to half precision as the manifold's `cast` does, which keeps rows within a radius."""
-    if len(x.shape) == 3 and x.shape[0] * x.shape[2] > 1:  # noqa: SIM102  # only the first test is the compiler's
+    if len(x.shape) == 3 and x.shape[PIECES] * x.shape[2] > 1:  # noqa: SIM102  # only the first test is the compiler's
         if job.stored_radius > 0:
             per_square = (1 / (job.stored_radius * job.stored_radius)).to(tl.float32)
             x = tl.div_rn(x, sqrt(maximum(row_sums(x * x) * per_square, 1.0)))
@@ -128,8 +134,13 @@ def narrowed(step: Coefficients, real: tl.constexpr) -> Coefficients:
 
 @triton.jit
 def row_sums(tile: Block) -> Block:
-    """Sum a tile of (pieces of a row, rows, lanes) to (1, rows, 1)."""
-    return tl.sum(tl.sum(tile, 0, keep_dims=True), 2, keep_dims=True)
+    return tl.sum(tl.sum(tile, PIECES, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def counted_along(axis: tl.constexpr, count: tl.constexpr) -> Block:
+    """Return 0, 1, ... along one axis of a tile."""
+    return tl.arange(0, count)[:, None, None] if axis == 0 else tl.arange(0, count)[None, :, None]
 
 
 @triton.jit

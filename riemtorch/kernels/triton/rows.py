@@ -1,7 +1,7 @@
 """The step on a manifold with `RowFormulas`: each row is read once, kept in registers, and written once.
 
 The geometry is arithmetic on a row's inner products, in float64. Every thread that holds a piece of the row
-repeats it, so a tile has the axes (pieces of a row, rows, lanes), and few lanes share a row.
+repeats it, so a tile has three axes, for rows, pieces of a row and lanes, and few lanes share a row.
 """
 
 import functools
@@ -15,7 +15,7 @@ from riemtorch.kernels.registry import Constants, RowFormulas
 from riemtorch.kernels.triton import memory
 from riemtorch.kernels.triton.job import ProgramJob
 from riemtorch.kernels.triton.language import Block, constant, maximum, minimum, translated, with_globals
-from riemtorch.kernels.triton.memory import row_sums
+from riemtorch.kernels.triton.memory import PIECES, ROWS, counted_along, row_sums
 
 _LONGEST_SQUARE, _SQUARED_GROWTH = (
     tl.constexpr(rule.LONGEST_GRADIENT**2),
@@ -45,10 +45,9 @@ def _step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
     """Return whether points were skipped."""
     real: tl.constexpr = variant.real
     space, step = job.space, job.step
-    places = memory.locate(job, tl.arange(0, variant.points)[None, :, None], variant)
+    places = memory.locate(job, counted_along(ROWS, variant.points), variant)
     columns = (
-        tl.arange(0, variant.height)[:, None, None] * variant.lanes
-        + tl.arange(0, variant.lanes)[None, None, :]
+        counted_along(PIECES, variant.height) * variant.lanes + tl.arange(0, variant.lanes)[None, None, :]
     )
     columns += 1 if variant.has_time else 0
     first, mask = places.point * space.width, places.live & (columns < space.width)
