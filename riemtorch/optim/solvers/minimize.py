@@ -13,6 +13,7 @@ from riemtorch.optim.engine.options import NON_NEGATIVE, check_values, one_of, w
 from riemtorch.optim.solvers.conjugate import RiemannianLineSearch
 from riemtorch.optim.solvers.functions import FunctionObjective
 from riemtorch.optim.solvers.lbfgs import RiemannianLBFGS
+from riemtorch.optim.solvers.method import has_converged
 from riemtorch.optim.solvers.objective import Halt, Iterate
 from riemtorch.optim.solvers.stopping import AtRoundingLevel, default_tolerance, watched
 from riemtorch.optim.solvers.trust_regions import RiemannianTrustRegions
@@ -66,7 +67,8 @@ def minimize(
         maxiter, maxfev: The most iterations and evaluations.
         tol: Success is a Riemannian gradient norm of at most this. The default is 1e-6 in double and 1e-4 in
             single precision, and less if the cost and that norm both start below 1. Without `tol`, a stall
-            where the gradient exceeds the default only by its rounding error is success too.
+            where the gradient exceeds the default only by its rounding error is success too. At a rim, where
+            the metric hides the gradient, success also needs runs from further inside to end no lower.
         callback: Called after each iteration with x, or if its parameter is named `intermediate_result` with
             a result that has x, fun, grad_norm, nit and nfev. It may raise StopIteration.
         options: Further arguments of `RiemannianLBFGS`, `RiemannianLineSearch` or `RiemannianTrustRegions`,
@@ -116,7 +118,7 @@ def minimize(
             message = str(halt)
         except StopIteration:
             message = "the callback stopped it"
-        within, best = point.grad_norm <= tolerance, objective.best or point
+        within, best = has_converged(objective, point, tolerance), objective.best or point
         # Among values that rounding cannot tell apart, the last iterate has followed the gradient furthest.
         is_beaten = best.value < point.value - objective.noise(point)
         result = summary(best if is_beaten and not (within or rounded) else point)

@@ -21,6 +21,10 @@ class Halt(Exception):
     """A method cannot go on. The message says why."""
 
 
+class BudgetSpent(Halt):
+    """Nothing more may be evaluated."""
+
+
 class Iterate:
     def __init__(self, space: Space, x: Points, value: float, egrad: Points) -> None:
         self.space, self.x, self.value, self.egrad = space, x, value, egrad
@@ -51,6 +55,10 @@ class Objective(ABC):
         self.evaluations = self.hessian_products = 0
         self.best: Iterate | None = None
         self.measured_noise = 0.0
+        self.vetted: float | None = None
+        """The value at the last point from which no escape to a lower one was found."""
+        self.regained: float | None = None
+        """The value at the last point on a rim to which a run from further inside came back."""
 
     @abstractmethod
     def compute(self, x: Points) -> tuple[float, Points]:
@@ -79,7 +87,7 @@ class Objective(ABC):
 
     def count_evaluation(self) -> None:
         if self.evaluations >= self._most_evaluations:
-            raise Halt(f"the budget of {self.evaluations:,} evaluations is spent")
+            raise BudgetSpent(f"the budget of {self.evaluations:,} evaluations is spent")
         self.evaluations += 1
 
     def hessian(self, point: Iterate) -> Callable[[Tensor], Tensor]:

@@ -15,7 +15,7 @@ from riemtorch.optim.engine.checkpoint import FORMAT_VERSION, check_stamps, with
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
 from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
-from riemtorch.optim.solvers.method import Memory, Method, Options
+from riemtorch.optim.solvers.method import Memory, Method, Options, has_converged
 from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 
@@ -27,13 +27,14 @@ class Solver(torch.optim.Optimizer):
 
     The closure gives the same loss whenever the parameters are the same. It returns that as a tensor, or calls
     `backward` and returns a tensor or a number. A step stops early once the gradient's norm is at most
-    `tolerance_grad`, or if it finds no lower point. It then leaves the reason in `message`, which is otherwise None.
-    If the closure raises, the parameters stay at the last iterate.
+    `tolerance_grad`, unless a rim's metric only makes it look so, or if it finds no lower point. It then leaves
+    the reason in `message`, which is otherwise None. If the closure raises, the parameters stay at the last iterate.
     """
 
     keeps_constraints = True
     method: Method
     message: str | None
+    _vetted: float | None
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         defaults, self._functions = self.method.prepare(defaults)
@@ -84,13 +85,14 @@ class Solver(torch.optim.Optimizer):
         if not start.finite:
             raise FloatingPointError(f"{type(self).__name__}: the loss or its gradient is NaN or infinite")
         memory, self.message = self._memory_at(start), None
+        objective.vetted = self._vetted
         try:
             with full_precision(lead.device):
                 iterates = self.method.iterates(objective, start, memory, options)
                 for point in itertools.islice(iterates, options["max_iter"]):  # noqa: B007
                     self._steps += 1
-            if point.grad_norm <= options["tolerance_grad"]:
-                self.message = "the gradient's norm is within the tolerance"
+                if has_converged(objective, point, options["tolerance_grad"]):
+                    self.message = "the gradient's norm is within the tolerance"
         except Halt as halt:
             self.message = str(halt)
             if not (self._steps or memory):  # later it is the usual end, where rounding allows no more
@@ -99,6 +101,7 @@ class Solver(torch.optim.Optimizer):
             objective.show(point if moves else start)
             space.watch.note_own_writes()
             if moves:
+                self._vetted = objective.vetted
                 self.state.clear()
                 self.state[self.param_groups[0]["params"][0]] = memory | {_POINT: _joined(point.x)}
         self.note_step(memory if point is not start else None)
@@ -146,12 +149,16 @@ class Solver(torch.optim.Optimizer):
         self.message = None
         self._space: Space | None = None
         self._steps = 0
+        self._vetted = None
 
     def _memory_at(self, start: Iterate) -> Memory:
         """Its vectors are tangent at the last iterate, so they are of no use once the parameters have been set."""
         memory, here = dict(self.state.get(self.param_groups[0]["params"][0], {})), _joined(start.x)
         last = memory.pop(_POINT, here[:0])
-        return memory if (last.dtype, last.device) == (here.dtype, here.device) and last.equal(here) else {}
+        if (last.dtype, last.device) == (here.dtype, here.device) and last.equal(here):
+            return memory
+        self._vetted = None
+        return {}
 
     def _current_space(self) -> Space:
         named = {

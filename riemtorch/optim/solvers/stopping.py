@@ -32,9 +32,14 @@ def watched(method: Method, objective: Objective, point: Iterate, options: Optio
                 if point.grad_norm < 0.9 * norm or point.value < value - objective.noise(point):
                     value, norm, idle = point.value, min(norm, point.grad_norm), 0
                 elif idle >= patience and point.grad_norm > tolerance:
+                    if lower := method.escape(objective, point, {}, options):
+                        point, idle = lower, 0
+                        yield point
+                        break
                     _stop_at_rounding_level(objective, point, tolerance)
                     patience *= 2
-            return
+            else:
+                return
         except AtRoundingLevel:
             raise
         except Halt:
@@ -48,5 +53,7 @@ def watched(method: Method, objective: Objective, point: Iterate, options: Optio
 
 
 def _stop_at_rounding_level(objective: Objective, point: Iterate, tolerance: float) -> None:
-    if math.isfinite(point.grad_norm) and unexplained_gradient(objective, point) <= tolerance:
+    # A manifold keeps its points a little off the rim, where a minimum on the rim leaves some gradient.
+    is_on_rim = objective.regained == point.value and point.grad_norm <= math.sqrt(tolerance)
+    if is_on_rim or (math.isfinite(point.grad_norm) and unexplained_gradient(objective, point) <= tolerance):
         raise AtRoundingLevel(f"rounding keeps the gradient's norm at about {point.grad_norm:.0e}")

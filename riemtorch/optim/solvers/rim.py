@@ -1,0 +1,73 @@
+"""Tell a minimum from a place where the metric hides the gradient, as at the rim of a ball, a simplex or a cone."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from riemtorch.optim.engine import Randomness
+from riemtorch.optim.engine.params.member import Member
+from riemtorch.optim.solvers.objective import Iterate, Objective
+from riemtorch.optim.solvers.space import Points
+
+_DISTORTION = 10  # a metric that shrinks the gradient by less hides nothing
+_PROBES = 2
+
+
+def stranded(objective: Objective, point: Iterate, tolerance: float) -> list[Tensor] | None:
+    """A mask for each member, of its points whose gradient is small only in the metric. None if there are none.
+
+    Near a true critical point the gradient in stored coordinates may be large too, but a short move changes it by
+    as much. That is compared entry by entry, or a stiff direction would excuse a stranded one.
+    """
+    space = point.space
+    if not space.may_have_rim:
+        return None
+    limit = _DISTORTION * max(tolerance, point.grad_norm)
+    slopes = _slopes(space.members, point.x, point.egrad)
+    if not any((slope.abs() > limit).any() for slope in slopes):
+        return None
+    excess, reach = [slope.abs() for slope in slopes], space.eps**0.25 / 4
+    for seed in range(_PROBES):
+        step = space.project(point.x, reach * Randomness(seed).normal(point.gradient))
+        near = objective.after(point, step)[0]
+        if near.finite:
+            moved = _slopes(space.members, near.x, near.egrad)
+            excess = [left - (a - b).abs() for left, a, b in zip(excess, moved, slopes, strict=True)]
+    masks = [_by_point(member, left > limit) for member, left in zip(space.members, excess, strict=True)]
+    return masks if any(mask.any() for mask in masks) else None
+
+
+def pulled_in(objective: Objective, point: Iterate, masks: list[Tensor], fraction: float) -> Iterate:
+    """The point, with the masked parts moved toward the origin. A chord leaves any rim, however far off that is."""
+    x = [
+        torch.where(mask, member.manifold.projx(part.lerp(_origin(member, part), fraction)), part)
+        if mask.any()
+        else part
+        for member, part, mask in zip(point.space.members, point.x, masks, strict=True)
+    ]
+    return objective.at(x)
+
+
+def _slopes(members: Sequence[Member], x: Points, egrad: Points) -> list[Tensor]:
+    return list(map(_slope, members, x, egrad))
+
+
+@torch.enable_grad()
+def _slope(member: Member, x: Tensor, egrad: Tensor) -> Tensor:
+    """The Euclidean gradient without the part that the constraints cancel. No metric has scaled it."""
+    manifold, x, change = member.manifold, x.detach(), torch.zeros_like(x)
+    if member.flat or manifold.compact:
+        return change
+    velocity = manifold.velocity(x, manifold.proju(x, change.requires_grad_()))
+    return torch.autograd.grad(velocity, change, egrad)[0]
+
+
+def _by_point(member: Member, entries: Tensor) -> Tensor:
+    axes = tuple(range(-member.manifold.ndim, 0))
+    return entries.any(axes, keepdim=True) if axes else entries
+
+
+def _origin(member: Member, x: Tensor) -> Tensor:
+    shape = x.shape[x.ndim - member.manifold.ndim :]
+    return member.manifold.origin(shape, dtype=x.dtype, device=x.device).detach().expand_as(x)
