@@ -101,15 +101,26 @@ def test_rhmc_rejects_a_divergent_chain_alone():
 
 
 @pytest.mark.parametrize("make", [RSGLD, SGRHMC])
-def test_a_chain_that_leaves_the_support_goes_back_with_a_warning(make):
+def test_a_chain_that_cannot_move_draws_a_warning(make):
     x = torch.ones(2, requires_grad=True)
-    sampler, pull = make([x], epsilon=1e-3, chains=2), torch.tensor([0, 1e5])
+    sampler, width = make([x], epsilon=1e-3, chains=2), torch.tensor([10, 1e-12])
     sampler.burnin = False
-    sampler.step(lambda: x.log() - pull * x)
-    with pytest.warns(RuntimeWarning, match="went back"):
-        sampler.step(lambda: x.log() - pull * x)
-    assert x[0] != 1 and x[1] == 1 and sampler.n_rejected == 1
+    for _ in range(49):
+        sampler.step(lambda: (width - (x - 1).abs()).log())
+    with pytest.warns(RuntimeWarning, match="has not moved"):
+        sampler.step(lambda: (width - (x - 1).abs()).log())
+    assert x[0] != 1 and x[1] == 1 and sampler.n_rejected == 50
     assert np.isfinite(sampler.log_probs).all()
+
+
+@pytest.mark.parametrize("make", [RSGLD, SGRHMC])
+def test_a_start_outside_the_support_goes_back_to_the_last_one(make):
+    x = torch.ones(1, requires_grad=True)
+    sampler = make([x])
+    sampler.step(x.log)
+    x.data.fill_(-1)
+    sampler.step(x.log)
+    assert x == 1
 
 
 @every_sampler

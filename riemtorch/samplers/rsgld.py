@@ -12,7 +12,8 @@ from riemtorch.samplers.walk import Walk
 class RSGLD(Sampler):
     """Riemannian stochastic gradient Langevin dynamics: x ← expmap(x, ε/2·grad log p + √ε·noise).
 
-    The closure is called once a step, before the move, and may use a minibatch. There is no
+    The closure is called before the move and after it, and may use a minibatch. A move out of the
+    support is undone. There is no
     Metropolis test, so the samples have a bias of order ε. On a manifold with no `expmap`, `retr` is
     corrected to second order. `Sampler` describes the other arguments and the attributes.
 

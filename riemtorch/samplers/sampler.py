@@ -25,6 +25,7 @@ from riemtorch.samplers.site import Site
 from riemtorch.samplers.walk import Particle, Walk
 
 FORMAT_VERSION = 1
+_STUCK = 50
 _SETTINGS = {
     "n_steps": whole_number(1),
     "chains": whole_number(1).or_none(),
@@ -79,6 +80,8 @@ class Sampler(torch.optim.Optimizer):
     keeps_constraints: ClassVar[bool] = True
     checks: ClassVar[dict[str, Check]] = {"epsilon": POSITIVE}
     needs_flow: ClassVar[bool] = True
+    _idle: Tensor | None = None
+    """The steps for which each chain has stood still."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], n_steps: int, chains: int | None, seed: int | None
@@ -224,13 +227,19 @@ class Sampler(torch.optim.Optimizer):
             self.log_probs.append(self._as_returned(outcome.log_prob).tolist())
             if outcome.acceptance_prob is not None:
                 self.acceptance_probs.append(self._as_returned(outcome.acceptance_prob).tolist())
-        if rejected and outcome.acceptance_prob is None and not self._has_warned:
+        if outcome.acceptance_prob is None and not self._has_warned:
+            self._warn_if_stuck(outcome.accepted.cpu())
+
+    def _warn_if_stuck(self, accepted: Tensor) -> None:
+        idle = self._idle if self._idle is not None and self._idle.shape == accepted.shape else 0
+        self._idle = ~accepted * (idle + 1)
+        if self._idle.max() >= _STUCK:
             self._has_warned = True
             warnings.warn(
-                f"{type(self).__name__} met NaN or infinity, and went back to the last sound point. It has no "
-                "Metropolis test, so the samples are biased unless rejection_rate is small: lower epsilon, or use RHMC",
+                f"a chain of {type(self).__name__} has not moved for {_STUCK} steps, since the log-probability "
+                "was NaN or infinite after every move: lower epsilon",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _as_returned(self, by_chain: Tensor) -> Tensor:

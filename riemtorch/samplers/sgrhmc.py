@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine.options import Check, number
@@ -16,7 +17,8 @@ class SGRHMC(Sampler):
 
     A move takes the time √ε. It adds the gradient to the momentum, follows the geodesic half way,
     replaces part of the momentum by noise, and follows the geodesic again. The momentum is kept
-    between steps. The closure is called before each move, and may use a minibatch. There is no
+    between steps. The closure is called before each move and after the last, and may use a minibatch.
+    A move out of the support is undone, and reverses the momentum. There is no
     Metropolis test, so the samples have a bias of order ε, or ε/alpha from a minibatch's noise.
     `Sampler` describes the other arguments and the attributes.
 
@@ -49,10 +51,8 @@ class SGRHMC(Sampler):
             particle.momentum = (
                 particle.noise() if kept is None else particle.site.manifold.proju(particle.x, kept)
             )
-        outcome = unadjusted_steps(walk, self.n_steps, _glide)
+        outcome = unadjusted_steps(walk, self.n_steps, _glide, _bounce)
         for particle in walk.particles:
-            if not outcome.accepted.all():
-                particle.momentum = particle.site.where(outcome.accepted, particle.momentum, particle.noise())
             particle.state["momentum"] = particle.momentum
         return outcome
 
@@ -61,6 +61,7 @@ def _glide(walk: Walk) -> None:
     for particle in walk.particles:
         time = math.sqrt(particle.options["epsilon"])
         particle.kick(time)
+        particle.launch = particle.momentum
         particle.drift(time / 2)
     walk.halt_failed()
     for particle in walk.particles:
@@ -69,3 +70,13 @@ def _glide(walk: Walk) -> None:
             alpha * (2 - alpha)
         ) * particle.noise()
         particle.drift(time / 2)
+
+
+def _bounce(walk: Walk, blocked: Tensor) -> None:
+    """Reversal keeps the density, which fresh momentum would not. That is only for a chain blocked both ways."""
+    for particle in walk.particles:
+        site = particle.site
+        turned = site.where(
+            site.finite(particle.launch).to(blocked) & ~blocked, -particle.launch, particle.noise()
+        )
+        particle.momentum = site.where(walk.alive, particle.momentum, turned)

@@ -76,6 +76,9 @@ class Site:
     def finite(self, tensor: Tensor) -> Tensor:
         return self._by_chain(tensor.isfinite()).all(-1)
 
+    def equal(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._by_chain(x == y).all(-1)
+
     def where(self, mask: Tensor, chosen: Tensor, other: Any) -> Tensor:
         shape = () if self.chains is None else (self.chains, *[1] * (chosen.ndim - 1))
         return torch.where(mask.to(chosen.device).reshape(shape), chosen, other)

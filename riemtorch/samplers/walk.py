@@ -28,6 +28,8 @@ class Particle:
     gradient: Tensor = field(init=False)
     """The Riemannian one, of the log-probability."""
     momentum: Tensor = field(init=False)
+    launch: Tensor = field(init=False)
+    """The momentum with which the last move left `start`."""
 
     def noise(self) -> Tensor:
         return self.site.noise(self.x, self.randomness)
@@ -64,8 +66,8 @@ class Walk:
             self._precision.enter_context(full_precision(device))
         return self._precision
 
-    def evaluate(self) -> Tensor:
-        """Each chain's log-probability at the particles, whose gradients it sets."""
+    def evaluate(self, differentiate: bool = True) -> Tensor:
+        """Each chain's log-probability at the particles, whose gradients it sets if it is to `differentiate`."""
         for particle in self.particles:
             particle.site.write(particle.x)
         params = [particle.site.param for particle in self.particles]
@@ -73,11 +75,14 @@ class Walk:
         torch.clear_autocast_cache()  # or the closure would see the weights of its first call
         with torch.enable_grad():
             log_prob = self._checked(self._closure())
-            with without_autocast(self._device):
-                gradients = torch.autograd.grad(log_prob.sum(), params, allow_unused=True)
+            if differentiate:
+                with without_autocast(self._device):
+                    gradients = torch.autograd.grad(log_prob.sum(), params, allow_unused=True)
         self.full_precision()
         log_prob = self._gathered(log_prob.detach()).reshape(-1)
         self.require(log_prob.isfinite())
+        if not differentiate:
+            return log_prob
         for particle, gradient in zip(self.particles, gradients, strict=True):
             site, x = particle.site, particle.x
             euclidean = torch.zeros_like(x) if gradient is None else as_real(gradient.to_dense())
