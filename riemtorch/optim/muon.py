@@ -61,6 +61,8 @@ class MuonRule(Rule):
         update = (
             _newton_schulz(update.reshape(-1, *shape), options).to(gradient.dtype).reshape(gradient.shape)
         )
+        if (inputs.layout.batch_axes or 0) > 1:  # the iteration keeps a row of zeros, but not a part of one
+            update = inputs.geometry.without_idle_rows(update, mean)
         if options["adjust_lr_fn"] == "match_rms_adamw":
             return update * (0.2 * math.sqrt(max(shape))), {MOMENTUM: mean}
         return update * math.sqrt(max(1, shape[0] / shape[1])), {MOMENTUM: mean}

@@ -62,7 +62,13 @@ class SOAPRule(Rule):
             turned_mean = _rotate(mean, bases)
         square = averaged_square(state[SQUARE].reshape(shape), turned, beta2)
         update = adam_direction(turned_mean, square, clock, (beta1, beta2), options["eps"], lag=1)
-        update = _rotate(update, bases, back=True).reshape(stored)
+        update = _rotate(update, bases, back=True)
+        if keeps_rotated and 0 in rotated:  # the rotated momentum no longer shows which rows are idle
+            history = statistics[0].diagonal(dim1=1, dim2=2).sign()
+            update = update.mul_(history.reshape(*history.shape, *[1] * (update.ndim - 2)))
+        update = update.reshape(stored)
+        if rotated and not keeps_rotated:
+            update = inputs.geometry.without_idle_rows(update, mean.reshape(stored))
         if rotated and clock.when(lambda step: (step - 1) % options["precondition_frequency"] == 0):
             clock.stay_eager()
             for axis, value in statistics.items():

@@ -86,6 +86,12 @@ class Geometry(Protocol):
     def project_direction(self, frame: Tensor) -> Tensor:
         """The same, for an array that is to be stepped along: the step stays what it was."""
 
+    def without_idle_rows(self, direction: Tensor, history: Tensor) -> Tensor:
+        """Zero a direction in the rows, or a table's points, in which the frame array `history` is zero.
+
+        A rule that mixes rows passes its momentum, so that a row that never had a gradient stays put.
+        """
+
     def norms(self, frame: Tensor) -> Tensor:
         """The Frobenius norm of each parameter's share: a vector, as are `radii` and the factors of `scale`."""
 

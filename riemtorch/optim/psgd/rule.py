@@ -109,7 +109,8 @@ class PSGDRule(Rule):
             project = None if inputs.geometry.flat else inputs.geometry.project
             learned = learning.fit(group, learned, *pair, options, inputs.randomness, project)
 
-        direction = _limit_rms(learning.apply(group, learned, mean), _option("max_rms", options))
+        direction = inputs.geometry.without_idle_rows(learning.apply(group, learned, mean), mean)
+        direction = _limit_rms(direction, _option("max_rms", options))
         if whitens == "momentum":
             # Averaging shrinks noise by this much and whitening undoes that, so lr keeps its meaning.
             direction = direction * math.sqrt((1 - options["momentum"]) / (1 + options["momentum"]))

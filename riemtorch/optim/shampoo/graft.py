@@ -49,6 +49,13 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
     return averaged(gradient / square.sqrt().add_(1e-8 if eps is None else eps)), changed
 
 
+def graft_history(direction: Tensor, changed: State, options: Options) -> Tensor:
+    """An array that is zero where the gradient has always been. Without momentum the accumulator remembers."""
+    if options["momentum"] or options["graft"] == "sgd" or options["initial_accumulator_value"]:
+        return direction
+    return changed[_names(options)[0]].sqrt()
+
+
 def _names(options: Options) -> tuple[str, str]:
     """Each graft has its own, since it cannot take over another's state."""
     return f"graft_{options['graft']}_accumulator", f"graft_{options['graft']}_momentum"

@@ -18,7 +18,7 @@ from riemtorch.optim.engine.options import (
     whole_number,
 )
 from riemtorch.optim.shampoo.factors import Factors, factor_slots
-from riemtorch.optim.shampoo.graft import GRAFT_BETA, GRAFTS, graft_direction, graft_slots
+from riemtorch.optim.shampoo.graft import GRAFT_BETA, GRAFTS, graft_direction, graft_history, graft_slots
 from riemtorch.optim.shampoo.partition import partition
 
 MOMENTUM = "momentum_buffer"
@@ -88,7 +88,8 @@ class ShampooRule(Rule):
             return diagonal, changed
         weight = inputs.clock.number(lambda step: _weight(step, options))
 
-        update = geometry.project_direction(factors.precondition())
+        history = graft_history(diagonal, changed, options)
+        update = geometry.project_direction(geometry.without_idle_rows(factors.precondition(), history))
         if options["momentum"]:
             update = changed[MOMENTUM] = update.lerp(state[MOMENTUM], options["momentum"])
         norms = geometry.norms(update)

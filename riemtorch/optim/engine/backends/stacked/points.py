@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.precision import can_branch_on
 from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.backends.stacked.access import Whole
 from riemtorch.optim.engine.params.member import Member
@@ -35,6 +36,16 @@ class Part:
     def lift(self, z: Tensor) -> Tensor:
         """The rate at which the stored entries change along a frame array."""
         return self.manifold.velocity(self.x, self.manifold.from_frame(self.x, z))
+
+    def active_rows(self, frame: Tensor) -> Tensor | None:
+        """Which rows or points of a frame array are not zero. None if it is known that none need be held."""
+        member = self.member
+        axes = min(member.param.ndim, 1) if member.table_axes is None else member.table_axes
+        if not axes:  # the rows of one point cannot move separately
+            return None
+        within = tuple(range(1 + axes, frame.ndim))
+        active = (torch.linalg.vector_norm(frame, dim=within, keepdim=True) if within else frame).bool()
+        return None if can_branch_on(active) and active.all() else active
 
     def project_direction(self, x: Tensor, z: Tensor) -> Tensor:
         manifold = self.manifold
@@ -85,6 +96,13 @@ class Points:
     def project_direction(self, frame: Tensor) -> Tensor:
         (part,) = self.parts
         return frame if self.flat else part.project_direction(part.x, frame)
+
+    def without_idle_rows(self, direction: Tensor, history: Tensor) -> Tensor:
+        masks = list(map(Part.active_rows, self.parts, self.split(history)))
+        if all(mask is None for mask in masks):
+            return direction
+        pieces = zip(self.split(direction), masks, strict=True)
+        return self.join([piece if mask is None else piece * mask for piece, mask in pieces])
 
     def norms(self, frame: Tensor) -> Tensor:
         return self.access.norms(frame)
