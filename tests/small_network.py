@@ -24,9 +24,9 @@ class Network(nn.Module):
         return nn.functional.cross_entropy(scores.float(), tokens % 3)
 
 
-def optimizer_for(make, model, grad_scaler=None, **options):
+def optimizer_for(make, model, **options):
     if make.func is kfac:
-        return make(model, grad_scaler=grad_scaler, **options)
+        return make(model, **options)
     return make(model.parameters(), **options)
 
 

@@ -67,7 +67,7 @@ def test_linear_layers_follow_the_formulas(options, bias, leading):
             )
         optimizer.step()
     for layer, start, record in zip(model, starts, passes, strict=True):
-        *_, expected = transcriptions.kfac(start, record, **options)
+        *_, expected = transcriptions.kfac(start, record, last=passes[1], **options)
         np.testing.assert_allclose(joined(layer), expected, atol=1e-11)
 
 
@@ -100,7 +100,9 @@ def test_convolutions_follow_the_formulas(shaping, batch):
     for first in range(0, 6, size):
         rows = slice(first, first + size)
         record = patches[:, first, first], gradient[:, rows], np.prod(batch)
-        (expected,) = transcriptions.kfac(start[rows], [record], **options)
+        (expected,) = transcriptions.kfac(
+            start[rows], [record], last=[(None, gradient, np.prod(batch))], **options
+        )
         np.testing.assert_allclose(joined(layer)[rows], expected, atol=1e-11)
 
 
@@ -124,7 +126,7 @@ def test_a_constrained_weight_takes_the_damped_natural_gradient_of_its_tangent_s
         return torch.cat([tangent, z[frame_shape.numel() :, None]], 1)
 
     basis = torch.func.jacfwd(lift)(torch.zeros(frame_shape.numel() + len(x))).flatten(0, 1).numpy()
-    a = np.c_[a, np.ones(8)]
+    a, e = np.c_[a, np.ones(8)], e / (8**0.5 * e.norm())
     curvature = transcriptions.kfac_curvature(*transcriptions.kfac_factors(a, e.numpy(), 8), 0.1)
     d = np.linalg.solve(
         basis.T @ curvature @ basis + 0.1 * np.eye(basis.shape[1]), basis.T @ (e.numpy().T @ a).ravel()
@@ -158,6 +160,12 @@ def after_a_discarded_pass(model, batch):
     model(batch).sin().mean().backward()
 
 
+def after_a_pass_zeroed_in_place(model, batch):
+    (1e9 * model(batch + 1).sin().sum()).backward()
+    model.zero_grad(set_to_none=False)
+    model(batch).sin().mean().backward()
+
+
 def between_probes(model, batch):
     torch.autograd.functional.jacobian(model, batch, vectorize=True)
     outputs = model(batch)
@@ -179,6 +187,7 @@ PASSES = {
     "compiled": lambda model, x: torch.compile(model, backend="eager")(x).sin().mean().backward(),
     "two passes": lambda model, x: in_two_passes(model(x)),
     "discarded pass": after_a_discarded_pass,
+    "pass zeroed in place": after_a_pass_zeroed_in_place,
     "probes": between_probes,
 }
 

@@ -36,7 +36,7 @@ def scaled_step(model, optimizer, scaler, batch, dtype=None, clip=None):
 def check_that_scaling_changes_nothing(make, device, sparse):
     model, scaler = Network(sparse), torch.amp.GradScaler(device, growth_interval=2)
     plain, unscaled = copy.deepcopy(model), torch.amp.GradScaler(device, enabled=False)
-    optimizer, plain_optimizer = optimizer_for(make, model, scaler), optimizer_for(make, plain)
+    optimizer, plain_optimizer = optimizer_for(make, model), optimizer_for(make, plain)
     for batch, clip in zip(batches(5), [None, None, 0.1, 0.1, None], strict=True):
         scaled_step(model, optimizer, scaler, batch, clip=clip)
         scaled_step(plain, plain_optimizer, unscaled, batch, clip=clip)
@@ -61,7 +61,7 @@ def test_a_step_that_overflows_leaves_no_trace(make, sparse, device):
     runs = []
     for network in (model, copy.deepcopy(model)):
         scaler = torch.amp.GradScaler(device, init_scale=256.0, backoff_factor=2.0**-32)
-        runs.append((network, optimizer_for(make, network, scaler), scaler))
+        runs.append((network, optimizer_for(make, network), scaler))
     _, optimizer, scaler = runs[0]
     for step, batch in enumerate(tokens):
         if step == 2:
@@ -90,7 +90,7 @@ def test_autocast_makes_the_progress_of_float32(make, dtype, sparse, device):
     start, tokens = Network(sparse), batches(20)
     model, wide = copy.deepcopy(start), copy.deepcopy(start)
     scaler = torch.amp.GradScaler(device, init_scale=256.0, enabled=dtype is torch.float16)
-    optimizer = optimizer_for(make, model, scaler)
+    optimizer = optimizer_for(make, model)
     for batch in tokens:
         scaled_step(model, optimizer, scaler, batch, dtype)
     train(wide, optimizer_for(make, wide), tokens)

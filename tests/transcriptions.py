@@ -195,18 +195,25 @@ def kfac(
     inverse_frequency,
     kl_clip,
     max_dense_size,
+    last,
 ):
-    """x is [W | b], and a pass is (rows of inputs, rows of output gradients, batch size)."""
-    m, sums, weight = 0, [0, 0], 0
+    """x is [W | b], and a pass is (rows of inputs, rows of output gradients, batch size).
+
+    `last` has the passes of the model's last layer, which give the loss's unit.
+    """
+    m, sums, weight, size = 0, [0, 0], 0, 0
+    squares = [batch * np.square(e).sum() for _, e, batch in last]
     for t, (a, e, batch) in enumerate(passes, 1):
+        unit = np.sqrt(max(squares[0], size / (weight or 1)))
         if (t - 1) % factor_frequency == 0:
             new = [f if len(f) <= max_dense_size else np.diag(np.diag(f)) for f in kfac_factors(a, e, batch)]
             sums = [factor_decay * old + (1 - factor_decay) * f for old, f in zip(sums, new, strict=True)]
             weight = factor_decay * weight + 1 - factor_decay
+            size = factor_decay * size + (1 - factor_decay) * squares[t - 1]
         if (t - 1) % inverse_frequency == 0:
-            curvature = kfac_curvature(sums[0] / weight, sums[1] / weight, damping)
+            curvature = kfac_curvature(sums[0] / weight, sums[1] / weight / unit**2, damping)
         m = momentum * m + (1 - momentum) * (e.T @ a).ravel()
-        mean = m / (1 - momentum**t)
+        mean = m / (1 - momentum**t) / unit
         d = np.linalg.solve(curvature, mean)
         x = x - lr * d.reshape(x.shape) * (
             1 if kl_clip is None else min(1, np.sqrt(kl_clip / (lr**2 * d @ mean)))

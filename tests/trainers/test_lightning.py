@@ -28,8 +28,7 @@ class Task(lightning.LightningModule):
         return self.network(batch)
 
     def configure_optimizers(self):
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        optimizer = optimizer_for(self.make, self.network, scaler)
+        optimizer = optimizer_for(self.make, self.network)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
     def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):

@@ -1,7 +1,7 @@
 """The KFAC optimizer."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine import RuleOptimizer, State
+from riemtorch.optim.engine.curvature.closure import Evaluation
 from riemtorch.optim.engine.options import given_options
 from riemtorch.optim.kfac.layers import Layer, covered_layers, groups_of
 from riemtorch.optim.kfac.recorder import Recorder, Request
-from riemtorch.optim.kfac.rule import KFACRule
+from riemtorch.optim.kfac.rule import LOSS_UNIT, KFACRule
+from riemtorch.optim.kfac.unit import first_unit, growth
 from riemtorch.tensors.shards import is_sharded
 from riemtorch.torch_private import running_ddp
 
@@ -22,12 +24,15 @@ class KFAC(RuleOptimizer):
     arXiv:1503.05671; Grosse and Martens 2016, arXiv:1602.01407), from the loss's own gradients.
 
     Hooks record each layer's inputs a, with a 1 appended for the bias, and its output gradients e.
-    The loss must be a mean over the B items along the inputs' first axis. With g the gradient of [W | b]:
+    There are B items along the inputs' first axis. With g the gradient of [W | b], and s the loss's unit:
 
         A ← average of aa' over items and positions,   G ← B·Σ ee',   as bias-corrected moving averages
-        F = (G + √damping/π·I) ⊗ (A + √damping·π·I),   π² = mean(diag A)/mean(diag G)
-        m ← momentum·m + (1 - momentum)·g,   d = F⁻¹·m̂,   m̂ = m/(1 - momentumᵗ)
+        F = (G/s² + √damping/π·I) ⊗ (A + √damping·π·I),   π² = mean(diag A)/mean(diag G/s²)
+        m ← momentum·m + (1 - momentum)·g,   d = F⁻¹·m̂,   m̂ = m/(1 - momentumᵗ)/s
         x ← retr(x, -lr·from_frame(d)·min(1, √(kl_clip/(lr²·d·m̂))))
+
+    s² is the trace of the last layer's G: at the first step, or before the present one if that is more. So a
+    constant factor on the loss changes nothing. `adam_eps` is multiplied by the first s.
 
     For a constrained weight, d solves (T'FT + damping·I)·d = m̂ in frame coordinates, T being
     `from_frame`, by `cg_steps` of conjugate gradients. All other parameters, dense or sparse, take
@@ -44,13 +49,14 @@ class KFAC(RuleOptimizer):
         inverse_frequency: Steps between inversions.
         kl_clip: Bounds each layer's step in the metric F; None for no bound.
         max_dense_size: A larger factor keeps only its diagonal.
-        grad_scaler: The `GradScaler` in use, if any: the hooks see gradients before it unscales them.
+        grad_scaler: Has no effect: the factors follow whatever rescales `.grad` before the step.
 
     See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
     """
 
     rule = KFACRule()
     observes = True
+    _observed: dict[Tensor, State]
 
     def __init__(
         self,
@@ -81,21 +87,25 @@ class KFAC(RuleOptimizer):
         options = given_options(locals(), "model", "exclude", "grad_scaler")
         if not isinstance(model, nn.Module):
             raise TypeError("KFAC watches layers, so it takes the model itself: KFAC(model, params=...)")
-        self._layers, self._grad_scaler = covered_layers(model, exclude), grad_scaler
+        self._layers = covered_layers(model, exclude)
         self._start_recording()
         try:
-            super().__init__(model.parameters() if params is None else params, layers=(), **options)
+            super().__init__(
+                model.parameters() if params is None else params, layers=(), loss_unit=None, **options
+            )
         except BaseException:
             self._remove_hooks()
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_layers": self._layers, "_grad_scaler": self._grad_scaler}
+        return super().__getstate__() | {"_layers": self._layers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_layers" in state:  # a copy, and not a loaded checkpoint
             self._start_recording()
+        for options in (self.defaults, *self.param_groups):
+            options.setdefault(LOSS_UNIT, None)
         self._watch_layers()
         self.forget_observations()
 
@@ -120,20 +130,16 @@ class KFAC(RuleOptimizer):
         super().add_param_group(param_group)
         self._watch_layers()
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The unit belongs to the stored factors, so a checkpoint that has none must not inherit this run's.
+        groups = [{LOSS_UNIT: None} | group for group in state_dict["param_groups"]]
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
     def observe(self, param: Tensor) -> State:
-        if param not in self._recorders:
-            return {}
-        if not self._remove_hooks.alive:
-            raise RuntimeError("this KFAC is closed, and sees no more passes: make a new one")
-        state, processes = self.state[param], self._replicas
-        if is_sharded(param):
-            processes = param.device_mesh.get_all_groups()  # type: ignore[attr-defined]
-        shapes = [
-            state[name] for name in ("inputs_factor", "outputs_factor", "factor_weight", "factor_weight")
-        ]
-        return self._recorders[param].factors(processes if self._is_due(self._layers[param]) else [], shapes)
+        return self._observed.get(param, {})
 
     def forget_observations(self) -> None:
+        self._observed = {}
         for recorder in self._recorders.values():
             recorder.clear()
 
@@ -146,7 +152,44 @@ class KFAC(RuleOptimizer):
         super().close()
         self._remove_hooks()
 
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Evaluation:
+        evaluation = super()._evaluate(closure)
+        self._gather_observations()
+        return evaluation
+
+    @torch.no_grad()
+    def _gather_observations(self) -> None:
+        """For all layers at once, since they share the loss's unit."""
+        used = [
+            weight
+            for weight, layer in self._layers.items()
+            if layer in self._places and any(param.grad is not None for param in self._places[layer][1])
+        ]
+        if used and not self._remove_hooks.alive:
+            raise RuntimeError("this KFAC is closed, and sees no more passes: make a new one")
+        if any("outputs_factor" not in self.state.get(weight, ()) for weight in used):
+            for group in self._current_groups():
+                self._allocate(group)
+        found, states = list(map(self._factors, used)), [self.state[weight] for weight in used]
+        unit = next(filter(None, (group[LOSS_UNIT] for group in self.param_groups)), None)
+        unit = unit or first_unit(found, states)
+        for options in self.param_groups:
+            options[LOSS_UNIT] = unit
+        shared = {"growth": growth(states, unit or 1.0)} if used else {}
+        self._observed = {weight: own | shared for weight, own in zip(used, found, strict=True)}
+
+    def _factors(self, weight: Tensor) -> State:
+        state, processes = self.state[weight], self._replicas
+        if is_sharded(weight):
+            processes = weight.device_mesh.get_all_groups()  # type: ignore[attr-defined]
+        shapes = [
+            state[name] for name in ("inputs_factor", "outputs_factor", "factor_weight", "factor_weight")
+        ]
+        due = self._is_due(self._layers[weight])
+        return self._recorders[weight].factors(weight, processes if due else [], shapes)
+
     def _start_recording(self) -> None:
+        self._observed = {}
         self._recorders: dict[Tensor, Recorder] = {}
         self._replicas: list[Any] = []
         """The process group of the `DistributedDataParallel` that runs the model, if any."""
@@ -174,7 +217,7 @@ class KFAC(RuleOptimizer):
             self._replicas = [wrapper.process_group]
         index, params = self._places[layer]
         size = self.param_groups[index]["max_dense_size"]
-        return Request(params, size, self._grad_scaler) if self._is_due(layer) else None
+        return Request(params, size) if self._is_due(layer) else None
 
 
 def _detach(recorders: dict[Tensor, Recorder]) -> None:

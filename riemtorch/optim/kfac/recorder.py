@@ -1,6 +1,5 @@
 """The hooks that sum a layer's input and output-gradient products between steps."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from riemtorch.linalg.precision import without_autocast
 from riemtorch.optim.engine import State
 from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.optim.kfac import layers
 from riemtorch.optim.kfac.layers import Layer
+from riemtorch.tensors.shards import is_sharded
 from riemtorch.torch_private import backward_keeps_graph, backward_pass_id, is_view
+
+_PROBES = 4
 
 
 class Request(NamedTuple):
@@ -23,7 +26,6 @@ class Request(NamedTuple):
     params: list[Tensor]
     """The weight, and the bias if it is joined."""
     max_dense_size: int
-    grad_scaler: torch.amp.GradScaler | None
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Recorder:
         self._request = None if request is None else weakref.WeakMethod(request)
         self._handles: dict[Any, RemovableHandle] = {}
         self._epoch = 0
+        self._probes: list[Tensor] = []
+        self._probed: Any = None
         self.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,23 +67,40 @@ class Recorder:
 
     def clear(self) -> None:
         self._sums: list[Tensor] = []
+        self._peak: Tensor | None = None
+        """The largest output gradient, by which all are divided: a scaled loss's squares could overflow."""
+        self._left: Tensor | None = None
+        """A sketch of the weight's gradient, as the last backward pass left it."""
+        self._kept: Tensor | None = None
+        """Whether that gradient was not zeroed in place before the present pass."""
         self._pending: list[tuple[_Use, Tensor]] = []
         self._pass, self._zeroed, self._epoch = -1, False, self._epoch + 1
 
-    def factors(self, processes: Sequence[Any], shapes: Sequence[Tensor]) -> State:
+    def factors(self, weight: Tensor, processes: Sequence[Any], shapes: Sequence[Tensor]) -> State:
         """A and G over all passes as one batch, and a weight of 0 if none of them was finite.
 
-        The batch spans each of these process groups, whose gradients are averaged. `shapes` stand for the
-        four sums, in case only other processes used the layer.
+        G is scaled as the weight's gradient has been since, by a `GradScaler` or by clipping. The batch spans
+        each of these process groups, whose gradients are averaged. `shapes` stand for the four sums, in case
+        only other processes used the layer.
         """
-        sums = self._sums or (list(map(torch.zeros_like, shapes)) if processes else [])
+        sums = list(self._sums or (map(torch.zeros_like, shapes) if processes else []))
         if not sums:
             return {}
+        now = self._sketch(weight)
+        sketches = torch.stack([now, torch.zeros_like(now) if self._left is None else self._left])
+        for group in processes:
+            (sketches,) = summed([sketches], group)
+        after, before = sketches.abs().amax((1, 2))
+        ratio = torch.where(before > 0, after / before, 0)
+        if self._peak is not None:
+            sums[1] = sums[1] * (ratio * self._peak).square()
         for group in processes:
             sums = summed(sums, group)
             sums[1] /= group.size() ** 2
         inputs, outputs, items, samples = sums
-        return {"inputs": inputs / samples.clamp_min(1), "outputs": outputs * items, "weight": items.sign()}
+        found = {"inputs": inputs / samples.clamp_min(1), "outputs": outputs * items, "weight": items.sign()}
+        finite = found["outputs"].isfinite().all() & before.isfinite()
+        return {name: torch.where(finite, value, 0) for name, value in found.items()}
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
         watch = torch.compiler.disable(self._watch) if torch.compiler.is_compiling() else self._watch
@@ -91,7 +112,7 @@ class Recorder:
             return None
         for param in request.params:
             if param.requires_grad and id(param) not in self._handles:
-                self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._count_pending)
+                self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._after_accumulation)
         use = _Use(layer, request, inputs.detach())
         if is_view(output):  # changing a view in place would drop its hooks
             output = output.clone()
@@ -102,55 +123,79 @@ class Recorder:
         if self._pass != (current := backward_pass_id()):
             self._pass, self._pending = current, []
             self._zeroed = all(param.grad is None for param in use.request.params)
+            if self._left is not None and not self._zeroed:
+                self._kept = self._sketch(use.request.params[0]).any() | ~self._left.any()
         if gradient is not None:
             self._pending.append((use, gradient))
 
     @torch.no_grad()
-    def _count_pending(self, param: Tensor) -> None:
+    def _after_accumulation(self, param: Tensor) -> None:
         pending, self._pending = self._pending, []
-        if not pending or self._pass != backward_pass_id():
-            return
-        if self._zeroed:
-            self.clear()
-        with torch.autocast(param.device.type, enabled=False):
-            terms = [self._terms(use, gradient) for use, gradient in pending if use.inputs is not None]
-        if not terms:
-            return
+        if pending and self._pass == backward_pass_id():
+            if self._zeroed:
+                self.clear()
+            if pending := [(use, gradient) for use, gradient in pending if use.inputs is not None]:
+                with without_autocast(param.device):
+                    self._count(pending, _working_dtype(param))
+        if param.ndim > 1 and self._sums:  # the weight
+            self._left = self._sketch(param)
+
+    def _count(self, pending: list[tuple[_Use, Tensor]], dtype: torch.dtype) -> None:
+        peaks = [gradient.abs().amax().to(dtype) for _, gradient in pending]
+        peak = torch.stack(peaks).amax().nan_to_num(0, 0).clamp_min(torch.finfo(dtype).tiny)
+        earlier = self._sums
+        if self._peak is not None:
+            kept = 1 if self._kept is None else self._kept
+            earlier, old_peak = [value * kept for value in earlier], self._peak * kept
+            peak = torch.maximum(peak, old_peak)
+            earlier[1] = earlier[1] * (old_peak / peak).square()
+        terms = [self._terms(use, gradient, peak) for use, gradient in pending]
         inputs, outputs, items, samples = map(torch.stack, zip(*terms, strict=True))
         # A layer that one pass meets several times, as in a recurrent net, sees the same items each time.
         sums = [inputs.sum(0), outputs.sum(0), items.amax(), samples.sum()]
         finite = sums[0].isfinite().all() & sums[1].isfinite().all()
         sums = [torch.where(finite, value, 0) for value in sums]
-        self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._sums else sums
+        self._sums = [old + new for old, new in zip(earlier, sums, strict=True)] if earlier else sums
+        self._peak = peak
 
-    def _terms(self, use: Any, gradient: Tensor) -> list[Tensor]:
-        layer, request, dtype = (
-            use.layer,
-            use.request,
-            torch.promote_types(use.layer.weight.dtype, torch.float32),
-        )
-        if gradient.dtype is torch.float16 is not layer.weight.dtype and request.grad_scaler is None:
-            warnings.warn(
-                "KFAC sees float16 gradients under autocast: if the loss is scaled, give it grad_scaler=",
-                stacklevel=1,
-            )
+    @torch.no_grad()
+    def _sketch(self, weight: Tensor) -> Tensor:
+        """A few numbers that are linear in this process's gradient, so that they can be averaged as it is."""
+        gradient: Any = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        matrix = (gradient.to_local() if is_sharded(gradient) else gradient).flatten(1)
+        matrix = matrix.to(_working_dtype(weight))
+        if (key := (matrix.shape, matrix.dtype, matrix.device)) != self._probed:
+            self._probed, self._probes = key, [_probes(size, matrix) for size in matrix.shape]
+        with without_autocast(matrix.device):
+            return self._probes[0] @ matrix @ self._probes[1].T
+
+    def _terms(self, use: Any, gradient: Tensor, peak: Tensor) -> list[Tensor]:
+        layer, request, dtype = use.layer, use.request, peak.dtype
         a, e = layers.input_rows(layer, use.inputs.to(dtype)), layers.output_rows(layer, gradient.to(dtype))
         one, items = a.new_ones(()), layers.batch_size(layer, use.inputs)
         if len(request.params) > 1:
             a = torch.cat([a, one.expand(*a.shape[:2], 1)], 2)
-        if request.grad_scaler is not None:
-            e = e / request.grad_scaler.scale(one)
 
         def products(rows: Tensor) -> Tensor:
             return rows.mT @ rows if rows.shape[2] <= request.max_dense_size else rows.square().sum(1)
 
         if use.epoch == self._epoch:  # an earlier pass counted these samples, with a part of their gradient
             e = e + use.counted
-            terms = [0 * products(a), products(e) - products(use.counted), 0 * one, 0 * one]
+            terms = [0 * products(a), products(e / peak) - products(use.counted / peak), 0 * one, 0 * one]
         else:
-            terms = [products(a), products(e), items * one, a.shape[1] * one]
+            terms = [products(a), products(e / peak), items * one, a.shape[1] * one]
         if backward_keeps_graph():
             use.counted, use.epoch = e, self._epoch
         else:
             use.inputs = use.counted = None
         return terms
+
+
+def _working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def _probes(size: int, like: Tensor) -> Tensor:
+    """Rows with no pattern that a gradient would share. Plain sums vanish under a softmax or a normalisation."""
+    angles = torch.arange(1, _PROBES * size + 1, dtype=like.dtype, device=like.device).square()
+    return angles.cos().view(_PROBES, size) / max(size, 1)

@@ -23,7 +23,7 @@ from riemtorch.optim.engine.options import (
 )
 from riemtorch.optim.moments import adam_update, moment_slots
 
-MOMENTUM = "momentum_buffer"
+MOMENTUM, LOSS_UNIT = "momentum_buffer", "loss_unit"
 _SIDES = ("outputs", "inputs")
 
 
@@ -58,6 +58,7 @@ class KFACRule(Rule):
         "adam_betas": pair_of(DECAY_RATE),
         "adam_eps": POSITIVE,
         "adam_lr_ratio": NON_NEGATIVE,
+        LOSS_UNIT: POSITIVE.or_none(),
         "layers": Check(
             lambda value: isinstance(value, tuple | list) and all(map(_is_layer, value)), "as KFAC set it"
         ),
@@ -81,14 +82,16 @@ class KFACRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         sizes, geometry = inputs.layout.role, inputs.geometry
+        first_unit = options[LOSS_UNIT] or 1.0
         if not isinstance(sizes, Sizes):
-            return adam_update(state, inputs, options)
+            return adam_update(state, inputs, {**options, "adam_eps": options["adam_eps"] * first_unit})
 
+        unit = inputs.observed["growth"].clamp_min(1) * first_unit
         changed = _averaged_factors(state, inputs.observed, options["factor_decay"])
         clock = inputs.clock
         if clock.fresh() or clock.when(lambda step: (step - 1) % options["inverse_frequency"] == 0):
             clock.stay_eager()
-            changed |= _inverses(inputs, state | changed, options["damping"])
+            changed |= _inverses(inputs, state | changed, unit, options["damping"])
         state = state | changed
 
         def times(name: str) -> Callable[[Tensor], Tensor]:
@@ -98,11 +101,12 @@ class KFACRule(Rule):
 
         momentum = options["momentum"]
         changed[MOMENTUM] = inputs.gradient.lerp(state[MOMENTUM], momentum)
-        mean = changed[MOMENTUM] / clock.correction(momentum)
+        mean = geometry.scale(changed[MOMENTUM], 1 / (unit * clock.correction(momentum)))
         if geometry.flat:
             update = times("inverse")(mean)
         else:
             update = _conjugate_gradients(times("damped"), times("inverse"), mean, geometry, options)
+        update = geometry.without_idle_rows(update, mean)
         if options["kl_clip"] is not None:
             change = clock.lr**2 * _dots(update, mean)
             update = geometry.scale(update, (change / options["kl_clip"]).clamp_min(1).rsqrt())
@@ -111,7 +115,7 @@ class KFACRule(Rule):
 
 def _averaged_factors(state: State, observed: State, decay: float) -> State:
     """Moving sums, which `factor_weight` turns into averages."""
-    if not observed:
+    if "weight" not in observed:
         return {}
     intake = (1 - decay) * observed["weight"]
     changed = {"factor_weight": state["factor_weight"].lerp(torch.ones_like(intake), intake)}
@@ -121,10 +125,12 @@ def _averaged_factors(state: State, observed: State, decay: float) -> State:
     return changed
 
 
-def _inverses(inputs: Inputs, state: State, damping: float) -> State:
+def _inverses(inputs: Inputs, state: State, unit: Tensor, damping: float) -> State:
     weight = state["factor_weight"]
     for index in (
-        (weight == 0).nonzero()[:, 0].tolist() if inputs.clock.fresh() and not inputs.observed else ()
+        (weight == 0).nonzero()[:, 0].tolist()
+        if inputs.clock.fresh() and "weight" not in inputs.observed
+        else ()
     ):
         inputs.services.report(
             index,
@@ -138,7 +144,8 @@ def _inverses(inputs: Inputs, state: State, damping: float) -> State:
         dense = total.ndim == 4
         ones = total.new_ones(total.shape[-1])
         seen = per_array(weight, total.ndim)
-        factors[side] = torch.where(seen > 0, total / seen, ones.diag() if dense else ones)
+        divisor = seen * per_array(unit, total.ndim).square() if side == "outputs" else seen
+        factors[side] = torch.where(seen > 0, total / divisor, ones.diag() if dense else ones)
         means[side] = (factors[side].diagonal(dim1=2, dim2=3) if dense else factors[side]).mean(2)
     balance = (means["inputs"] / means["outputs"]).sqrt()
     balance = torch.where((balance > 0) & (balance < math.inf), balance, 1)[..., None]
