@@ -64,6 +64,13 @@ def test_a_minimum_on_the_rim_is_a_success(manifold, start, target, least, metho
     assert result.fun == pytest.approx(least, abs=1e-5)
 
 
+@every_method
+def test_a_far_start_on_the_hyperboloid_reaches_the_minimum(method):
+    start = torch.cat([vector(math.cosh(13)), math.sinh(13) * UNIT])
+    result = rt.minimize(lambda x: squared_gap(x[1:] / x[0], INSIDE), start, rt.Lorentz(), method)
+    assert result.success and result.fun < 1e-9
+
+
 @pytest.mark.parametrize("budget", [{"maxiter": 0}, {"maxfev": 1}, {"maxfev": 3}])
 def test_a_run_that_is_cut_short_at_a_rim_is_no_success(budget):
     result = rt.minimize(lambda x: squared_gap(x, INSIDE), EYE[0], SIMPLEX, **budget)

@@ -13,7 +13,7 @@ Memory = dict[str, Any]
 """What a method keeps between iterations: numbers, and tensors that are replaced and never changed in place."""
 _CHECKS = {"max_iter": whole_number(1), "tolerance_grad": NON_NEGATIVE}
 # A long way in frees a point soonest. A short one stays in the basin, and loses little that must be regained.
-_FRACTIONS = (0.4, 1e-2, 1e-4)
+_FRACTIONS = (0.4, 1.0, 1e-2, 1e-4)
 _FIRST_REVIEW, _TRIAL_ITERATIONS = 50, 200
 
 
@@ -47,7 +47,7 @@ class Method(ABC):
                     lower, count = None, count + 1
                     if count == review:  # a run can crawl along a rim without ever stopping
                         lower = self._from_inside(
-                            objective, point, memory, options, _FRACTIONS[:1], count // 4
+                            objective, point, memory, options, _FRACTIONS[:2], count // 5
                         )
                         review = count + (_FIRST_REVIEW if lower else count)
                     point = lower or self.advance(objective, point, memory, options)

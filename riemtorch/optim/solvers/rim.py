@@ -55,12 +55,14 @@ def _slopes(members: Sequence[Member], x: Points, egrad: Points) -> list[Tensor]
 
 @torch.enable_grad()
 def _slope(member: Member, x: Tensor, egrad: Tensor) -> Tensor:
-    """The Euclidean gradient without the part that the constraints cancel. No metric has scaled it."""
+    """The Euclidean gradient without the part that the constraints cancel, for a change as large as the point."""
     manifold, x, change = member.manifold, x.detach(), torch.zeros_like(x)
     if member.flat or manifold.compact:
         return change
     velocity = manifold.velocity(x, manifold.proju(x, change.requires_grad_()))
-    return torch.autograd.grad(velocity, change, egrad)[0]
+    axes = tuple(range(-manifold.ndim, 0))
+    size = x.abs().amax(axes, keepdim=True) if axes else x.abs()
+    return torch.autograd.grad(velocity, change, egrad)[0] * size.clamp_min(1)
 
 
 def _by_point(member: Member, entries: Tensor) -> Tensor:
