@@ -49,7 +49,8 @@ def leaves(value):
 def test_a_checkpoint_holds_only_tensors_and_plain_data(make):
     checkpoint = trained(make, Network().bfloat16())[1].state_dict()
     assert set(map(type, leaves(checkpoint))) <= {torch.Tensor, int, float, bool, str, type(None)}
-    assert [group["format_version"] for group in checkpoint["param_groups"]] == [1]
+    (group,) = checkpoint["param_groups"]
+    assert group["format_version"] == (2 if group["rule"] == "KFAC" else 1)
 
 
 @every_optimizer
@@ -142,7 +143,7 @@ def of_a_newer_format(make):
         (of_torch, "another library"),
         (of_another_shape, "another shape|other layers"),
         (of_fewer_parameters, r"groups of \[5\]"),
-        (of_a_newer_format, "format_version 2"),
+        (of_a_newer_format, "format_version [23]"),
     ],
 )
 def test_a_refused_checkpoint_leaves_the_run_as_it_was(make, foreign, message):

@@ -68,9 +68,9 @@ def test_a_checkpoint_with_no_unit_keeps_its_own_in_an_optimizer_that_has_run():
     case = NETWORKS["kfac"]
     model, optimizer = stored_network("KFAC", case["options"])
     train_stored_network(model, optimizer, case["batches"])
-    assert optimizer.param_groups[0]["loss_unit"] != 1
+    assert optimizer.rule.first_unit != 1
     model.load_state_dict(case["model"])
     optimizer.load_state_dict(case["checkpoint"])
     train_stored_network(model, optimizer, case["batches"])
-    assert optimizer.param_groups[0]["loss_unit"] == 1
+    assert optimizer.rule.first_unit == 1
     assert_close(dict(model.state_dict()), case["next_model"], 1e-9)

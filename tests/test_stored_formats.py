@@ -1,9 +1,10 @@
-"""Files written in format 1, which every later release must open. Never write them again."""
+"""Files written in each format, which every later release must open. Never write them again."""
 
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from catalogue import assert_close, state_tensors, step_with
 from torch import nn
 
@@ -16,7 +17,11 @@ CHECKPOINTS = {
     for file in ("optimizers_v1.pt", "preconditioners_v1.pt")
     for name, case in torch.load(FIXTURES / file, weights_only=True).items()
 }
-NETWORKS = torch.load(FIXTURES / "networks_v1.pt", weights_only=True)
+NETWORKS = {
+    name: case
+    for file in ("networks_v1.pt", "kfac_v2.pt")
+    for name, case in torch.load(FIXTURES / file, weights_only=True).items()
+}
 
 
 @pytest.mark.parametrize("case", CHECKPOINTS.values(), ids=CHECKPOINTS)
@@ -57,7 +62,7 @@ def train_stored_network(model, optimizer, batches):
 
 
 @pytest.mark.parametrize("case", NETWORKS.values(), ids=NETWORKS)
-def test_a_network_resumes_from_format_1(case):
+def test_a_network_resumes(case):
     model, optimizer = stored_network(case["optimizer"], case["options"])
     model.load_state_dict(case["model"])
     optimizer.load_state_dict(case["checkpoint"])
@@ -104,3 +109,18 @@ def test_an_embedding_opens_from_format_1():
     model = embed.Embedding.load(FIXTURES / "embedding_v1.npz")
     assert (model.names, model.manifold) == (["São Paulo", "city"], "lorentz")
     assert model.points.tolist() == [[3.0, 2.0, 2.0], [1.0, 0.0, 0.0]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["kfac", "kfac_v2"])
+def test_kfac_resumes_through_a_distributed_checkpoint(name, tmp_path):
+    """That loader asks the file for every key of today's checkpoint."""
+    case = NETWORKS[name]
+    dcp.save(case["checkpoint"], checkpoint_id=tmp_path)
+    model, optimizer = stored_network(case["optimizer"], case["options"])
+    train_stored_network(model, optimizer, case["batches"])
+    dcp.load(checkpoint := optimizer.state_dict(), checkpoint_id=tmp_path)
+    model.load_state_dict(case["model"])
+    optimizer.load_state_dict(checkpoint | {"state": case["checkpoint"]["state"]})
+    train_stored_network(model, optimizer, case["batches"])
+    assert_close(dict(model.state_dict()), case["next_model"], 1e-9)

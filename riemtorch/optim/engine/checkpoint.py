@@ -17,7 +17,6 @@ from riemtorch.optim.engine.rule import Kind, Rule
 from riemtorch.tensors import manifold_of
 from riemtorch.utils import canonical_manifold
 
-FORMAT_VERSION = 1
 _STAMPS = ("rule", "format_version", "manifolds")
 # The step count once more, beside a divisible rule's tensors. Tools that fill in missing keys leave it stale.
 _HELD_AT = "held_at"
@@ -51,7 +50,7 @@ def complete(
                 states[key] = states[key] | {_HELD_AT: states[key]["step"]}
         # In the groups, because tools that repack a checkpoint keep only "state" and "param_groups".
         manifolds = tuple(map(_manifold_name, live["params"]))
-        group.update(rule=rule.name, format_version=FORMAT_VERSION, manifolds=manifolds)
+        group.update(rule=rule.name, format_version=rule.format_version, manifolds=manifolds)
         # `weights_only` loading refuses NumPy scalars, which schedules often produce.
         group.update({name: plain(value) for name, value in group.items() if _holds_numpy(value)})
 
@@ -68,7 +67,7 @@ def read_state(
     for saved in saved_groups:
         # A flattened checkpoint comes back with the live group's keys alone, which no other optimizer has.
         if "rule" in saved or not saved.keys() >= (ENGINE_CHECKS | rule.checks).keys():
-            check_stamps(rule.name, saved, optimizer_name)
+            check_stamps(rule.name, rule.format_version, saved, optimizer_name)
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
     if sizes != saved_sizes:
         raise ValueError(
@@ -121,14 +120,14 @@ def _holds_numpy(value: Any) -> bool:
     return any(map(_holds_numpy, value)) if isinstance(value, tuple | list) else isinstance(value, np.generic)
 
 
-def check_stamps(rule: str, saved: dict[str, Any], optimizer_name: str) -> None:
+def check_stamps(rule: str, version: int, saved: dict[str, Any], optimizer_name: str) -> None:
     if saved.get("rule") != rule:
         writer = f"riemtorch's {saved['rule']}" if "rule" in saved else "an optimizer of another library"
         raise ValueError(f"{optimizer_name} cannot load a checkpoint written by {writer}")
-    if saved["format_version"] > FORMAT_VERSION:
+    if saved["format_version"] > version:
         raise ValueError(
             f"the checkpoint has format_version {saved['format_version']}, and this release reads "
-            f"up to {FORMAT_VERSION}: upgrade riemtorch"
+            f"up to {version}: upgrade riemtorch"
         )
 
 

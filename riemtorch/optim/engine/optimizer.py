@@ -51,7 +51,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     A subclass sets `rule`, and passes `lr` and the rule's own options to this constructor by keyword.
     """
 
-    rule: ClassVar[Rule]
+    rule: Rule
     backends: Sequence[Backend] = (DistributedBackend(), TritonBackend(), CpuBackend(), StackedBackend())
     """Each is offered what those before it left. Set it on a subclass or an instance to add your own."""
     keeps_constraints: ClassVar[bool] = True

@@ -140,6 +140,8 @@ class Rule(ABC):
 
     name: ClassVar[str]
     """Identifies the rule in checkpoints, so it never changes."""
+    format_version: ClassVar[int] = 1
+    """Of its checkpoints. One that is stamped with a later version is refused."""
     checks: ClassVar[dict[str, Check]] = {}
     """The rule's own options, each with the values that it takes. `options` holds these and the engine's."""
     structural_options: ClassVar[tuple[str, ...]] = ()

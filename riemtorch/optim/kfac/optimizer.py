@@ -13,7 +13,7 @@ from riemtorch.optim.engine.curvature.closure import Evaluation
 from riemtorch.optim.engine.options import given_options
 from riemtorch.optim.kfac.layers import Layer, covered_layers, groups_of
 from riemtorch.optim.kfac.recorder import Recorder, Request
-from riemtorch.optim.kfac.rule import LOSS_UNIT, KFACRule
+from riemtorch.optim.kfac.rule import KFACRule
 from riemtorch.optim.kfac.unit import first_unit, growth
 from riemtorch.tensors.shards import is_sharded
 from riemtorch.torch_private import running_ddp
@@ -54,7 +54,7 @@ class KFAC(RuleOptimizer):
     See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
     """
 
-    rule = KFACRule()
+    rule: KFACRule = KFACRule()
     observes = True
     _observed: dict[Tensor, State]
 
@@ -87,25 +87,22 @@ class KFAC(RuleOptimizer):
         options = given_options(locals(), "model", "exclude", "grad_scaler")
         if not isinstance(model, nn.Module):
             raise TypeError("KFAC watches layers, so it takes the model itself: KFAC(model, params=...)")
-        self._layers = covered_layers(model, exclude)
+        self.rule, self._layers = KFACRule(), covered_layers(model, exclude)
         self._start_recording()
         try:
-            super().__init__(
-                model.parameters() if params is None else params, layers=(), loss_unit=None, **options
-            )
+            super().__init__(model.parameters() if params is None else params, layers=(), **options)
         except BaseException:
             self._remove_hooks()
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_layers": self._layers}
+        return super().__getstate__() | {"_layers": self._layers, "rule": self.rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_layers" in state:  # a copy, and not a loaded checkpoint
+        is_copy = "_layers" in state  # and not a loaded checkpoint
+        super().__setstate__({"rule": KFACRule()} | state if is_copy else state)
+        if is_copy:
             self._start_recording()
-        for options in (self.defaults, *self.param_groups):
-            options.setdefault(LOSS_UNIT, None)
         self._watch_layers()
         self.forget_observations()
 
@@ -130,10 +127,21 @@ class KFAC(RuleOptimizer):
         super().add_param_group(param_group)
         self._watch_layers()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The loss's unit follows each group's `layers`. torch.distributed.checkpoint would miss a key of its own
+        in a checkpoint of format 1, and refuse that."""
+        saved = super().state_dict()
+        for group in saved["param_groups"] if self.rule.first_unit else ():
+            group["layers"] = (*group["layers"], self.rule.first_unit)
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The unit belongs to the stored factors, so a checkpoint that has none must not inherit this run's.
-        groups = [{LOSS_UNIT: None} | group for group in state_dict["param_groups"]]
+        unit, groups = None, list(map(dict, state_dict["param_groups"]))
+        for group in groups:
+            if group.get("layers") and isinstance(group["layers"][-1], float):
+                group["layers"], unit = group["layers"][:-1], group["layers"][-1]
         super().load_state_dict(state_dict | {"param_groups": groups})
+        self.rule.first_unit = unit
 
     def observe(self, param: Tensor) -> State:
         return self._observed.get(param, {})
@@ -171,10 +179,7 @@ class KFAC(RuleOptimizer):
             for group in self._current_groups():
                 self._allocate(group)
         found, states = list(map(self._factors, used)), [self.state[weight] for weight in used]
-        unit = next(filter(None, (group[LOSS_UNIT] for group in self.param_groups)), None)
-        unit = unit or first_unit(found, states)
-        for options in self.param_groups:
-            options[LOSS_UNIT] = unit
+        unit = self.rule.first_unit = self.rule.first_unit or first_unit(found, states)
         shared = {"growth": growth(states, unit or 1.0)} if used else {}
         self._observed = {weight: own | shared for weight, own in zip(used, found, strict=True)}
 

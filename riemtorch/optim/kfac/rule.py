@@ -23,7 +23,7 @@ from riemtorch.optim.engine.options import (
 )
 from riemtorch.optim.moments import adam_update, moment_slots
 
-MOMENTUM, LOSS_UNIT = "momentum_buffer", "loss_unit"
+MOMENTUM = "momentum_buffer"
 _SIDES = ("outputs", "inputs")
 
 
@@ -44,6 +44,9 @@ def _is_layer(entry: Any) -> bool:
 
 class KFACRule(Rule):
     name = "KFAC"
+    format_version = 2
+    first_unit: float | None = None
+    """The loss's unit at the first step. Each optimizer has a rule of its own, to hold it."""
     uses_frames = True
     structural_options = ("layers",)
     checks: ClassVar = {
@@ -58,7 +61,6 @@ class KFACRule(Rule):
         "adam_betas": pair_of(DECAY_RATE),
         "adam_eps": POSITIVE,
         "adam_lr_ratio": NON_NEGATIVE,
-        LOSS_UNIT: POSITIVE.or_none(),
         "layers": Check(
             lambda value: isinstance(value, tuple | list) and all(map(_is_layer, value)), "as KFAC set it"
         ),
@@ -82,7 +84,7 @@ class KFACRule(Rule):
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         sizes, geometry = inputs.layout.role, inputs.geometry
-        first_unit = options[LOSS_UNIT] or 1.0
+        first_unit = self.first_unit or 1.0
         if not isinstance(sizes, Sizes):
             return adam_update(state, inputs, {**options, "adam_eps": options["adam_eps"] * first_unit})
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.linalg.precision import full_precision
-from riemtorch.optim.engine.checkpoint import FORMAT_VERSION, check_stamps, without_stamps
+from riemtorch.optim.engine.checkpoint import check_stamps, without_stamps
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
 from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
@@ -19,6 +19,7 @@ from riemtorch.optim.solvers.method import Memory, Method, Options, has_converge
 from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 
+FORMAT_VERSION = 1
 _POINT = "point"
 
 
@@ -129,7 +130,7 @@ class Solver(torch.optim.Optimizer):
         """A checkpoint of another optimizer, size or newer format is refused, and nothing changes."""
         name, groups = type(self).__name__, state_dict["param_groups"]
         for group in groups:
-            check_stamps(self.method.name, group, name)
+            check_stamps(self.method.name, FORMAT_VERSION, group, name)
         memory = copy.deepcopy(state_dict["state"].get(groups[0]["params"][0], {}))
         members = self._current_space().members
         if memory and len(memory[_POINT]) != (size := sum(member.shape.numel() for member in members)):
