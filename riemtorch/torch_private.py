@@ -30,6 +30,7 @@ sparse_indices, sparse_values, sparse_count = Tensor._indices, Tensor._values, T
 backward_pass_id = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+outside_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
 
 
 transforms_are_active = torch._C._are_functorch_transforms_active

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.transforms import map_as_batch, saved_primals
+
 _LEAST_TILE = 2**12
 _MOST_PAIRS = 2**30  # CUDA launches a block for each pair, and fails at 2³¹
 
@@ -40,8 +42,7 @@ class _PairwiseLengths(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, y, lengths = ctx.saved_tensors
         weights = grad / lengths.masked_fill(lengths == 0, torch.inf)
-        row_entries = lengths.shape[:-2].numel() * y.shape[-2] * y.shape[-1]
-        rows = max(max(lengths.numel(), _LEAST_TILE) // max(row_entries, 1), 1)
+        rows = _rows_at_once(lengths, y)
         of_x, of_y = [], torch.zeros_like(y)
         for points, part in zip(x.split(rows, -2), weights.split(rows, -2), strict=True):
             pulls = part.unsqueeze(-1) * (points.unsqueeze(-2) - y.unsqueeze(-3))
@@ -50,9 +51,40 @@ class _PairwiseLengths(torch.autograd.Function):
         return torch.cat(of_x, -2).sum_to_size(x.shape), of_y.sum_to_size(y.shape)
 
 
+class _EagerLengths(_PairwiseLengths):
+    generate_vmap_rule = False
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        _PairwiseLengths.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Tensor) -> tuple[Tensor, int]:
+        return map_as_batch(pairwise_lengths, info.batch_size, axes, arguments)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        with saved_primals(ctx) as (x, y):
+            lengths = pairwise_lengths(x, y)
+            rows, others, other_rates = _rows_at_once(lengths, y), y.unsqueeze(-3), tangents[1].unsqueeze(-3)
+            products = [
+                ((points.unsqueeze(-2) - others) * (rates.unsqueeze(-2) - other_rates)).sum(-1)
+                for points, rates in zip(x.split(rows, -2), tangents[0].split(rows, -2), strict=True)
+            ]
+            return torch.cat(products, -2) / lengths.masked_fill(lengths == 0, torch.inf)
+
+
+def _rows_at_once(lengths: Tensor, y: Tensor) -> int:
+    """So many that their differences take no more room than the result."""
+    row_entries = lengths.shape[:-2].numel() * y.shape[-2] * y.shape[-1]
+    return max(max(lengths.numel(), _LEAST_TILE) // max(row_entries, 1), 1)
+
+
 def pairwise_lengths(x: Tensor, y: Tensor) -> Tensor:
     """(…, N, M) lengths |x - y| for (…, N, d) and (…, M, d), with no temporary of N×M×d entries."""
     dtype = torch.promote_types(x.dtype, y.dtype)
     wide = torch.promote_types(dtype, torch.float32)
+    function = _PairwiseLengths if torch.compiler.is_compiling() else _EagerLengths
     # The view is another tensor, as torch.compile needs if x is y.
-    return _PairwiseLengths.apply(x.to(wide), y.to(wide).view_as(y)).to(dtype)
+    return function.apply(x.to(wide), y.to(wide).view_as(y)).to(dtype)

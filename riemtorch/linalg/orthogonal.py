@@ -8,6 +8,8 @@ from torch import Tensor
 from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like
 from riemtorch.linalg.newton_schulz import iterate_to_polar, nearest_rotation
 from riemtorch.linalg.precision import can_branch_on, can_read, in_full_precision
+from riemtorch.linalg.spectral import finite_part
+from riemtorch.linalg.transforms import is_tracked, map_as_batch, saved_primals
 from riemtorch.linalg.triangular import solve_triangular
 
 _LARGEST_BATCHED_SVD = 32  # on CUDA, torch decomposes larger matrices one at a time
@@ -33,8 +35,31 @@ class _Lyapunov(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         h, x, values, vectors = ctx.saved_tensors
-        dual = _Lyapunov.apply(h, gradient, values, vectors)
+        dual = _lyapunov(h, gradient, values, vectors)
         return -(dual @ x.mH + x.mH @ dual), dual, None, None
+
+
+class _EagerLyapunov(_Lyapunov):
+    generate_vmap_rule = False
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        _Lyapunov.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Tensor) -> tuple[Tensor, int]:
+        return map_as_batch(_lyapunov, info.batch_size, axes, arguments, vectors=(2,))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        with saved_primals(ctx) as (h, c, values, vectors):
+            x = _lyapunov(h, c, values, vectors)
+            return _lyapunov(h, tangents[1] - tangents[0] @ x - x @ tangents[0], values, vectors)
+
+
+def _lyapunov(h: Tensor, c: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    return (_Lyapunov if torch.compiler.is_compiling() else _EagerLyapunov).apply(h, c, values, vectors)
 
 
 class _Polar(torch.autograd.Function):
@@ -56,41 +81,75 @@ class _Polar(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         a, q, values, right = ctx.saved_tensors
-        h, inside = hermitian(q.mH @ a), q.mH @ gradient
-        result = q @ _Lyapunov.apply(h, inside - inside.mH, values, right.mH)
-        if a.shape[-2] > a.shape[-1]:
-            h_inverse = _Lyapunov.apply(h, 2 * identity_like(h).expand_as(h), values, right.mH)
-            result = result + (gradient - q @ inside) @ h_inverse
-        return result, None, None, None
+        return _polar_derivative(a, q, values, right, gradient), None, None, None
+
+
+class _EagerPolar(_Polar):
+    generate_vmap_rule = False
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        _Polar.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Tensor) -> tuple[Tensor, int]:
+        return map_as_batch(_polar, info.batch_size, axes, arguments, vectors=(2,))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        with saved_primals(ctx) as (a, left, values, right):
+            return _polar_derivative(a, _polar(a, left, values, right), values, right, tangents[0])
+
+
+def _polar(a: Tensor, left: Tensor, values: Tensor, right: Tensor) -> Tensor:
+    return (_Polar if torch.compiler.is_compiling() else _EagerPolar).apply(a, left, values, right)
+
+
+def _polar_derivative(a: Tensor, q: Tensor, values: Tensor, right: Tensor, direction: Tensor) -> Tensor:
+    """It is its own transpose, and so serves both modes."""
+    h, inside = hermitian(q.mH @ a), q.mH @ direction
+    result = q @ _lyapunov(h, inside - inside.mH, values, right.mH)
+    if a.shape[-2] == a.shape[-1]:
+        return result
+    return result + (direction - q @ inside) @ _lyapunov(
+        h, 2 * identity_like(h).expand_as(h), values, right.mH
+    )
 
 
 @in_full_precision
-def polar_factor(a: Tensor, *, special: bool = False) -> Tensor:
+def polar_factor(a: Tensor, *, special: bool = False, noise: float = 0.0) -> Tensor:
     """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank.
 
-    With `special`, the nearest to a real square A among those of determinant 1.
+    With `special`, the nearest to a real square A among those of determinant 1. Derivatives read
+    singular values below `noise` as 0, and keep the choice that was made among their vectors.
     """
     wide = at_least_float32(a)
     svd_loops = not a.is_cpu and a.shape[:-2].numel() > 1 and max(a.shape[-2:]) > _LARGEST_BATCHED_SVD
-    q = (_polar_by_products if svd_loops and can_read(a) else _polar_by_svd)(wide, special)
+    q = (_polar_by_products if svd_loops and can_read(a) else _polar_by_svd)(wide, special, noise)
     # A float32 SVD of a large matrix leaves a defect that one more pass removes.
     return _cholesky_pass(q, shift=0).to(a.dtype)
 
 
-def _polar_by_svd(a: Tensor, special: bool) -> Tensor:
-    left, values, right = torch.linalg.svd(a.detach(), full_matrices=False)
+def _polar_by_svd(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
+    finite, poison = finite_part(a.detach())
+    left, values, right = torch.linalg.svd(finite, full_matrices=False)
+    if isinstance(poison, Tensor):
+        left = left + poison[..., None]
+    if noise:
+        values = values.masked_fill(values < noise, 0)
     if special:
         is_least = torch.arange(a.shape[-1], device=a.device) == a.shape[-1] - 1
         signs = torch.where(is_least, torch.linalg.slogdet(left @ right).sign[..., None], 1)
         left, values = left * signs[..., None, :], values * signs
-    return _Polar.apply(a, left, values, right)
+    return _polar(a, left, values, right) if is_tracked(a) else left @ right
 
 
-def _polar_by_products(a: Tensor, special: bool) -> Tensor:
+def _polar_by_products(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
     """Only the matrices that are singular, or nearly, take an SVD."""
     q, reached = iterate_to_polar(a)
     if not reached.all():
-        q = q.index_put((~reached,), _polar_by_svd(a[~reached], special))
+        q = q.index_put((~reached,), _polar_by_svd(a[~reached], special, noise))
     return nearest_rotation(a, q) if special else q
 
 

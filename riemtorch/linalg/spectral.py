@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from riemtorch.linalg.differences import ScalarFunction, divided_differences
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.torch_private import forward_mode_enabled
+from riemtorch.linalg.transforms import map_as_batch, saved_primals
 
 
 class Spectrum(NamedTuple):
@@ -166,7 +165,7 @@ class _TracedTerm(torch.autograd.Function):
 
 
 class _EagerTerm(_TracedTerm):
-    generate_vmap_rule = False  # the generated rule cannot run the jvp below
+    generate_vmap_rule = False
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
@@ -179,24 +178,11 @@ class _EagerTerm(_TracedTerm):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
-        """The mapped axis becomes one more batch axis, before all others."""
-        tensors = {j: a for j, a in enumerate(arguments) if isinstance(a, Tensor)}
-        led = {j: a[None] if (axis := axes[j]) is None else a.movedim(axis, 0) for j, a in tensors.items()}
-        # The images and the values have one axis fewer than the matrices.
-        ranks = {j: a.ndim + (j in (1, 3)) for j, a in led.items()}
-        aligned: dict[int, Any] = {
-            j: a[(slice(None), *[None] * (max(ranks.values()) - ranks[j]))] for j, a in led.items()
-        }
-        result = _term(*[aligned.get(j, a) for j, a in enumerate(arguments)])
-        return result.expand(info.batch_size, *result.shape[1:]), 0
+        return map_as_batch(_term, info.batch_size, axes, arguments, vectors=(1, 3))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        # torch switches forward mode off here, which would make jvp of jvp silently zero.
-        with forward_mode_enabled(True):
-            matrix, values, vectors, *directions = (
-                forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors
-            )
+        with saved_primals(ctx) as (matrix, values, vectors, *directions):
             at = Spectrum(matrix, values, vectors)
 
             def term(start: int, stop: int, tangent: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
 from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.noise import seeded_noise
 from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.connection import geodesic_acceleration
@@ -327,12 +328,11 @@ class Manifold(Checks, nn.Module):
         return zeros
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        noise = torch.randn(
-            zeros.shape[zeros.ndim - self.ndim :],
-            generator=generator,
-            device="cpu",
-            dtype=torch.promote_types(zeros.dtype, torch.float64),
+        shape, dtype = zeros.shape[zeros.ndim - self.ndim :], torch.promote_types(zeros.dtype, torch.float64)
+        noise = (
+            torch.randn(shape, dtype=dtype, device="cpu")
+            if seed is None
+            else seeded_noise(shape, seed, dtype)
         )
         zeros.copy_(self.projx(noise.to(zeros)))
 

@@ -9,6 +9,8 @@ from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import in_full_precision
 
 Verdict = bool | tuple[bool, str | None]
+ROUNDING = 4 * torch.finfo(torch.bfloat16).eps
+"""A relative defect beyond this is not due to rounding, even to half precision."""
 
 
 class Checks(ABC):

@@ -16,6 +16,7 @@ from riemtorch.linalg.matrices import (
     skew_hermitian,
 )
 from riemtorch.linalg.orthogonal import cholesky_qr, divide_by_adjoint, gram_factor, polar_factor
+from riemtorch.manifolds.checks import ROUNDING
 
 RETRACTIONS = ("qr", "polar", "cayley", "exp")
 CANONICAL_WEIGHT = 0.5
@@ -30,6 +31,22 @@ def shape_problem(shape: torch.Size) -> str | None:
 def point_defect(x: Tensor) -> tuple[Tensor, Tensor]:
     identity = identity_like(x.real)
     return x.mH @ x - identity, identity
+
+
+def largest_defect(x: Tensor) -> Tensor:
+    """The largest entry of |X*X - I|, as (…, 1, 1)."""
+    x = x.detach()
+    return (x.mH @ x - identity_like(x)).abs().amax((-2, -1), keepdim=True)
+
+
+def either_is_outside(x: Tensor, y: Tensor) -> Tensor:
+    """Whether a pair has columns that are not orthonormal, by more than rounding explains."""
+    return torch.maximum(largest_defect(x), largest_defect(y)) > ROUNDING
+
+
+def is_reflection(x: Tensor) -> Tensor:
+    """For each real square matrix, as (…, 1, 1)."""
+    return torch.linalg.slogdet(x.detach()).sign[..., None, None] < 0
 
 
 def fill_origin(zeros: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The logarithm on Stiefel manifolds, which has no closed form."""
+"""The logarithm on Stiefel manifolds that are not square, where it has no closed form."""
 
 import math
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.precision import in_full_precision
-from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, point_defect, project_tangent
+from riemtorch.manifolds.checks import ROUNDING
+from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, largest_defect, project_tangent
 from riemtorch.torch_private import ordinary_dispatch
 
 # At x = y the first guess is right, but each order of its derivatives takes another step.
@@ -41,11 +42,11 @@ def _shoot(start: Tensor, target: Tensor, weight: float) -> Tensor:
         change = _size(u - last)
         stalled = (change >= last_change) & (change <= eps**0.7 * scale)
         settled, last_change = settled | stalled | (change <= 2 * eps * scale) | change.isnan(), change
-        if steps >= _FEWEST_STEPS and settled.all():
+        if steps >= _FEWEST_STEPS and _all(settled):
             break
     # No geodesic makes up for how far rounding, at worst to half precision, has left the points off the manifold.
-    rounding = (_defect(start) + _defect(target)).clamp_max(4 * torch.finfo(torch.bfloat16).eps)
-    if not (settled.all() and (miss.abs() <= math.sqrt(8 * eps) + 2 * rounding).all()):
+    rounding = (largest_defect(start) + largest_defect(target)).clamp_max(ROUNDING)
+    if not (_all(settled) and _all(miss.abs() <= math.sqrt(8 * eps) + 2 * rounding)):
         raise ValueError(
             "logmap on a Stiefel manifold did not converge: it needs points of the manifold within about 2 "
             "of each other. For points further apart, use the chordal distance |x - y|"
@@ -53,8 +54,9 @@ def _shoot(start: Tensor, target: Tensor, weight: float) -> Tensor:
     return u
 
 
-def _defect(x: Tensor) -> Tensor:
-    return point_defect(x.detach())[0].abs().amax((-2, -1), keepdim=True)
+def _all(mask: Tensor) -> bool:
+    """Also along the axes that `vmap` hides, so that all its members take the same steps."""
+    return bool(torch.func.debug_unwrap(mask).all())
 
 
 def _size(a: Tensor) -> Tensor:

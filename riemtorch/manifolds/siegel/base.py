@@ -125,7 +125,8 @@ class SiegelManifold(SymmetricMatrices):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         lower = self._lower(x)
         step = whiten(lower, y - x)
-        doubled = torch.linalg.solve_ex(self._stretch(x, lower, step), step).result  # 2C
+        # torch's solve has wrong second derivatives in forward mode.
+        doubled = torch.linalg.inv_ex(self._stretch(x, lower, step)).inverse @ step  # 2C
         return congruence(lower, gram_spectrum(self._separation(x, lower, y)).map(_ATANH_RATIO) @ doubled)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:

@@ -1,0 +1,47 @@
+"""Support for forward mode and `vmap`.
+
+`torch.compile` refuses an `autograd.Function` that defines `jvp`, so each has a traced form and an eager subclass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from riemtorch.torch_private import forward_mode_enabled, transforms_are_active
+
+
+def is_tracked(result: Tensor) -> bool:
+    """Whether a derivative may be taken of this result, in either mode."""
+    if result.requires_grad or transforms_are_active():
+        return True
+    return not torch.compiler.is_compiling() and forward_ad.unpack_dual(result).tangent is not None
+
+
+@contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
+    """The saved tensors, for `jvp`. torch switches forward mode off there, which would make jvp of jvp zero."""
+    with forward_mode_enabled(True):
+        yield [forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors]
+
+
+def map_as_batch(
+    function: Callable[..., Tensor],
+    size: int,
+    axes: Sequence[int | None],
+    arguments: Sequence[Any],
+    vectors: Sequence[int] = (),
+) -> tuple[Tensor, int]:
+    """A `vmap` rule, since the generated one cannot run `saved_primals`: the mapped axis becomes the first batch axis.
+
+    The tensors are batches of matrices, but for those at the positions `vectors`.
+    """
+    tensors = {j: a for j, a in enumerate(arguments) if isinstance(a, Tensor)}
+    led = {j: a[None] if (axis := axes[j]) is None else a.movedim(axis, 0) for j, a in tensors.items()}
+    ranks = {j: a.ndim + (j in vectors) for j, a in led.items()}
+    aligned = {j: a[(slice(None), *[None] * (max(ranks.values()) - ranks[j]))] for j, a in led.items()}
+    result = function(*[aligned.get(j, a) for j, a in enumerate(arguments)])
+    return result.expand(size, *result.shape[1:]), 0
