@@ -162,6 +162,17 @@ def test_psd_distance_matches_mpmath(dtype, apart):
         assert abs(manifold.dist(x, y) - exact) <= 8 * torch.finfo(dtype).eps * exact
 
 
+@pytest.mark.parametrize("condition", [1e4, 1e6])
+@pytest.mark.parametrize("apart", [1e-6, 1e-4, 1])
+def test_psd_distance_of_ill_conditioned_factors_matches_mpmath(condition, apart):
+    manifold = rt.PSDFixedRank(6, 3)
+    xs = orthonormal(6, 6, 3) * torch.tensor([1, 2 / condition, 1 / condition]) @ orthonormal(6, 3, 3)
+    ys = (xs + apart * torch.randn_like(xs)) @ orthonormal(6, 3, 3)
+    for x, y in zip(xs.float(), ys.float(), strict=True):
+        exact = bures_wasserstein(x, y)
+        assert abs(manifold.dist(x, y) - exact) <= 8 * torch.finfo(x.dtype).eps * exact
+
+
 def test_psd_distance_ignores_reflections_and_takes_orthogonal_ranges():
     manifold, basis = rt.PSDFixedRank(6, 3), orthonormal(20, 6, 6).float()
     x, y = basis[..., :3], basis[..., 3:]

@@ -183,6 +183,6 @@ def test_stiefel_forms_no_n_by_n_matrix():
 
 
 def test_stiefel_logmap_refuses_what_it_cannot_reach():
-    x = torch.eye(3, dtype=torch.float64)
+    x = torch.eye(4, 3, dtype=torch.float64)
     with pytest.raises(ValueError, match="did not converge"):
         rt.Stiefel().logmap(x, -x)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.inverses import definite_inverse
-from riemtorch.linalg.matrices import hermitian, identity_like, skew_hermitian
+from riemtorch.linalg.masks import may_hold
+from riemtorch.linalg.matrices import hermitian, identity_like, real_trace_product, skew_hermitian
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.transforms import is_tracked
 
 _TAYLOR_RADIUS = 0.25
 
@@ -76,6 +78,21 @@ def rotation_log1p(offset: Tensor) -> Tensor:
     cosine = torch.where(near, identity_like(offset) + hermitian(offset), cosine)
     angles = skew_hermitian(matrix_atan2(sine, cosine))
     return torch.where(near, angles, 2 * angles)
+
+
+def squared_angles(offset: Tensor, angles: Tensor) -> Tensor:
+    """|A|² as (…, 1, 1), given A = `rotation_log1p(offset)`. Also at a half turn its gradient is 2RA."""
+    square = real_trace_product(angles, angles)
+    if not is_tracked(offset):
+        return square
+    fixed, identity = angles.detach(), identity_like(angles)
+    widest = math.pi - torch.finfo(angles.dtype).eps ** 0.25
+    half_turn = torch.linalg.cholesky_ex(widest**2 * identity + fixed @ fixed).info[..., None, None] != 0
+    if not may_hold(half_turn):
+        return square
+    # There A's own derivative is rounding error. The trapezoid rule for that gradient is right to second order.
+    turn = (identity + offset.detach()).mH @ (offset - offset.detach())
+    return torch.where(half_turn, square.detach() + real_trace_product(fixed + angles, turn), square)
 
 
 def _half_angles(offset: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg.angles import matrix_atan2
 from riemtorch.linalg.inverses import definite_inverse
+from riemtorch.linalg.masks import nan_where
 from riemtorch.linalg.matrices import (
     add_product,
     hermitian,
@@ -104,6 +105,6 @@ class Grassmann(Manifold):
 
 def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The R that makes YR* the basis nearest to X, and X*YR*, whose eigenvalues are the angles' cosines."""
-    overlap = x.mH @ y
-    turn = polar_factor(overlap)
+    overlap = nan_where(orthonormal.either_is_outside(x, y), x.mH @ y)
+    turn = polar_factor(overlap, noise=torch.finfo(overlap.dtype).eps ** 0.75)  # at right angles any will do
     return turn, hermitian(overlap @ turn.mH)

@@ -2,7 +2,10 @@
 
 from torch import Tensor
 
+from riemtorch.linalg.masks import nan_where
+from riemtorch.linalg.vectors import real_dot, safe_sqrt
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.checks import ROUNDING
 from riemtorch.manifolds.sphere import Sphere
 
 
@@ -64,7 +67,23 @@ class Oblique(Manifold):
         return self.column.expmap(x.mT, u.mT).mT
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.column.logmap(x.mT, y.mT).mT
+        return self.column.logmap(_checked(x).mT, _checked(y).mT).mT
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(Oblique, "logmap", "inner", "component_inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
+        return safe_sqrt(Oblique.dist2(self, x, y, keepdim=keepdim))
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(Oblique, "logmap", "inner", "component_inner"):
+            return super().dist2(x, y, keepdim=keepdim)
+        return self.column.dist2(_checked(x).mT, _checked(y).mT, keepdim=True).sum((-2, -1), keepdim=keepdim)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return self.column.acc(x.mT, u.mT).mT
+
+
+def _checked(x: Tensor) -> Tensor:
+    """NaN in place of each column whose length is not 1, by more than rounding explains."""
+    squares = real_dot(x.detach().mT, x.detach().mT).mT
+    return nan_where((squares - 1).abs() > ROUNDING, x)

@@ -5,11 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from riemtorch.linalg import polar_factor, skew, sym
+from riemtorch.linalg import polar_factor, safe_sqrt, skew, sym
+from riemtorch.linalg.definite import is_definite
 from riemtorch.linalg.gram import frobenius, lyapunov_solver
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.precision import float64_device
+from riemtorch.linalg.spectral import with_value
 from riemtorch.manifolds.factored import Factored
+
+_NOISE = 16 * torch.finfo(torch.float64).eps  # in Y'X, for factors of norm 1
 
 
 class PSDFixedRank(Factored):
@@ -18,7 +23,8 @@ class PSDFixedRank(Factored):
     YW is the same point for every orthogonal W. Tangents have Y'U symmetric, and the metric is
     tr(U'V), whose distance is that of Bures and Wasserstein. The retraction Y + U is the exponential
     map; it is the shortest path while Y'(Y + U) stays positive definite. `transp` projects.
-    Only `to_dense` and `from_dense` touch an n×n matrix; all else costs O(n·rank²).
+    Only `to_dense` and `from_dense` touch an n×n matrix; all else costs O(n·rank²). `logmap`, `transp`
+    and the distances align the factors in float64, on the CPU if the device lacks that.
 
     Journée, Bach, Absil and Sepulchre, arXiv:0807.4423.
     """
@@ -61,10 +67,21 @@ class PSDFixedRank(Factored):
         return torch.zeros_like(x + u)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return (y - x) + y @ _alignment(x, y)
+        return _like_pair(_chord(x, y), x, y)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(PSDFixedRank, "logmap", "inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
+        return safe_sqrt(PSDFixedRank.dist2(self, x, y, keepdim=keepdim))
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(PSDFixedRank, "logmap", "inner"):
+            return super().dist2(x, y, keepdim=keepdim)
+        # Rounded last, since at the cut locus the alignment's derivative would blow that rounding up.
+        return _like_pair(_chord(x, y).square().sum((-2, -1), keepdim=keepdim), x, y)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self.proju(y, v + v @ _alignment(x, y).mT)
+        return self.proju(y, v + v @ _like_pair(_aligned(x, y)[2], x, y).mT)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         y = self.retr(x, u)
@@ -75,16 +92,38 @@ class PSDFixedRank(Factored):
         return (vectors * values[..., None, :].clamp_min(0).sqrt()).flip(-1)[..., : self.rank]
 
 
-def _alignment(x: Tensor, y: Tensor) -> Tensor:
-    """W - I, for the orthogonal W that brings yW nearest to x. Without the I it keeps its digits when small."""
-    identity, overlap = identity_like(x), y.detach().mT @ x.detach()
-    turn, gap = polar_factor(overlap) - identity, y - x
-    turn = turn - (identity + turn) @ (turn + turn.mT + turn.mT @ turn) / 2  # orthogonal to those digits
+def _like_pair(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return result.to(torch.promote_types(x.dtype, y.dtype)).to(x.device)
+
+
+def _chord(x: Tensor, y: Tensor) -> Tensor:
+    """YW - X."""
+    x, y, turn = _aligned(x, y)
+    return (y - x) + y @ turn
+
+
+def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In float64: X, Y and W - I, for the orthogonal W that brings YW nearest to X.
+
+    Y'X squares the condition number, which would leave float32 no digits for the weak columns.
+    """
+    is_double = torch.float64 in (x.dtype, y.dtype)
+    x, y = (point.to(float64_device(point.device)).double() for point in (x, y))
+    scale, gap = frobenius(x) * frobenius(y), (y - x).detach()
+    turn = polar_factor(y.mT @ x / scale, noise=_NOISE) - identity_like(x)
     # Rounding in the overlap must not make matters worse, least of all at x = y.
-    turn = turn.masked_fill(frobenius(gap) <= frobenius(gap + y @ turn), 0)
-    # Each step toward a symmetric x'yW refines the value, and makes one more order of its derivatives right.
-    solve = lyapunov_solver(sym(overlap + turn.mT @ overlap), frobenius(x) * frobenius(y))
+    value = turn.detach().masked_fill(frobenius(gap) <= frobenius(gap + y @ turn), 0)
+    return x, y, with_value(turn, _refined(x.detach(), y.detach(), value, scale) if is_double else value)
+
+
+def _refined(x: Tensor, y: Tensor, turn: Tensor, scale: Tensor) -> Tensor:
+    """W - I to all its digits, also when it is small, by Newton steps toward a symmetric X'YW."""
+    identity, overlap, gap = identity_like(x), y.mT @ x, y - x
+    turn = turn - (identity + turn) @ (turn + turn.mT + turn.mT @ turn) / 2  # orthogonal to those digits
+    cosines = sym(overlap + turn.mT @ overlap)
+    # Where many W are as good, the steps would wander among them.
+    solve, is_unique = lyapunov_solver(cosines, scale), is_definite(cosines - _NOISE * scale * identity)
     for _ in range(2):
-        spin = skew(solve(-2 * skew(x.mT @ (gap + y @ turn))))
+        spin = skew(solve(-2 * skew(x.mT @ (gap + y @ turn)))).masked_fill(~is_unique, 0)
         turn = turn + (identity + turn) @ (inverse(identity - spin / 2) @ spin)
     return turn

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.angles import rotation_log1p
 from riemtorch.linalg.matrices import at_least_float32, skew_hermitian
 from riemtorch.linalg.orthogonal import polar_factor
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.orthonormal import either_is_outside, is_reflection
 from riemtorch.manifolds.stiefel import EuclideanStiefel
 
 
 class Rotations(EuclideanStiefel):
-    """A connected, square `EuclideanStiefel`, on which `logmap` has a closed form for every pair.
+    """A connected, square `EuclideanStiefel`, on which a geodesic joins every pair.
 
     Tangents are stored as XA, with A skew-Hermitian. Where X*Y turns a plane by π, so that both
     ways round are as short, one fixed way is taken.
@@ -36,8 +37,8 @@ class Rotations(EuclideanStiefel):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self.proju(x, z)
 
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return x @ rotation_log1p(x.mH @ (y - x))
+    def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
+        return Manifold.interpolate(self, x, y, fraction)
 
 
 class Unitary(Rotations):
@@ -72,14 +73,13 @@ class SpecialOrthogonal(Rotations):
 
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         defect, magnitude = super().point_defect(x)
-        return defect.abs() + 2 * _is_reflection(x)[..., None, None], magnitude
+        return defect.abs() + 2 * is_reflection(x), magnitude
 
     def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
         problem = super()._point_problem(x, atol, rtol)
-        if problem and self.check_point(x) and _is_reflection(x).any():
+        if problem and self.check_point(x) and is_reflection(at_least_float32(x)).any():
             return f"{problem}, and its determinant is negative: negate one column, or call projx"
         return problem
 
-
-def _is_reflection(x: Tensor) -> Tensor:
-    return torch.linalg.slogdet(at_least_float32(x.detach())).sign < 0
+    def _have_no_geodesic(self, x: Tensor, y: Tensor) -> Tensor:
+        return either_is_outside(x, y) | is_reflection(x) | is_reflection(y)

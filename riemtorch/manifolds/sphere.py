@@ -9,7 +9,10 @@ from torch import Tensor
 from riemtorch.kernels import KernelGeometry, register_kernel
 from riemtorch.kernels.geometry import sphere
 from riemtorch.linalg import series
+from riemtorch.linalg.masks import may_be_below
+from riemtorch.linalg.spectral import with_value
 from riemtorch.linalg.subspaces import project_rows, projector_onto
+from riemtorch.linalg.transforms import is_tracked
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
@@ -24,7 +27,8 @@ class Sphere(Manifold):
 
     The retraction is (x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
     map. `transp` is parallel transport; after normalising, `retr_transp` only projects. Between
-    antipodes, where every direction is as short, one fixed direction is taken.
+    antipodes, where every direction is as short, one fixed direction is taken, by `logmap` and by
+    the gradient of the distance alike.
     """
 
     _no_matrix_products = True
@@ -119,7 +123,16 @@ class Sphere(Manifold):
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         w, cosine = self._split(x, y)
-        return keep_or_drop(torch.atan2(safe_sqrt(real_dot(w, w)), cosine), keepdim)
+        return keep_or_drop(self._angle(x, w, real_dot(w, w), cosine), keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(Sphere, "logmap", "inner"):
+            return super().dist2(x, y, keepdim=keepdim)
+        w, cosine = self._split(x, y)
+        square, near = real_dot(w, w), cosine > math.sqrt(0.5)
+        tan_squared = square / cosine.masked_fill(~near, 1).square()
+        of_near = series.atan_ratio(tan_squared).square() * tan_squared
+        return keep_or_drop(torch.where(near, of_near, self._angle(x, w, square, cosine).square()), keepdim)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         if self.overrides(Sphere, "dist", "proju"):
@@ -133,7 +146,7 @@ class Sphere(Manifold):
         return torch.where(
             near,
             series.atan_ratio(square / near_cosine**2) / near_cosine * w,
-            torch.atan2(safe_sqrt(square), cosine) * self._heading(x, w),
+            self._angle(x, w, square, cosine) * self._heading(x, w),
         )
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -167,12 +180,24 @@ class Sphere(Manifold):
     def _split(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The part of y orthogonal to x, and x·y. The difference keeps the digits that y·x loses."""
         cosine = real_dot(x, y)
-        return self.proju(x, torch.where(cosine > 0, y - x, y + x)), cosine
+        return self.proju(x, torch.addcmul(y, cosine.detach().sign(), x, value=-1)), cosine
+
+    def _angle(self, x: Tensor, w: Tensor, square: Tensor, cosine: Tensor) -> Tensor:
+        """Between antipodes |w| has no derivative, and takes that of w's part along the fixed direction."""
+        sine = safe_sqrt(square)
+        if is_tracked(square) and may_be_below(square, _noise(square)):
+            fixed = self._fixed_tangent(x.detach())
+            along = real_dot(fixed, w) * real_dot(fixed, fixed).clamp_min(_noise(square)).rsqrt()
+            sine = torch.where((square <= _noise(square)) & (cosine < 0), with_value(along, sine), sine)
+        return torch.atan2(sine, cosine)
+
+    def _fixed_tangent(self, x: Tensor) -> Tensor:
+        return 1j * x if x.is_complex() else self.proju(x, self._freest_axis(x))
 
     def _heading(self, x: Tensor, w: Tensor) -> Tensor:
-        """w/|w|, or a fixed unit tangent where w = 0."""
-        fixed = 1j * x if x.is_complex() else self.proju(x, self._freest_axis(x))
-        heading = normalize(torch.where(real_dot(w, w) > 0, w, fixed))
+        """w/|w|, or a fixed unit tangent where w is nothing but rounding error."""
+        square = real_dot(w, w)
+        heading = normalize(torch.where(square > _noise(square), w, self._fixed_tangent(x)))
         # Next to an antipode w is mostly rounding error, which need not be tangent.
         return normalize(self.proju(x, heading))
 
@@ -184,6 +209,11 @@ class SphereExact(Sphere):
 
     def __init__(self, intersection: Tensor | None = None, complement: Tensor | None = None) -> None:
         super().__init__(intersection, complement, retraction="exp")
+
+
+def _noise(square: Tensor) -> float:
+    """The |w|² that projecting leaves between antipodes whose lengths barely pass the point check."""
+    return torch.finfo(square.dtype).eps ** 2.5
 
 
 def _checked_projector(intersection: Tensor | None, complement: Tensor | None) -> Tensor | None:

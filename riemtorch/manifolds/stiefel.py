@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from riemtorch.kernels import Constants, KernelGeometry, MatrixFormulas, register_kernel
+from riemtorch.linalg.angles import rotation_log1p, squared_angles
+from riemtorch.linalg.masks import nan_where
 from riemtorch.linalg.matrices import add_product, real_trace_product
 from riemtorch.linalg.orthogonal import polar_factor
+from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds import orthonormal
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian, Manifold
@@ -28,8 +31,9 @@ class Stiefel(Manifold):
     - "exp": the exponential map.
 
     Tangents are carried by projection, except that a Cayley step rotates them with the point.
-    `logmap` and `dist` iterate, which makes the host wait for the device. They reach points up to
-    about 2 apart in the ambient metric, and raise if they find no geodesic.
+    For square matrices `logmap` and `dist` have a closed form, and are NaN between real ones of opposite
+    determinants, which no path joins. For others they iterate, which makes the host wait for the device.
+    They then reach points up to about 2 apart in the ambient metric, and raise if they find no geodesic.
 
     Edelman, Arias and Smith, arXiv:physics/9806030.
     """
@@ -97,12 +101,24 @@ class Stiefel(Manifold):
         return y, orthonormal.geodesic_end_tangent(x, u, y, self.rotation_weight)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return stiefel_logmap(x, y, self.rotation_weight)
+        if x.shape[-2] != x.shape[-1]:
+            return stiefel_logmap(x, y, self.rotation_weight)
+        return x @ self._turn(x, y)[1]
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.overrides(Stiefel, "logmap", "inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
+        return safe_sqrt(Stiefel.dist2(self, x, y, keepdim=keepdim))
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if x.shape[-2] != x.shape[-1] or self.overrides(Stiefel, "logmap", "inner"):
+            return super().dist2(x, y, keepdim=keepdim)
+        return orthonormal.per_point(self.rotation_weight * squared_angles(*self._turn(x, y)), x, keepdim)
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
         if self.overrides(Stiefel, "logmap"):
             return super().interpolate(x, y, fraction)
-        return self.projx(x.lerp(y, fraction))  # its own logmap iterates, and fails for far points
+        return self.projx(x.lerp(y, fraction))  # not every pair has a geodesic that logmap finds
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         normal = -x @ (u.mH @ u)
@@ -133,6 +149,15 @@ class Stiefel(Manifold):
         return orthonormal.point_defect(x)
 
     random_naive = Manifold.random  # which is uniform here
+
+    def _turn(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """X*Y - I and the logarithm of X*Y, for square matrices."""
+        offset = nan_where(self._have_no_geodesic(x, y), x.mH @ (y - x))
+        return offset, rotation_log1p(offset)
+
+    def _have_no_geodesic(self, x: Tensor, y: Tensor) -> Tensor:
+        outside = orthonormal.either_is_outside(x, y)
+        return outside if x.is_complex() else outside | orthonormal.is_reflection(x.mT @ y)
 
     def _project_and_scale(self, x: Tensor, u: Tensor, rotation_scale: float) -> Tensor:
         if rotation_scale == 1:

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt
 from riemtorch.linalg.lengths import pairwise_lengths
+from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.transforms import is_tracked
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
@@ -162,11 +165,13 @@ class StereographicGeometry(Tunable):
             return super().cdist(x, y)  # which says what is wrong
         curvature = self._curvature(x)
         a, b = curvature.room(x), curvature.room(y)
-
-        def cos_squared() -> Tensor:
-            return _cos_squared(curvature, pairwise_lengths(x / a, -y / b).square(), a, b.mT)
-
-        return 2 * curvature.arc(pairwise_lengths(x, y) / (a.sqrt() * b.sqrt().mT), cos_squared)
+        sine = pairwise_lengths(x, y) / (a.sqrt() * b.sqrt().mT)
+        if not curvature.may_be_positive:
+            return 2 * curvature.arc(sine, lambda: 1 - curvature.k * sine.square())
+        square = _cos_squared(curvature, pairwise_lengths(x / a, -y / b).square(), a, b.mT)
+        if is_tracked(square) and can_branch_on(square) and (square <= torch.finfo(square.dtype).eps).any():
+            return super().cdist(x, y)  # only `dist` has a gradient between antipodes
+        return 2 * curvature.arc(sine, lambda: square)
 
     @along_dim
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -258,6 +263,10 @@ def _half_cos_squared(
 ) -> Callable[[], Tensor]:
     def cos_squared() -> Tensor:
         across = x / a + y / b
-        return _cos_squared(curvature, dot(across, across), a, b)
+        square, eps = _cos_squared(curvature, dot(across, across), a, b), torch.finfo(across.dtype).eps
+        if not (is_tracked(square) and may_be_below(square, eps)):
+            return square
+        # Between antipodes that chord has no direction. This form of it has the one that `logmap` takes.
+        return torch.where(square <= eps, mobius.fraction(curvature, -x, y, a, b)[1] / b, square)
 
     return cos_squared
