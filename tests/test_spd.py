@@ -155,7 +155,8 @@ def test_projx_reflects_negative_eigenvalues_and_raises_zeros():
     assert_close(manifold.projx(torch.zeros(2, 2)), torch.eye(2))
     y = manifold.projx(tall @ tall.mT)
     manifold.assert_check_point_on_manifold(y)
-    assert_close(y, tall @ tall.mT, 1e-4)
+    values, vectors = torch.linalg.eigh((tall @ tall.mT).double())
+    assert_close(y.double(), vectors * values.maximum(4e-3 * values[:, -1:])[:, None] @ vectors.mT, 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

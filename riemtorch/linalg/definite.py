@@ -12,6 +12,10 @@ from riemtorch.linalg.spectral import spectrum
 from riemtorch.linalg.triangular import solve_triangular
 
 _ABS = ScalarFunction(torch.abs)
+# The least eigenvalue of a projected matrix, over its largest. A step of 1e-4 then changes it by several roundings.
+_LANDINGS = {torch.float32: 4e-3, torch.float64: 1e-5}
+SOUND = 0.75
+"""The share of `margin` that a point must keep from the boundary. Steps keep all of it."""
 
 
 def cholesky(a: Tensor) -> Tensor:
@@ -62,19 +66,27 @@ def margin(size: int, dtype: torch.dtype) -> float:
     return 2 * math.sqrt(size) * torch.finfo(dtype).eps
 
 
+def is_soundly_definite(a: Tensor, share: float = SOUND) -> Tensor:
+    """`is_definite`, and not by the luck of rounding, as many a singular matrix is."""
+    a = at_least_float32(a.detach())
+    return is_definite(a * (1 - share * margin(a.shape[-1], a.dtype) * identity_like(a)))
+
+
 def keep_definite(a: Tensor, dtype: torch.dtype) -> Tensor:
     """Round a semidefinite matrix to dtype, raising its diagonal if it is within rounding of singular."""
-    size, identity = a.shape[-1], identity_like(a)
-    rounded = at_least_float32(a.to(dtype))
-    safe = is_definite(rounded * (1 - margin(size, rounded.dtype) * identity_like(rounded)))
-    return torch.where(safe, a, a * (1 + 2 * margin(size, dtype) * identity)).to(dtype)
+    safe = is_soundly_definite(a.to(dtype), share=1)
+    return torch.where(safe, a, a * (1 + 2 * margin(a.shape[-1], dtype) * identity_like(a))).to(dtype)
 
 
-def make_definite(a: Tensor) -> Tensor:
-    """sym(A) if that is positive definite. Else its eigenvalues lose their signs, and zeros are raised."""
+def make_definite(a: Tensor, *, barely: bool = False) -> Tensor:
+    """sym(A) if that is soundly positive definite. Else its eigenvalues lose their signs, and small ones are raised.
+
+    They are raised until short steps can move them, or with `barely` just clear of rounding.
+    """
     at = spectrum(at_least_float32(a))
     largest = at.values.abs().amax(-1, keepdim=True)
-    floor = (4 * margin(a.shape[-1], largest.dtype) * largest).masked_fill(largest == 0, 1)
+    least = 4 * margin(a.shape[-1], largest.dtype) if barely else _LANDINGS[largest.dtype]
+    floor = (least * largest).masked_fill(largest == 0, 1)
     reflected = keep_definite(sym(at.map(_ABS, torch.maximum(at.values.abs(), floor))), a.dtype)
     symmetric = at.matrix.to(a.dtype)
-    return torch.where(is_definite(symmetric), symmetric, reflected)
+    return torch.where(is_soundly_definite(symmetric), symmetric, reflected)

@@ -5,7 +5,10 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.masks import may_hold
 from riemtorch.manifolds.base import Manifold
+
+_LANDING = 1e-3  # the least entry of a projected point that had zeros, over that of the uniform one
 
 
 class Fisher(Manifold):
@@ -27,6 +30,19 @@ class Fisher(Manifold):
         """Scale an array whose rows sum to 1 onto the manifold."""
 
     def projx(self, x: Tensor) -> Tensor:
+        """Scale |x|. If it has zeros, mix in up to 0.1% of the uniform point.
+
+        On the floor, a loss such as -log x has so steep a gradient that Adam would crawl long after.
+        """
+        y, axes = self.refit(x), tuple(range(-self.ndim, 0))
+        on_a_face = (x == 0).any(axes, keepdim=True)
+        if not may_hold(on_a_face):
+            return y
+        least = y.detach().amin(axes, keepdim=True) * x.shape[-1]
+        share = (_LANDING - least).clamp_min(0) * on_a_face
+        return y + share * (1 / x.shape[-1] - y)
+
+    def refit(self, x: Tensor) -> Tensor:
         sizes = x.abs()
         sizes = sizes.clamp_min(torch.finfo(sizes.dtype).tiny)
         return self._point(sizes / sizes.detach().amax(-1, keepdim=True), x.dtype)

@@ -19,7 +19,8 @@ class Simplex(Fisher):
     and the parallel transport. A geodesic that reaches the boundary is reflected there.
 
     The retraction is the multiplicative one of `Fisher` (first order), or with `retraction="exp"`
-    the exponential map. `projx` normalises |x|. Entries stay above eps², 1.4e-14 in float32.
+    the exponential map. `projx` normalises |x|, and lifts zeros to 1e-3/n. Entries stay above eps²,
+    1.4e-14 in float32.
     """
 
     _no_matrix_products = True

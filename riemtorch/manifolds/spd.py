@@ -32,7 +32,9 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
     "LEM" is the log-Euclidean metric, with dist = |log X - log Y|. It retracts by its exponential map.
 
     A step that ends within rounding of a singular matrix has its diagonal raised by a few eps.
-    A matrix that is not positive definite gives NaN.
+    `projx` of a singular or indefinite matrix takes the eigenvalues' absolute values, and raises them to
+    4e-3 of the largest (1e-5 in float64), where short steps are not rounded away. Distances from such a
+    matrix are NaN.
     """
 
     settings = ("default_metric", "retraction")
@@ -55,6 +57,9 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
     def projx(self, x: Tensor) -> Tensor:
         self.assert_check_point(x)
         return make_definite(x)
+
+    def refit(self, x: Tensor) -> Tensor:
+        return make_definite(x, barely=True)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self._metric.egrad2rgrad(*self._checked(x, u))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import sym
-from riemtorch.linalg.definite import is_definite
+from riemtorch.linalg.definite import is_soundly_definite
 from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
@@ -58,12 +58,15 @@ class SymmetricMatrices(Manifold):
         return ManifoldTensor(self.expmap(origin, self.from_frame(origin, noise)), self)
 
     def _is_inside(self, x: Tensor) -> Tensor:
-        return is_definite(self._definite_part(sym(x)))
+        return is_soundly_definite(self._definite_part(sym(x)))
 
     def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:
         problem = super()._point_problem(x, atol, rtol)
         if problem and not self._form_problem(x) and x.isfinite().all() and not self._is_inside(x).all():
-            return f"the point is not on {self!r}: {self.definite_part_name} is not positive definite"
+            return (
+                f"the point is not on {self!r}: {self.definite_part_name} is not positive definite, "
+                "or is within rounding of singular"
+            )
         return problem
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import sym
-from riemtorch.linalg.definite import is_definite, margin, solve_lower
+from riemtorch.linalg.definite import SOUND, is_definite, margin, solve_lower
 from riemtorch.linalg.differences import ScalarFunction
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.spectral import Spectrum, singular_triplets, with_value
@@ -26,7 +26,7 @@ class BoundedDomain(SiegelManifold):
     definite_part_name = "I - ZZ*"
 
     def projx(self, z: Tensor) -> Tensor:
-        """sym(Z) if that is inside. Else its singular values are lowered to 0.999."""
+        """sym(Z) if that is inside by more than rounding. Else its singular values are lowered to 0.999."""
         self.assert_check_point(z)
         z = sym(z)
         left, values, right = singular_triplets(z)
@@ -41,10 +41,16 @@ class BoundedDomain(SiegelManifold):
     def _twist(self, z: Tensor, lower: Tensor) -> Tensor:
         return solve_lower(lower.conj(), z.conj() @ lower)
 
+    def _is_inside(self, x: Tensor) -> Tensor:
+        return self._has_room(sym(x), SOUND)
+
     def _keep_inside(self, z: Tensor) -> Tensor:
-        rounding = margin(z.shape[-1], z.dtype)
-        safe = is_definite(self._definite_part(z.detach()) - rounding * identity_like(z))
-        return torch.where(safe, z, z * (1 - 2 * rounding))
+        return torch.where(self._has_room(z, 1), z, z * (1 - 2 * margin(z.shape[-1], z.dtype)))
+
+    def _has_room(self, z: Tensor, share: float) -> Tensor:
+        """I - ZZ* cancels, so its rounding error does not shrink with it."""
+        rounding = share * margin(z.shape[-1], z.dtype)
+        return is_definite(self._definite_part(z.detach()) - rounding * identity_like(z))
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         pass
