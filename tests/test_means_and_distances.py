@@ -61,11 +61,10 @@ def test_the_mean_has_the_gradients_of_the_exact_minimum(space):
     )
 
 
-def test_one_point_equal_points_and_nan():
+def test_one_point_and_equal_points():
     x = rt.Sphere().random(1, 3).detach()
     assert_close(rt.frechet_mean(rt.Sphere(), x), x[0])
     assert_close(rt.frechet_mean(rt.Sphere(), x.expand(4, 3)), x[0])
-    assert rt.frechet_mean(rt.Sphere(), torch.cat([x, x * torch.nan])).isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import Tensor
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.checks import ROUNDING
 from riemtorch.tensors.protocol import require_manifold
 
 _SHORTEST_STEP = 2**-10
@@ -30,13 +31,13 @@ def frechet_mean(
     The manifold needs `expmap` and `logmap`. `weights` has the batch axes' shape, or that axis's
     length. Under positive curvature the minimum found may be a local one. Gradients are those of the
     exact minimum, by the implicit function theorem; there are no second derivatives.
+    Points that are off the manifold by more than rounding raise a ValueError.
     """
     require_manifold(manifold)
     manifold.assert_check_point(points)
-    if (wide := at_least_float32(points)) is not points:  # sums overflow in half precision
-        mean = frechet_mean(
-            manifold, manifold.projx(wide), weights, dim=dim, keepdim=keepdim, max_iter=max_iter
-        )
+    wide = _usable(manifold, points)
+    if wide.dtype != points.dtype:  # sums overflow in half precision
+        mean = frechet_mean(manifold, wide, weights, dim=dim, keepdim=keepdim, max_iter=max_iter)
         return manifold.cast(mean, points.dtype)
     batch_axes = points.ndim - manifold.ndim
     if not -points.ndim <= dim < points.ndim or dim % points.ndim >= batch_axes or not points.shape[dim]:
@@ -53,6 +54,22 @@ def frechet_mean(
             mean, manifold.from_frame(mean, _Shift.apply(frame, cloud.solver(mean)))
         )
     return mean.unsqueeze(dim) if keepdim else mean
+
+
+def _usable(manifold: Manifold, points: Tensor) -> Tensor:
+    """The points in float32 at least. Raises unless they are on the manifold but for rounding."""
+    wide = at_least_float32(points)
+    if wide is not points and wide.isfinite().all():
+        # Half precision may have rounded them out of an open set, for which the check has no tolerance.
+        refitted = manifold.refit(wide)
+        if ((refitted - wide).abs() <= ROUNDING * manifold._largest_entry(wide)).all():
+            return refitted
+    try:
+        manifold.assert_check_point_on_manifold(wide.detach(), atol=ROUNDING, rtol=ROUNDING)
+    except ValueError as error:
+        remedy = "Project them first with manifold.projx" if wide.isfinite().all() else "Leave those out"
+        raise ValueError(f"frechet_mean needs points of the manifold, but {error}. {remedy}") from None
+    return wide
 
 
 def _shares(weights: Tensor | None, points: Tensor, batch_axes: int, dim: int) -> Tensor:
@@ -95,6 +112,12 @@ class _Cloud:
         manifold, eps = self.manifold, torch.finfo(self.points.dtype).eps
         x = self._start()
         u, cost = self.pull(x)
+        if not cost.isfinite().all():
+            raise ValueError(
+                f"frechet_mean found no finite distance between some points of {manifold!r}. If they are "
+                "square matrices of opposite determinants, which no path joins, negate a column of those "
+                "of one sign. If they are too far apart for their dtype, convert them with .double()"
+            )
         step = torch.ones_like(cost)
         for _ in range(max_iter):
             square = self._square(x, u)
@@ -116,7 +139,7 @@ class _Cloud:
             step = torch.where(better, secant, step / 4)
         else:
             warnings.warn(f"frechet_mean has not converged in {max_iter} steps: raise max_iter", stacklevel=3)
-        return torch.where(cost.isfinite(), x, torch.nan)
+        return x
 
     def solver(self, mean: Tensor) -> Callable[[Tensor], Tensor]:
         """Multiplies frame arrays by the inverse of half the cost's Hessian, by conjugate gradients."""
