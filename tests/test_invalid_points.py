@@ -100,3 +100,17 @@ def test_points_that_half_precision_has_rounded_out_of_an_open_set_have_a_mean()
         points = torch.stack([point, point]).bfloat16()
         assert not manifold.check_point_on_manifold(points)
         assert_close(rt.frechet_mean(manifold, points).float(), point, 0.05)
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_a_vector_outside_the_ball_gives_no_plausible_answer(learnable):
+    ball, outside, inside = (
+        rt.PoincareBall(learnable=learnable),
+        torch.tensor([1.2, 0.3]),
+        torch.tensor([0.1, 0.2]),
+    )
+    binary = ("expmap", "logmap", "dist", "inner", "norm", "mobius_add", "mobius_coadd", "transp0")
+    results = [getattr(ball, name)(outside, inside) for name in binary]
+    results += [getattr(ball, name)(outside, inside, inside) for name in ("transp", "dist2plane", "gyration")]
+    results += [ball.lambda_x(outside), ball.logmap0(outside), rt.Lorentz().from_poincare(outside)]
+    assert all(result.isnan().all() for result in results)

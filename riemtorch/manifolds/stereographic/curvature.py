@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, normalize, safe_sqrt, series
+from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.tunable import Number
@@ -23,12 +24,14 @@ _LANDING_MARGINS = {torch.float32: 4e-3, torch.float64: 1e-5}
 
 
 def off_the_rim(room: Tensor, scale: float = 1.0) -> Tensor:
-    """Read a point that half precision may have rounded onto the rim, or past it, as just inside."""
-    if can_branch_on(room) and room.min().item() > 0:
+    """Read a point that half precision may have rounded onto the rim, or past it, as just inside.
+
+    A vector further out is no point, and gives NaN.
+    """
+    if not may_be_below(room, 0):
         return room
-    return room.masked_fill(
-        (room <= 0) & (room > -scale * RIM_ROUNDING), 2 * scale * boundary_margin(room.dtype)
-    )
+    room = room.masked_fill(room <= -scale * RIM_ROUNDING, math.nan)
+    return room.masked_fill(room <= 0, 2 * scale * boundary_margin(room.dtype))
 
 
 def boundary_margin(dtype: torch.dtype) -> float:

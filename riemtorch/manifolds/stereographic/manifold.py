@@ -67,7 +67,7 @@ class Stereographic(StereographicGeometry):
         """x ⊞ y = x ⊕ gyr[x, -y]y, which is commutative, and which `mobius_sub` undoes."""
         curvature = self._curvature(x)
         xx, yy = curvature.k * dot(x, x), curvature.k * dot(y, y)
-        a, b = 1 + xx, 1 + yy
+        a, b = curvature.room(x), curvature.room(y)
         denominator = curvature.choose(lambda: 1 - xx * yy, lambda: a + b - a * b)
         at_pole = denominator == 0
         return self._finish(
