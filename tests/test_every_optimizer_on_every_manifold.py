@@ -46,6 +46,10 @@ def test_the_loss_halves_and_points_stay_on_the_manifold(name, space):
 
 
 def test_every_exported_optimizer_is_in_the_catalogue():
-    rules = {make([nn.Parameter(torch.ones(1))]).rule for name, make in CONTENDERS.items() if "-" not in name}
+    rules = {
+        make([nn.Parameter(torch.ones(1))]).rule.name for name, make in CONTENDERS.items() if "-" not in name
+    }
     exported = [getattr(rt.optim, name) for name in rt.optim.__all__]
-    assert rules == {kind.rule for kind in exported if hasattr(kind, "rule")}  # solvers have their own test
+    assert rules == {
+        kind.rule.name for kind in exported if hasattr(kind, "rule")
+    }  # solvers have their own test
