@@ -8,7 +8,7 @@ from torch import Tensor
 
 def is_capturing() -> bool:
     """Return whether operations are being recorded into a CUDA graph."""
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

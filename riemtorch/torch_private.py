@@ -38,6 +38,8 @@ transforms_are_active = torch._C._are_functorch_transforms_active
 
 any_autocast = torch._C._is_any_autocast_enabled
 keeping_version = torch.autograd._unsafe_preserve_version_counter
+# Within this, reading a subclass's shape or address takes a third as long: torch looks for no override.
+plain_attributes = torch._C.DisableTorchFunctionSubclass
 version_of = operator.attrgetter("_version")
 _precision_of, _PRECISE = torch._C._get_fp32_precision_getter, ("none", "ieee")
 

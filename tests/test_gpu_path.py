@@ -351,7 +351,7 @@ def test_capturable_counts_are_not_expanded_to_every_entry(monkeypatch):
 def test_a_capture_without_capturable_is_refused_before_anything_moves(make, monkeypatch):
     param = nn.Parameter(torch.ones(3, 2))
     optimizer = make([param])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(
         RuntimeError, match="capturable=True" if optimizer.rule.capturable else "outside the graph"

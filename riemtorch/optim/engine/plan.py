@@ -5,6 +5,7 @@ long as their step. So a plan is confirmed by a few comparisons of whole lists.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,7 +53,8 @@ class Plan:
         for update in self.updates:
             if not update.bind(gradients):
                 raise RuntimeError(f"a {type(update).__name__} refuses the gradients that it was made for")
-        self._gradients, self._gradient_traits = gradients, list(_traits(gradients))
+        self._present = [gradient is not None for gradient in gradients]
+        self._gradients, self._gradient_traits = gradients, list(self._traits(gradients))
         self._params = [member.param for task in tasks for member in task.block.members]
         self._states = [state for task in tasks for state in task.states]
         self._values: list[Any] = []
@@ -65,7 +67,8 @@ class Plan:
         if not (
             same_setting
             and self._blocks is self.group.blocks
-            and all(map(operator.eq, _traits(gradients), self._gradient_traits))
+            and [gradient is not None for gradient in gradients] == self._present
+            and all(map(operator.eq, self._traits(gradients), self._gradient_traits))
             and all(map(operator.is_, map(table.get, self._params), self._states))
             and _identical(self._state_values(), self._values)
         ):
@@ -74,7 +77,10 @@ class Plan:
         if self._changes != self.group.watch.changes:
             self._changes = self.group.watch.changes
             self.unchecked = [member for member in self._moving if member.needs_point_check]
-        return all(map(operator.methodcaller("bind", gradients), self.updates))
+        for update in self.updates:  # noqa: SIM110  # a generator would show in a small sparse step
+            if not update.bind(gradients):
+                return False
+        return True
 
     def run(self, updates: list[Update], context: StepContext) -> GraphCalls:
         for update in updates:
@@ -110,6 +116,10 @@ class Plan:
             raise ValueError(f"no back end takes {rest[0].block.label}: keep the optimizer's own at the end")
         return updates
 
+    def _traits(self, gradients: Gradients) -> Iterator[Any]:
+        """Yield them one at a time: a list of so many tuples would wake the garbage collector."""
+        return map(_TRAITS, itertools.compress(gradients, self._present))
+
     def _state_values(self) -> list[Any]:
         return functools.reduce(operator.iadd, map(dict.values, self._states), [])
 
@@ -130,11 +140,6 @@ def _rank_aliases(tasks: list[Task]) -> None:
     ):
         task.alias_rank = rank = rank + 1 if 0 < start < end else 0
         end = max(end, stop)
-
-
-def _traits(gradients: Gradients) -> Iterator[Any]:
-    """Yield them one at a time: a list of so many tuples would wake the garbage collector."""
-    return (None if gradient is None else _TRAITS(gradient) for gradient in gradients)
 
 
 def _identical(these: list[Any], those: list[Any]) -> bool:

@@ -19,7 +19,7 @@ from riemtorch.optim.engine.params.member import as_real
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.engine.step.task import Task, record_step
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
-from riemtorch.torch_private import sparse_values
+from riemtorch.torch_private import plain_attributes, sparse_values
 
 Targets = dict[Task, Target]
 
@@ -79,8 +79,9 @@ class FusedUpdate(Update):
 
     def is_in_place(self) -> bool:
         """Return whether the parameters and their state still lie where the kernel was told."""
-        same = list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-        return same and all(map(Tensor.is_contiguous, self._params))
+        with plain_attributes():
+            same = list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            return same and all(map(Tensor.is_contiguous, self._params))
 
     def bind(self, gradients: Gradients) -> bool:
         if not self.is_in_place():

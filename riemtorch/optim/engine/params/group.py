@@ -15,6 +15,7 @@ from riemtorch.optim.engine.params.member import Member
 from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.rule import Joint, Layout, Rule
+from riemtorch.torch_private import plain_attributes
 
 
 class Group:
@@ -42,9 +43,10 @@ class Group:
 
     def refresh(self, group: dict[str, Any], table: StateTable) -> None:
         """Check and take up whatever has changed. After an error it tries again at the next call."""
-        self.watch.flag_foreign_writes()
+        with plain_attributes():
+            self.watch.flag_foreign_writes()
+            same = self._signature is not None and self._signature.matches(group["params"])
         changed = self._changed_options(group)
-        same = self._signature is not None and self._signature.matches(group["params"])
         if same and not changed:
             return
         members = self.members if same else self._current_members(group)
