@@ -95,3 +95,28 @@ def test_an_optimizer_gives_no_message_until_it_has_left_the_rim(make, dtype):
         if optimizer.message:
             break
     assert "within the tolerance" in optimizer.message and loss < 1e-7
+
+
+@every_method
+@pytest.mark.parametrize(
+    ("cost", "start"),
+    [
+        (lambda x: SIMPLEX.dist2(x, INSIDE), EYE[0]),
+        (lambda x: SIMPLEX.dist2(x, INSIDE), (90 * EYE[0]).softmax(0)),
+        (lambda x: (INSIDE * (INSIDE / x.clamp_min(1e-12)).log()).sum(), EYE[0]),
+    ],
+    ids=["distance", "distance-from-a-softmax", "divergence"],
+)
+def test_a_floor_under_the_entries_does_not_make_a_vertex_a_minimum(cost, start, method):
+    result = rt.minimize(cost, start, SIMPLEX, method)
+    assert result.success, result.message
+    assert result.fun < 1e-9
+
+
+@every_method
+@pytest.mark.filterwarnings("ignore:.*is projected onto its manifold")
+def test_a_factor_that_has_lost_rank_is_no_minimum(method):
+    start, target = vector(1, 0, 0).diag()[:, :2], vector(1, 1, 0).diag()
+    result = rt.minimize(lambda y: squared_gap(y @ y.T, target), start, rt.PSDFixedRank(3, 2), method)
+    assert result.success, result.message
+    assert result.fun < 1e-9

@@ -13,6 +13,9 @@ from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
 from riemtorch.tensors import ManifoldTensor
 
+# A lost rank is a saddle of many costs. This far from it, their gradient is above a solver's tolerance.
+_LANDING = 3.5e-4
+
 
 class Factored(Manifold):
     """Matrices of one rank, stored as a stack of tall factors that have full rank.
@@ -56,7 +59,7 @@ class Factored(Manifold):
             raise ValueError(f"{self!r} holds matrices of shape {shape}; got {tuple(matrix.shape)}")
         if not matrix.is_meta and not matrix.isfinite().all():
             raise ValueError("the matrix holds NaN or infinity; fill in missing entries first")
-        return self.projx(self._factorize(matrix))
+        return self.refit(self._factorize(matrix))
 
     def shape_problem(self, shape: torch.Size) -> str | None:
         if shape[-2:] != self.point_shape:
@@ -75,12 +78,18 @@ class Factored(Manifold):
         return self
 
     def projx(self, x: Tensor) -> Tensor:
-        """x itself, but that singular values which a factor has lost are raised to √eps of its largest."""
+        """x itself, but that singular values which a factor has lost are raised to 3.5e-4 of its largest."""
+        return self._lifted(x, _LANDING)
+
+    def refit(self, x: Tensor) -> Tensor:
+        return self._lifted(x, torch.finfo(x.dtype).eps ** 0.5)
+
+    def _lifted(self, x: Tensor, share: float) -> Tensor:
         lifts = []
         for factor in self._factors(x.detach()):
             left, values, right = torch.linalg.svd(factor, full_matrices=False)
             largest = values[..., :1]
-            least = largest.masked_fill(largest == 0, 1) * torch.finfo(x.dtype).eps ** 0.5
+            least = largest.masked_fill(largest == 0, 1) * share
             lifts.append(left * (least * _is_lost(values))[..., None, :] @ right)
         return x + torch.cat(lifts, -2)
 

@@ -76,7 +76,8 @@ class Fisher(Manifold):
         return _at_least(x.to(dtype), limits.tiny * (limits.eps if dtype == torch.float16 else 1))
 
     def _weights(self, x: Tensor) -> Tensor:
-        return _at_least(x, self._floor(x))
+        # An entry below the floor keeps its gradient, or a vertex would look like a minimum.
+        return x + (self._floor(x) - x.detach()).clamp_min(0)
 
     def _point(self, sizes: Tensor, dtype: torch.dtype) -> Tensor:
         return self.cast(self._restore_sums(sizes / sizes.sum(-1, keepdim=True)), dtype)

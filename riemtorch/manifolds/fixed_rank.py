@@ -85,7 +85,7 @@ class FixedRank(Factored):
         rows, b = torch.linalg.qr(torch.cat([right, other_right], -1))
         u, values, vh = torch.linalg.svd(a @ b.mT, full_matrices=False)
         factors = torch.cat([columns @ u, rows @ vh.mT], -2) * values[..., None, :].sqrt()
-        return self.projx(factors[..., : self.rank])
+        return self.refit(factors[..., : self.rank])
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         factors, rates, (_, roots) = self._factors(x), self._factors(u), self._decompose(x)

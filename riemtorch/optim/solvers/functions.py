@@ -58,7 +58,7 @@ class FunctionObjective(Objective):
     def start(self) -> Iterate:
         members = self.space.members
         settle_on_manifolds([member for member in members if member.needs_point_check])
-        return self.at([member.point() for member in members])
+        return self.at(list(map(_off_the_faces, members)))
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -165,3 +165,9 @@ def _number(cost: Any) -> float:
     if math.prod(value.shape) != 1 or not isinstance(number := value.item(), int | float):
         raise ValueError(f"fun must return one real number; got {cost!r:.80}")
     return float(number)
+
+
+def _off_the_faces(member: Member) -> Tensor:
+    """A start such as a simplex's vertex passes the point check, but a cost that clamps it has no slope there."""
+    x = member.point()
+    return x if member.flat or member.manifold.compact or x.all() else member.manifold.projx(x)
