@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.masks import may_hold
+from riemtorch.linalg.spectral import with_value
 from riemtorch.manifolds.base import Manifold
 
 _LANDING = 1e-3  # the least entry of a projected point that had zeros, over that of the uniform one
@@ -77,7 +78,7 @@ class Fisher(Manifold):
 
     def _weights(self, x: Tensor) -> Tensor:
         # An entry below the floor keeps its gradient, or a vertex would look like a minimum.
-        return x + (self._floor(x) - x.detach()).clamp_min(0)
+        return with_value(x, _at_least(x.detach(), self._floor(x)))
 
     def _point(self, sizes: Tensor, dtype: torch.dtype) -> Tensor:
         return self.cast(self._restore_sums(sizes / sizes.sum(-1, keepdim=True)), dtype)
