@@ -111,7 +111,7 @@ def test_an_embedding_opens_from_format_1():
     assert model.points.tolist() == [[3.0, 2.0, 2.0], [1.0, 0.0, 0.0]]
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage is deprecated")
 @pytest.mark.parametrize("name", ["kfac", "kfac_v2"])
 def test_kfac_resumes_through_a_distributed_checkpoint(name, tmp_path):
     """That loader asks the file for every key of today's checkpoint."""
