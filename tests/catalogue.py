@@ -223,3 +223,15 @@ class Operations(TorchDispatchMode):
             self.names.append(operation.overloadpacket.__name__)
             self.devices |= {result.device.type} if torch.is_tensor(result) else set()
         return result
+
+
+def at_radius_8(manifold):
+    """A float32 table far from the origin, the same in float64, and four gradients of distances."""
+    space = Space(manifold, (4,))
+    origin = manifold.origin(50, 4, dtype=torch.float64)
+    param = rt.ManifoldParameter(manifold.expmap(origin, space.tangent(origin, 8.0)).float(), manifold)
+    wide = rt.ManifoldParameter(param.detach().double(), manifold).proj_()
+    gradients = [
+        torch.autograd.grad(manifold.dist(wide, space.random(50)).sum(), wide)[0].float() for _ in range(4)
+    ]
+    return param, wide, gradients

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import Space, assert_close, each, sparse_rows, state_tensors, step_with, twin
+from catalogue import Space, assert_close, at_radius_8, each, sparse_rows, state_tensors, step_with, twin
 
 import riemtorch as rt
 from riemtorch.kernels.cpu import threads
@@ -75,13 +75,7 @@ def test_widths_around_a_register_and_many_chunks(manifold, shape):
 @each("manifold", {"ball": rt.PoincareBall(), "lorentz": rt.Lorentz()})
 def test_float32_far_from_the_origin(manifold):
     """At radius 8 a coordinate's rounding is a distance of 1e-4; the kernel stays within a few of those."""
-    space = Space(manifold, (4,))
-    origin = manifold.origin(50, 4, dtype=torch.float64)
-    param = rt.ManifoldParameter(manifold.expmap(origin, space.tangent(origin, 8.0)).float(), manifold)
-    wide = rt.ManifoldParameter(param.detach().double(), manifold).proj_()
-    gradients = [
-        torch.autograd.grad(manifold.dist(wide, space.random(50)).sum(), wide)[0].float() for _ in range(4)
-    ]
+    param, wide, gradients = at_radius_8(manifold)
     narrow, _ = both(RULES["amsgrad"], param, gradients)
     _, exact = both(RULES["amsgrad"], wide, [gradient.double() for gradient in gradients])
     assert manifold.dist(narrow["point"].double(), exact["point"]).max() < 2e-3

@@ -9,6 +9,7 @@ from catalogue import (
     Operations,
     Space,
     assert_close,
+    at_radius_8,
     each,
     sparse_rows,
     state_tensors,
@@ -150,13 +151,7 @@ def test_half_precision_points_stay_inside_the_ball(dtype):
 @each("manifold", {"ball": rt.PoincareBall(), "lorentz": rt.Lorentz()})
 def test_float32_far_from_the_origin(manifold):
     """At radius 8 a coordinate's rounding is a distance of 1e-4; the kernel stays within a few of those."""
-    space = Space(manifold, (4,))
-    origin = manifold.origin(50, 4, dtype=torch.float64)
-    param = rt.ManifoldParameter(manifold.expmap(origin, space.tangent(origin, 8.0)).float(), manifold)
-    wide = rt.ManifoldParameter(param.detach().double(), manifold).proj_()
-    gradients = [
-        torch.autograd.grad(manifold.dist(wide, space.random(50)).sum(), wide)[0].float() for _ in range(4)
-    ]
+    param, wide, gradients = at_radius_8(manifold)
     narrow = trained(RULES["amsgrad"], param, gradients, True)
     exact = trained(RULES["amsgrad"], wide, [gradient.double() for gradient in gradients], False)
     assert manifold.dist(narrow["point"].double(), exact["point"]).max() < 2e-3

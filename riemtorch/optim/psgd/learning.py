@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.masks import may_hold
 from riemtorch.linalg.modes import per_array
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.optim.engine import Options, Randomness, State
@@ -58,7 +59,7 @@ def fit(
     informative = (peak > 0) & (peak < math.inf)
     starting = informative & (state[GAIN] == 0)
     gain = state[GAIN]
-    if not can_branch_on(starting) or starting.any():
+    if may_hold(starting):
         gain = torch.where(starting, _starting_gain(v, h, peak, options["damping"]), gain)
     damped = torch.addcmul(h, noise, magnitude.mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
     step = Step(options["preconditioner_lr"], options["bound_decay"], randomness)
