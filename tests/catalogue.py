@@ -69,8 +69,8 @@ class Space(NamedTuple):
         return True
 
 
-def weight_space(manifold, *shape):
-    fitted = manifold.for_weight(torch.Size(shape))
+def weight_space(manifold, *shape, **layout):
+    fitted = manifold.for_weight(torch.Size(shape), **layout)
     return Space(fitted, shape[len(shape) - fitted.ndim :])
 
 
@@ -102,6 +102,9 @@ BUILT_IN = CORE | {
     "sphere-complex": Space(rt.Sphere(), (3,), complex=True),
     "sphere-subspace": Space(rt.Sphere(complement=torch.linspace(1, 2, 5).diag()[:, :2] + 0.5), (5,)),
     "stiefel-complex": Space(rt.Stiefel(), (3, 2), complex=True),
+    "sphere-radius": Space(rt.Sphere(radius=1.7), (4,)),
+    "stiefel-radius-blocks": weight_space(rt.Stiefel(radius=1.3), 3, 4, axis=1, blocks=2),
+    "fixed-norm": Space(rt.FixedNorm(2), (3, 2)),
     "grassmann": Space(rt.Grassmann(), (5, 2), invariant=lambda x: x @ x.mH),
     "special-orthogonal": Space(rt.SpecialOrthogonal(), (3, 3)),
     "unitary": Space(rt.Unitary(), (2, 2), complex=True),

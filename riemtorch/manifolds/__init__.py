@@ -7,6 +7,7 @@ from riemtorch.manifolds.birkhoff import BirkhoffPolytope
 from riemtorch.manifolds.circle import ComplexCircle
 from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
+from riemtorch.manifolds.fixed_norm import FixedNorm
 from riemtorch.manifolds.fixed_rank import FixedRank
 from riemtorch.manifolds.grassmann import Grassmann
 from riemtorch.manifolds.lorentz import Lorentz
@@ -40,6 +41,7 @@ __all__ = [
     "Euclidean",
     "EuclideanStiefel",
     "EuclideanStiefelExact",
+    "FixedNorm",
     "FixedRank",
     "Grassmann",
     "Lorentz",

@@ -242,11 +242,11 @@ class Manifold(Checks, nn.Module):
         """Return half-precision points in float32, as the operations read them."""
         return at_least_float32(x)
 
-    def for_weight(self, shape: torch.Size) -> "Manifold":
+    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> "Manifold":
         """This manifold, or a view of it that holds a layer's weight as `constrain` describes."""
         from riemtorch.manifolds.views import fit_to_weight  # a subclass of this class
 
-        return fit_to_weight(self, shape)
+        return fit_to_weight(self, shape, axis, blocks)
 
     @property
     def name(self) -> str:

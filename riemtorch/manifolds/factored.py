@@ -68,8 +68,12 @@ class Factored(Manifold):
             )
         return None
 
-    def for_weight(self, shape: torch.Size) -> Manifold:
+    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> Manifold:
         """Accept only a parameter that can be nothing but the factors."""
+        if axis != 0 or blocks != 1:
+            raise ValueError(
+                f"{self!r} holds factors, which have no axis of outputs: leave out axis and blocks"
+            )
         if shape[-2:] != self.point_shape or self.point_shape == (self._heights[0], self._heights[-1]):
             raise ValueError(
                 f"{self!r} holds factors, so it cannot constrain a weight of shape {tuple(shape)} in place: "

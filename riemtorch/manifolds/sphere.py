@@ -1,4 +1,4 @@
-"""The unit sphere."""
+"""The sphere."""
 
 import math
 from collections.abc import Hashable
@@ -17,15 +17,16 @@ from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
 from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
 from riemtorch.manifolds.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.radius import WithRadius, at_radius
 
 
-class Sphere(Manifold):
-    """The real or complex vectors with |x| = 1, with the ambient metric Re Σ conj(u)·v.
+class Sphere(WithRadius):
+    """The real or complex vectors with |x| = `radius`, with the ambient metric Re Σ conj(u)·v.
 
     An n×k matrix as `intersection` keeps points in the span of its columns, and one as `complement`
     keeps them orthogonal to it. The buffer `projector` then holds the n×n projector onto that subspace.
 
-    The retraction is (x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
+    The retraction is radius·(x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
     map. `transp` is parallel transport; after normalising, `retr_transp` only projects. Between
     antipodes, where every direction is as short, one fixed direction is taken, by `logmap` and by
     the gradient of the distance alike.
@@ -34,7 +35,7 @@ class Sphere(Manifold):
     _no_matrix_products = True
     ndim = 1
     compact = allows_complex = True
-    settings = ("retraction",)
+    settings = ("retraction", "radius")
     projector: Tensor | None
 
     def __init__(
@@ -43,6 +44,7 @@ class Sphere(Manifold):
         complement: Tensor | None = None,
         *,
         retraction: str = "normalize",
+        radius: float = 1.0,
     ) -> None:
         super().__init__()
         self.retraction = as_retraction(retraction, "normalize", "exp")
@@ -50,6 +52,7 @@ class Sphere(Manifold):
         self.register_buffer("projector", _checked_projector(intersection, complement))
         self.allows_real = self.projector is None or not self.projector.is_complex()
         self._given_projector = self.projector  # no buffer, so that `to_empty` leaves it
+        self._set_radius(radius)
 
     def reset_parameters(self) -> None:
         """Set the projector to the constructor's, as is needed after `to_empty`."""
@@ -72,6 +75,7 @@ class Sphere(Manifold):
             return f"a point has {len(self.projector)} entries, one for each row of the subspace's matrix"
         return super().shape_problem(shape)
 
+    @at_radius("x", 1)
     def projx(self, x: Tensor) -> Tensor:
         if self.projector is None:
             return normalize(x)
@@ -80,6 +84,7 @@ class Sphere(Manifold):
         # Project again, as little but rounding error is left of an x that is all but orthogonal.
         return self._finish(torch.where(lost, self._freest_axis(torch.zeros_like(x)), inside))
 
+    @at_radius("x")
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return self._in_subspace(u - real_dot(x, u) * x)
 
@@ -93,9 +98,11 @@ class Sphere(Manifold):
         products, _ = torch.broadcast_tensors(real_dot(u, u if v is None else v), x[..., :1])
         return keep_or_drop(products, keepdim)
 
+    @at_radius("x u", 1)
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.expmap(x, u) if self.retraction == "exp" else self._finish(x + u)
 
+    @at_radius("x u", 1, 0)
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self.overrides(Sphere, "transp"):
             return super().retr_transp(x, u, v)
@@ -108,23 +115,28 @@ class Sphere(Manifold):
             )
         return y, self.proju(y, v)
 
+    @at_radius("x u", 1)
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         square = real_dot(u, u)
         return self._finish(series.cos(square) * x + series.sin_ratio(square) * u)
 
+    @at_radius("x u", 1)
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return -real_dot(u, u) * x
 
+    @at_radius("x egrad")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if self.overrides(Sphere, "acc"):
             return super().hessian_at(x, egrad)
         normal = real_dot(x, egrad)
         return lambda z, response: self.egrad2frame(x, response.addcmul(normal, z, value=-1))
 
+    @at_radius("x y", 1)
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         w, cosine = self._split(x, y)
         return keep_or_drop(self._angle(x, w, real_dot(w, w), cosine), keepdim)
 
+    @at_radius("x y", 2)
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         if self.overrides(Sphere, "logmap", "inner"):
             return super().dist2(x, y, keepdim=keepdim)
@@ -134,11 +146,13 @@ class Sphere(Manifold):
         of_near = series.atan_ratio(tan_squared).square() * tan_squared
         return keep_or_drop(torch.where(near, of_near, self._angle(x, w, square, cosine).square()), keepdim)
 
+    @at_radius("x y", 1)
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         if self.overrides(Sphere, "dist", "proju"):
             return super().cdist(x, y)
         return distances_by_product(self, x, y, _squared_sines)
 
+    @at_radius("x y", 1)
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         w, cosine = self._split(x, y)
         square, near = real_dot(w, w), cosine > math.sqrt(0.5)
@@ -149,6 +163,7 @@ class Sphere(Manifold):
             self._angle(x, w, square, cosine) * self._heading(x, w),
         )
 
+    @at_radius("x y")
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         w, cosine = self._split(x, y)
         near, heading = cosine > 0, self._heading(x, w)
@@ -158,6 +173,7 @@ class Sphere(Manifold):
             real_dot(w, v) * x + (1 - cosine) * real_dot(heading, v) * heading,
         )
 
+    point_defect = at_radius("x")(Manifold.point_defect)
     random_uniform = Manifold.random
 
     def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
@@ -205,10 +221,12 @@ class Sphere(Manifold):
 class SphereExact(Sphere):
     """`Sphere(retraction="exp")`."""
 
-    settings = ("retraction",)
+    settings = ("retraction", "radius")
 
-    def __init__(self, intersection: Tensor | None = None, complement: Tensor | None = None) -> None:
-        super().__init__(intersection, complement, retraction="exp")
+    def __init__(
+        self, intersection: Tensor | None = None, complement: Tensor | None = None, *, radius: float = 1.0
+    ) -> None:
+        super().__init__(intersection, complement, retraction="exp", radius=radius)
 
 
 def _noise(square: Tensor) -> float:
@@ -254,5 +272,5 @@ def _squared_sines(x: Tensor, y: Tensor) -> Gaps:
 
 @register_kernel(Sphere)
 def _kernel(manifold: Sphere, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
-    plain = manifold.retraction == "normalize" and manifold.projector is None
+    plain = manifold.retraction == "normalize" and manifold.projector is None and manifold.radius == 1
     return KernelGeometry(sphere.FORMULAS) if plain else None

@@ -15,12 +15,14 @@ from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds import orthonormal
 from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian, Manifold
+from riemtorch.manifolds.radius import WithRadius, at_radius
 from riemtorch.manifolds.shooting import stiefel_logmap
 
 
-class Stiefel(Manifold):
-    """The real or complex n×p matrices with X*X = I, n ≥ p.
+class Stiefel(WithRadius):
+    """The real or complex n×p matrices with X*X = radius²·I, n ≥ p.
 
+    A radius scales the points and leaves the metric: the formulas below are those of X/radius.
     A tangent is U = XA + K with A skew-Hermitian and X*K = 0, and has squared length β|A|² + |K|².
     `Stiefel()` makes a `CanonicalStiefel` (β = 1/2), and `Stiefel(canonical=False)` a
     `EuclideanStiefel` (β = 1). Each `retraction` costs O(np²):
@@ -49,12 +51,13 @@ class Stiefel(Manifold):
             cls = CanonicalStiefel if canonical else EuclideanStiefel
         return super().__new__(cls)
 
-    def __init__(self, canonical: bool | None = None, *, retraction: str = "qr") -> None:
+    def __init__(self, canonical: bool | None = None, *, retraction: str = "qr", radius: float = 1.0) -> None:
         super().__init__()
         if canonical is not None and bool(canonical) != isinstance(self, CanonicalStiefel):
             raise ValueError(f"canonical={canonical!r} contradicts {self.name}; use Stiefel(canonical=...)")
         self.retraction = as_retraction(retraction, *orthonormal.RETRACTIONS)
         self.reversible = retraction == "cayley"
+        self._set_radius(radius)
 
     @property
     def retraction_order(self) -> float:
@@ -67,15 +70,19 @@ class Stiefel(Manifold):
     def shape_problem(self, shape: torch.Size) -> str | None:
         return orthonormal.shape_problem(shape) or super().shape_problem(shape)
 
+    @at_radius("x", 1)
     def projx(self, x: Tensor) -> Tensor:
         return polar_factor(x)
 
+    @at_radius("x")
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return orthonormal.project_tangent(x, u)
 
+    @at_radius("x")
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return self._project_and_scale(x, u, 1 / self.rotation_weight)
 
+    @at_radius("x")
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         v = u if v is None else v
         value = real_trace_product(u, v)
@@ -84,22 +91,27 @@ class Stiefel(Manifold):
             value = value - (1 - self.rotation_weight) * real_trace_product(a, a if v is u else x.mH @ v)
         return orthonormal.per_point(value, x, keepdim)
 
+    @at_radius("x u", 1)
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.expmap(x, u) if self.retraction == "exp" else orthonormal.retract(self.retraction, x, u)
 
+    @at_radius("x u", 1, 0)
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self.retraction != "cayley" or self.overrides(Stiefel, "transp"):
             return super().retr_transp(x, u, v)
         y, carried = orthonormal.cayley_transport(x, u, v)
         return y, self.proju(y, carried)
 
+    @at_radius("x u", 1)
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         return orthonormal.geodesic_end(x, u, self.rotation_weight)
 
+    @at_radius("x u", 1, 1)
     def geodesic_flow(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         y = self.expmap(x, u)
         return y, orthonormal.geodesic_end_tangent(x, u, y, self.rotation_weight)
 
+    @at_radius("x y", 1)
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape[-2] != x.shape[-1]:
             return stiefel_logmap(x, y, self.rotation_weight)
@@ -110,6 +122,7 @@ class Stiefel(Manifold):
             return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Stiefel.dist2(self, x, y, keepdim=keepdim))
 
+    @at_radius("x y", 2)
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         if x.shape[-2] != x.shape[-1] or self.overrides(Stiefel, "logmap", "inner"):
             return super().dist2(x, y, keepdim=keepdim)
@@ -120,22 +133,26 @@ class Stiefel(Manifold):
             return super().interpolate(x, y, fraction)
         return self.projx(x.lerp(y, fraction))  # not every pair has a geodesic that logmap finds
 
+    @at_radius("x u", 1)
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         normal = -x @ (u.mH @ u)
         if self.rotation_weight == 1:
             return normal
         return normal + orthonormal.geodesic_bend(x, u, u, self.rotation_weight)
 
+    @at_radius("x egrad")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if self.overrides(Stiefel, "acc"):
             return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, self.rotation_weight)
         return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
 
+    @at_radius("x")
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         shrink = 1 - math.sqrt(self.rotation_weight)
         return u - x @ (shrink * (x.mH @ u)) if shrink else u
 
+    @at_radius("x")
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._project_and_scale(x, z, 1 / math.sqrt(self.rotation_weight))
 
@@ -145,6 +162,7 @@ class Stiefel(Manifold):
     def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self.proju(x, z)
 
+    @at_radius("x")
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return orthonormal.point_defect(x)
 
@@ -168,6 +186,7 @@ class Stiefel(Manifold):
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         orthonormal.fill_origin(zeros)
+        zeros.mul_(self.radius)
 
 
 class EuclideanStiefel(Stiefel):
@@ -175,16 +194,16 @@ class EuclideanStiefel(Stiefel):
 
     rotation_weight = 1.0
     second_order: ClassVar[tuple[str, ...]] = ("polar",)
-    settings = ("retraction",)
+    settings: ClassVar[tuple[str, ...]] = ("retraction", "radius")
 
 
 class EuclideanStiefelExact(EuclideanStiefel):
     """`EuclideanStiefel(retraction="exp")`."""
 
-    settings = ("retraction",)
+    settings = ("retraction", "radius")
 
-    def __init__(self, canonical: bool | None = None) -> None:
-        super().__init__(canonical, retraction="exp")
+    def __init__(self, canonical: bool | None = None, *, radius: float = 1.0) -> None:
+        super().__init__(canonical, retraction="exp", radius=radius)
 
 
 class CanonicalStiefel(Stiefel):
@@ -192,11 +211,13 @@ class CanonicalStiefel(Stiefel):
 
     rotation_weight = orthonormal.CANONICAL_WEIGHT
     second_order = ("cayley",)
-    settings = ("retraction",)
+    settings = ("retraction", "radius")
 
 
 @register_kernel(EuclideanStiefel, CanonicalStiefel)
 def _kernel(manifold: Stiefel, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
     formulas = MatrixFormulas("riemtorch.kernels.cpu.geometry.stiefel", "riemtorch.kernels.triton.stiefel")
     constants = Constants(rotation_weight=manifold.rotation_weight)
-    return KernelGeometry(formulas, constants) if manifold.retraction == "qr" else None
+    return (
+        KernelGeometry(formulas, constants) if manifold.retraction == "qr" and manifold.radius == 1 else None
+    )

@@ -9,20 +9,55 @@ import torch
 from torch import Tensor
 
 from riemtorch.kernels.registry import KernelGeometry, kernel_geometry, register_kernel
+from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds.base import Manifold
 
 
-def fit_to_weight(manifold: Manifold, shape: torch.Size) -> Manifold:
-    """Read a weight as an out × rest matrix, transposed if the manifold only holds it that way."""
-    if manifold.flat or manifold.ndim not in (1, 2) or len(shape) < 2:
+def fit_to_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int) -> Manifold:
+    """Read a weight as outputs × rest: rows that are vectors, or matrices of `blocks` equal groups of rows.
+
+    A matrix is transposed if the manifold only holds it that way.
+    """
+    axis = _checked_axis(shape, axis, blocks)
+    if manifold.flat or not manifold.ndim or len(shape) < manifold.ndim:
         return manifold
-    rows, columns = shape[0], math.prod(shape[1:])
-    if manifold.ndim == 1:
-        return manifold if len(shape) == 2 else Reshaped(manifold, shape[1:], (columns,))
-    transposed = manifold.shape_problem(torch.Size((rows, columns))) is not None
-    if len(shape) == 2 and not transposed:
+    if manifold.ndim > 2:
+        if axis or blocks > 1:
+            raise ValueError(
+                f"axis and blocks need a manifold of vectors or matrices; {manifold!r} is neither"
+            )
         return manifold
-    return Reshaped(manifold, shape, (rows, columns), transposed)
+    rows, rest = shape[axis] // blocks, (*shape[:axis], *shape[axis + 1 :])
+    if not rest:
+        return manifold if blocks == 1 else Reshaped(manifold, shape, (rows,), blocks=blocks)
+    if manifold.ndim == 1:  # its rows are apart already, so blocks change nothing
+        if axis:
+            return Reshaped(manifold, shape, (math.prod(rest),), axis=axis)
+        return manifold if len(shape) == 2 else Reshaped(manifold, rest, (math.prod(rest),))
+    outer = tuple(shape)
+    if rows == 1 < blocks and len(rest) > 1:  # the axis counts a stack of weights
+        rows, rest, outer = rest[0], rest[1:], outer if axis else rest
+    matrix = rows, math.prod(rest)
+    transposed = manifold.shape_problem(torch.Size(matrix)) is not None
+    if len(shape) == 2 and blocks == 1 and not (transposed or axis):
+        return manifold
+    return Reshaped(manifold, outer, matrix, transposed, axis, blocks)
+
+
+def _checked_axis(shape: torch.Size, axis: int, blocks: int) -> int:
+    """Return the axis, counted from the front."""
+    count = max(len(shape), 1)
+    if type(axis) is not int or not -count <= axis < count:
+        raise ValueError(
+            f"axis must be an integer from {-count} to {count - 1} for shape {tuple(shape)}; got {axis!r}"
+        )
+    if type(blocks) is not int or blocks < 1:
+        raise ValueError(f"blocks must be a positive integer; got {blocks!r}")
+    if (length := shape[axis] if shape else 1) % blocks:
+        raise ValueError(
+            f"blocks={blocks} does not divide the {length} outputs along axis {axis} of shape {tuple(shape)}"
+        )
+    return axis % count
 
 
 def _stored(name: str) -> Any:
@@ -40,7 +75,7 @@ def _reduced(name: str) -> Any:
 
     def method(self: "View", *args: Tensor, keepdim: bool = False, **named: Tensor) -> Tensor:
         viewed = {key: self._view(value) for key, value in named.items()}
-        value = getattr(self.base, name)(*map(self._view, args), **viewed, keepdim=False)
+        value = self._total(getattr(self.base, name)(*map(self._view, args), **viewed, keepdim=False))
         return value.reshape((*value.shape, *[1] * self.ndim)) if keepdim else value
 
     return method
@@ -58,6 +93,10 @@ class View(Manifold):
 
     @abstractmethod
     def _store(self, viewed: Tensor) -> Tensor: ...
+
+    def _total(self, value: Tensor) -> Tensor:
+        """One number for each stored point, from one for each point of the base."""
+        return value
 
     def _view_frame(self, stored: Tensor) -> Tensor:
         return stored
@@ -117,50 +156,93 @@ class View(Manifold):
 class Reshaped(View):
     """A stored point of shape `outer` is reshaped to `inner_shape`, and then transposed if asked.
 
-    Frames are those of `base`.
+    The axis of outputs `axis` is moved to the front first. If `outer` holds several points of `base`, as
+    blocks or as columns, they form a product: the view has one more axis, of shape `stack`, and Adam
+    keeps a second moment for each. Frames are those of `base` on the view.
     """
 
+    axis, blocks = 0, 1
+    """What `for_weight` was given."""
+    stack: tuple[int, ...] = ()
+
     def __init__(
-        self, base: Manifold, outer: tuple[int, ...], inner_shape: tuple[int, ...], transposed: bool = False
+        self,
+        base: Manifold,
+        outer: tuple[int, ...],
+        inner_shape: tuple[int, ...],
+        transposed: bool = False,
+        axis: int = 0,
+        blocks: int = 1,
     ) -> None:
         super().__init__(base, len(outer))
         self.outer, self.inner_shape, self.transposed = tuple(outer), tuple(inner_shape), transposed
         self.allows_complex, self.allows_real = base.allows_complex, base.allows_real
+        count = math.prod(outer) // max(math.prod(inner_shape), 1)
+        self.axis, self.blocks, self.stack = axis, blocks, (count,) if count > 1 else ()
 
     @property
     def geometry(self) -> Hashable:
-        return Reshaped, self.base.geometry, self.outer, self.transposed
+        return Reshaped, self.base.geometry, self.outer, self.inner_shape, self.transposed, self.axis
+
+    @property
+    def base_shape(self) -> torch.Size:
+        """The shape of one point of `base`."""
+        return torch.Size(self.inner_shape[:: -1 if self.transposed else 1])
 
     def __repr__(self) -> str:
-        return f"{self.base!r} stored {'transposed, ' if self.transposed else ''}as {self.outer}"
+        blocks = f" in {self.blocks} blocks" if self.blocks > 1 else ""
+        axis = f" with outputs along axis {self.axis}" if self.axis else ""
+        return (
+            f"{self.base!r} stored {'transposed, ' if self.transposed else ''}as {self.outer}{blocks}{axis}"
+        )
 
-    def for_weight(self, shape: torch.Size) -> Manifold:
-        return self.base.for_weight(shape)
+    def for_weight(self, shape: torch.Size, axis: int | None = None, blocks: int | None = None) -> Manifold:
+        """The base fitted to another weight, by default with the same axis and blocks."""
+        axis, blocks = self.axis if axis is None else axis, self.blocks if blocks is None else blocks
+        if (axis, blocks) == (0, 1):  # a user's `for_weight` may take the shape alone
+            return self.base.for_weight(shape)
+        return self.base.for_weight(shape, axis=axis, blocks=blocks)
 
     def shape_problem(self, shape: torch.Size) -> str | None:
         if shape[-self.ndim :] != self.outer:
             return f"a point has shape {self.outer}"
-        return self.base.shape_problem(torch.Size(self.inner_shape[:: -1 if self.transposed else 1]))
+        return self.base.shape_problem(self.base_shape)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if self.stack:
+            return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
+        return super().dist(x, y, keepdim=keepdim)
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
         value = self.base.component_inner(*map(self._view, (x, u, u if v is None else v)))
-        batch, own = value.shape[: -self.base.ndim], value.shape[-self.base.ndim :]
-        if own.numel() == 1:
-            return value.reshape(*batch, *[1] * self.ndim)
-        return self._store(value.expand(*batch, *self.inner_shape[:: -1 if self.transposed else 1]))
+        leading, own = value.shape[: -self.base.ndim], value.shape[-self.base.ndim :]
+        if own.numel() > 1:
+            return self._store(value.expand(*leading, *self.base_shape))
+        if not self.stack:
+            return value.reshape(*leading, *[1] * self.ndim)
+        # To broadcast against the weight, each output of a block holds that block's number.
+        outputs = self.outer[self.axis]
+        value = value.reshape(*leading, 1).expand(*leading, outputs // self.stack[0])
+        return value.reshape(*leading[:-1], *[outputs if i == self.axis else 1 for i in range(self.ndim)])
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._store(self.base.cast(self._view(x), dtype))
 
     widen = _stored("widen")
 
+    def _total(self, value: Tensor) -> Tensor:
+        return value.sum(-1) if self.stack else value
+
     def _view(self, stored: Tensor) -> Tensor:
-        reshaped = stored.reshape(*stored.shape[: -self.ndim], *self.inner_shape)
+        moved = stored.movedim(self.axis - self.ndim, -self.ndim) if self.axis else stored
+        reshaped = moved.reshape(*stored.shape[: -self.ndim], *self.stack, *self.inner_shape)
         return reshaped.mT if self.transposed else reshaped
 
     def _store(self, viewed: Tensor) -> Tensor:
-        turned = viewed.mT if self.transposed else viewed
-        return turned.reshape(*viewed.shape[: -self.base.ndim], *self.outer)
+        turned, axis = viewed.mT if self.transposed else viewed, self.axis
+        batch = viewed.shape[: -self.base.ndim - len(self.stack)]
+        moved = turned.reshape(*batch, self.outer[axis], *self.outer[:axis], *self.outer[axis + 1 :])
+        return moved.movedim(-self.ndim, axis - self.ndim) if axis else moved
 
 
 class RealPairs(View):
@@ -197,7 +279,7 @@ class RealPairs(View):
 
 @register_kernel(Reshaped)
 def _kernel(view: Reshaped, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
-    geometry = kernel_geometry(
-        view.base, torch.Size(view.inner_shape[:: -1 if view.transposed else 1]), dtype
-    )
+    if view.axis or view.stack:
+        return None
+    geometry = kernel_geometry(view.base, view.base_shape, dtype)
     return geometry and geometry._replace(transposed=view.transposed)

@@ -1,0 +1,39 @@
+"""Rounding to half precision that keeps each vector's norm."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from riemtorch.linalg.vectors import dot
+
+_HALVINGS, _CORRECTIONS = 5, 3
+
+
+def round_keeping_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round each entry to one of its two neighbours, so that the norm along the last axis hardly changes.
+
+    Most go to the nearer one. Those that are closest to a tie go the other way, until they make up for the rest.
+    """
+    rounded, x = x.to(dtype), x.detach()
+    near = rounded.detach().to(x.dtype)
+    error = x - near
+    gap = rounded.detach().nextafter(torch.full_like(rounded, math.inf).copysign(error.to(dtype))) - near
+    unit = x.abs().amax(-1, keepdim=True)  # so that no square overflows
+    # What the squared norm has lost, and what each entry would add to it by going the other way.
+    missing = dot(error / unit, (x + near) / unit)
+    gains, closeness = gap / unit * (gap.add(near, alpha=2) / unit) * error.sign().abs(), error / gap
+
+    # Bisect for the closeness from which on they suffice, since sorting would take many times as long.
+    helpful, least = (gains * missing.sign()).clamp_min(0), torch.zeros_like(missing)
+    for width in (2.0**-k for k in range(2, 2 + _HALVINGS)):
+        least = least + width * (dot(helpful, (closeness - (least + width)).ceil()) >= missing.abs())
+    taken, left = helpful * (closeness - least).ceil(), gains
+    for turn in range(1 + _CORRECTIONS):
+        if turn:  # small entries settle the remainder, which can have one sign step after step
+            taken = (left * missing.sign()).clamp_min(0)
+            taken = taken * (2 * missing.abs() - taken).sign().clamp_min(0)
+        taken = taken * (missing.abs() - taken.cumsum(-1).sub(taken, alpha=0.5)).sign().clamp_min(0)
+        taken = taken * missing.sign()
+        left, missing = left - taken, missing - taken.sum(-1, keepdim=True)
+    return rounded + torch.where((gains - left).abs() > 0, gap, -0.0).to(dtype)
