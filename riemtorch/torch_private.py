@@ -80,6 +80,26 @@ def before_foreign_steps(hook: Callable[..., None]) -> None:
     _global_optimizer_pre_hooks[_OURS] = hook
 
 
+def wrap_inside_hooks(kind: type[Optimizer], wrap: Callable[[Any], Any]) -> None:
+    """Wrap, once, the function that torch calls between the step hooks of this class and of its parents.
+
+    Called from a hook, it already holds for the step that is under way.
+    """
+    hooked, found = Optimizer.profile_hook_step(wrap).__code__, False
+    for step in (vars(parent).get("step") for parent in kind.__mro__):
+        while step is not None:
+            if getattr(step, "__code__", None) is hooked:
+                cell, found = step.__closure__[hooked.co_freevars.index("func")], True
+                if cell.cell_contents is step.__wrapped__:
+                    cell.cell_contents = wrap(step.__wrapped__)
+            step = getattr(step, "__wrapped__", None)
+    if not found:
+        raise TypeError(
+            f"{kind.__name__}.step has been replaced, so riemtorch cannot keep its parameters on their "
+            "manifolds: decorate the replacement with functools.wraps, or use an optimizer of riemtorch.optim"
+        )
+
+
 def step_is_watched(optimizer: Optimizer) -> Any:
     """Whether a hook or the profiler waits for its step."""
     return (

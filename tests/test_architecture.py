@@ -55,7 +55,7 @@ def test_rules_know_no_manifold_and_have_no_step_loop():
     rules = [
         path
         for path in (PACKAGE / "optim").rglob("*.py")
-        if not {"engine", "solvers"} & set(path.relative_to(PACKAGE).parts)
+        if not {"engine", "foreign", "solvers"} & set(path.relative_to(PACKAGE).parts)
     ]
     assert rules
     for path in rules:

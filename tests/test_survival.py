@@ -5,7 +5,6 @@ import io
 import pickle
 import subprocess
 import sys
-import warnings
 from contextlib import contextmanager
 from functools import partial
 
@@ -515,48 +514,7 @@ def test_sharded_points_follow_a_learned_curvature(group, axis):
     assert_on_manifolds(layer)
 
 
-def warnings_of(optimizer):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            optimizer.step()
-    return [str(warning.message) for warning in caught]
-
-
-def test_a_stock_optimizer_warns_once():
-    (message,) = warnings_of(torch.optim.Adam(Model().parameters()))
-    assert message.startswith("Adam knows no manifolds")
-    assert "(2, 4) off CanonicalStiefel" in message
-    assert "3 more" in message
-
-
-def test_a_stock_optimizer_warns_only_once_it_can_do_harm():
-    layer = nn.Linear(3, 2)
-    optimizer = torch.optim.SGD([*layer.parameters(), rt.ManifoldParameter(torch.ones(2))])
-    assert not warnings_of(optimizer)
-    rt.constrain(layer, "weight", rt.Sphere()).requires_grad_(False)
-    assert not warnings_of(optimizer)
-    layer.requires_grad_(True)
-    optimizer.keeps_constraints = True
-    assert not warnings_of(optimizer)
-    optimizer.keeps_constraints = False
-    assert len(warnings_of(optimizer)) == 1
-
-
-def test_a_wrapper_leaves_the_warning_to_the_optimizer_inside():
-    class Wrapper(torch.optim.Optimizer):
-        def __init__(self, inner):
-            super().__init__(inner.param_groups, {})
-            self.inner = inner
-
-        def step(self):
-            self.inner.step()
-
-    assert not warnings_of(Wrapper(rt.optim.RiemannianSGD(Model().parameters(), lr=0.1)))
-    assert len(warnings_of(Wrapper(torch.optim.SGD(Model().parameters())))) == 1
-
-
-def test_the_warning_costs_our_optimizers_no_hook(monkeypatch):
+def test_watching_foreign_optimizers_costs_ours_no_hook(monkeypatch):
     optimizer = rt.optim.RiemannianSGD([rt.ManifoldParameter(rt.Sphere().random(3))], lr=0.1)
     # Learned manifolds and padded tables of earlier tests have left hooks.
     monkeypatch.setattr("riemtorch.torch_private._global_optimizer_post_hooks", {})
@@ -565,4 +523,3 @@ def test_the_warning_costs_our_optimizers_no_hook(monkeypatch):
     assert not step_is_watched(optimizer)
     with sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(lambda *_: None):
         assert step_is_watched(optimizer)
-        assert not warnings_of(optimizer)

@@ -1,5 +1,6 @@
 """The optimizers. Each is an update rule run by one engine, on any manifold."""
 
+from riemtorch.optim import foreign  # noqa: F401  # it hooks torch's own optimizers
 from riemtorch.optim.adam import RiemannianAdam, SparseRiemannianAdam
 from riemtorch.optim.averaging import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from riemtorch.optim.clipping import clip_grad_norm_

@@ -5,7 +5,7 @@ Only the owning module outlives that, so it keeps the record, and labels whateve
 Pickled modules name `ParameterTable` by this path.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of
-from riemtorch.tensors.stock import warn_of_stock_optimizers
-from riemtorch.tensors.tensor import ManifoldParameter, narrows
+from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor, narrows
 from riemtorch.torch_private import WatchedParameters, own_parameters
+
+HOOK_INSTALLERS: list[Callable[[], None]] = []
+"""The layers above add theirs here. Each is called whenever a parameter is constrained."""
 
 
 def label(param: Tensor, manifold: ManifoldLike) -> None:
@@ -35,10 +37,28 @@ def unlabel(param: Tensor) -> None:
             param.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
+class Labels:
+    """Lets constrained tensors pass for plain ones for a moment, without telling their manifolds."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._labels = [(param, type(param), manifold_of(param)) for param in params]
+
+    def hide(self) -> None:
+        for param, kind, _ in self._labels:
+            vars(param).pop("manifold", None)
+            if issubclass(kind, ManifoldTensor):
+                param.__class__ = nn.Parameter if issubclass(kind, nn.Parameter) else Tensor
+
+    def show(self) -> None:
+        for param, kind, manifold in self._labels:
+            param.__class__, vars(param)["manifold"] = kind, manifold
+
+
 def announce(param: Tensor, manifold: ManifoldLike) -> None:
     """Torch's global hooks are installed here, so that a process with no such parameter has none."""
     ParameterTable.watch_registrations(_on_registration)
-    warn_of_stock_optimizers()
+    for install in HOOK_INSTALLERS:
+        install()
     manifold.adopt(param)
 
 

@@ -1,18 +1,22 @@
 """The unit that a rule updates, and the state that it keeps."""
 
 import math
+from collections import defaultdict
 from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from riemtorch.optim.engine.params.copies import refuse_copies
 from riemtorch.optim.engine.params.member import Member
 from riemtorch.optim.engine.rule import IN_FRAMES, Joint, Kind, Layout, Options, Rule, Slot
 
 StateTable = MutableMapping[Tensor, dict[str, Any]]
 MASTER = "master"
 COUNTERS = ("step", "fresh", "sparse")
+# For each rule, the slots that it has ever asked for. Any other entry of the state is a wrapper's.
+_SLOT_NAMES: dict[str, set[str]] = defaultdict(set)
 
 
 class Entry(NamedTuple):
@@ -45,6 +49,7 @@ class Block:
         self.layout = Layout(())
         self.slots: dict[str, Slot] = {}
         self.entries: list[Entry] = []
+        self._slot_names: set[str] = set()
         self.size = 0
         """The numbers in its parameters and state."""
         self.guarded = False
@@ -66,6 +71,8 @@ class Block:
         except ValueError as error:
             raise ValueError(f"{self.lead.label}: {error}") from None
         _check_slots(rule, self.slots)
+        self._slot_names = _SLOT_NAMES[rule.name]
+        self._slot_names |= self.slots.keys()
         self.layout, self.capturable = layout, options["capturable"]
         self.guarded = options["nonfinite"] == "skip" or any(member.constrained for member in self.members)
         self.entries = [
@@ -95,11 +102,11 @@ class Block:
         lead, dtype, device = states[0], self.lead.dtype, self.lead.device
         switched = lead["sparse"] != self.layout.sparse
         if lead["fresh"] and len(lead) > len(COUNTERS):  # it may have been allocated for another layout
-            kept = (MASTER, *COUNTERS, *(() if switched else self.slots))
-            for name in [
-                name for name, value in lead.items() if isinstance(value, Tensor) and name not in kept
-            ]:
+            for name in (lead.keys() & self._slot_names).difference(() if switched else self.slots):
                 del lead[name]
+        for member, state in zip(self.members, states, strict=True):
+            if added := state.keys() - self._slot_names - {MASTER, *COUNTERS}:
+                refuse_copies(member, {name: state[name] for name in sorted(added)})
         for owner, name, shape, fill in self.entries:
             value = states[owner].get(name)
             if value is None or value.shape != shape:

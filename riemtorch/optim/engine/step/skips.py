@@ -60,7 +60,7 @@ class Skips:
         message = (
             f"{self._labels[news[0]]} has had points skipped at {self._counts[news[0]]} of its steps{others}. "
             "Their gradient was not finite or was huge, or their step would have overflowed: check the loss, "
-            'or lower lr. nonfinite="raise" stops at the first gradient that is not finite'
+            'or lower lr. In riemtorch.optim, nonfinite="raise" stops at the first gradient that is not finite'
         )
         return [RuntimeWarning(message)]
 

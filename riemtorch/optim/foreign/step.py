@@ -1,0 +1,190 @@
+"""One step of a foreign optimizer, for all its constrained parameters."""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
+from riemtorch.optim.engine.params.copies import refuse_copies
+from riemtorch.optim.engine.params.member import Member, settle_on_manifolds
+from riemtorch.optim.engine.params.signature import Signature
+from riemtorch.optim.engine.params.watch import PointWatch
+from riemtorch.optim.engine.step.skips import Skips
+from riemtorch.optim.foreign.stack import PointStack
+from riemtorch.optim.foreign.traits import Group, Needs, Traits
+from riemtorch.tensors import manifold_of
+from riemtorch.torch_private import plain_attributes
+
+_CPU_STACK_SIZE, _ACCELERATOR_STACK_SIZE = 2**18, 2**26  # entries of points that are retracted at once
+
+
+def is_constrained(param: Tensor) -> bool:
+    manifold = manifold_of(param)
+    return manifold is not None and not manifold.flat and (param.requires_grad or param.grad is not None)
+
+
+class _Record:
+    """What is kept between an optimizer's steps. None of it affects a result, so a checkpoint needs none."""
+
+    def __init__(self, params: list[Tensor], names: list[str], skips: Skips) -> None:
+        self.signature, self.skips = Signature(params), skips
+        self.members = [Member(param, name, False) for param, name in zip(params, names, strict=True)]
+        self.watch = PointWatch(self.members)
+        self.kinds = [
+            member
+            if member.placement.gathered
+            else (member.manifold.geometry, member.shape, param.dtype, param.device)
+            for member, param in zip(self.members, params, strict=True)
+        ]
+        """Equal for members that can be stacked."""
+        self.curvatures = list({own: None for m in self.members for own in m.manifold.parameters()})
+        self.has_stepped = False
+
+
+_RECORDS: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+
+
+class ForeignStep:
+    """`begin`, the optimizer's own step, `retract`, and `end`, which after an error restores the points."""
+
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any]) -> None:
+        """Raise if this optimizer cannot step these parameters."""
+        self._optimizer, self._traits = optimizer, Traits(optimizer, step)
+        places = {
+            param: (group, index, position)
+            for index, group in enumerate(optimizer.param_groups)
+            for position, param in enumerate(group["params"])
+            if is_constrained(param)
+        }
+        self._groups = [group for group, _, _ in places.values()]
+        params, record = list(places), _RECORDS.get(optimizer)
+        with plain_attributes():
+            if record is None or not record.signature.matches(params):
+                names = [_name(*place) for place in places.values()]
+                record = _RECORDS[optimizer] = _Record(params, names, record.skips if record else Skips())
+            record.watch.flag_foreign_writes()
+        self._record, self._stacks = record, list[PointStack]()
+        self._old_curvatures: list[Tensor] = []
+        if params and (obstacle := self._traits.obstacle()):
+            raise self._refusal(record.members[0], obstacle)
+        if not record.has_stepped:
+            for member in record.members:
+                refuse_copies(member, optimizer.state.get(member.param, {}))
+
+    def adapt(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """The closure to give the optimizer. The user's own must see points, and give Euclidean gradients."""
+        if self._traits.is_torch:  # it is called once, before anything else
+            with torch.enable_grad():
+                loss = closure()
+            return lambda: loss
+
+        def at_trial_points(*args: Any, **kwargs: Any) -> Any:
+            with torch.no_grad():
+                with self._old_geometry():
+                    trials = [stack.landing() for stack in self._stacks]
+                for stack, trial in zip(self._stacks, trials, strict=True):
+                    stack.visit(trial)
+            loss = closure(*args, **kwargs)
+            with torch.no_grad():
+                self._check_gradients()
+                for stack in self._stacks:
+                    stack.resume()
+            return loss
+
+        return at_trial_points
+
+    @torch.no_grad()
+    def begin(self) -> None:
+        record = self._record
+        self._check_gradients()
+        stacks = list(self._stacked())
+        settle_on_manifolds([m for members, _ in stacks for m in members if m.needs_point_check])
+        self._old_curvatures = [own.clone() for own in record.curvatures]
+        # All are read before any is written, since parameters may share memory.
+        self._stacks = [PointStack(*stack) for stack in stacks]
+        for stack in self._stacks:
+            stack.show()
+
+    @torch.no_grad()
+    def retract(self) -> None:
+        # A fused step under GradScaler is given gradients that have overflowed, and does nothing by itself.
+        overflow = getattr(self._optimizer, "found_inf", None)
+        with self._old_geometry():
+            for stack in self._stacks:
+                skipped = stack.retract()
+                if skipped is not None:
+                    counted = skipped if overflow is None else skipped & (overflow.to(skipped.device) == 0)
+                    self._record.skips.add_where(stack.members, counted)
+        self._record.has_stepped = True
+
+    @torch.no_grad()
+    def end(self) -> None:
+        for stack in self._stacks:
+            stack.restore()
+        self._record.watch.note_own_writes()
+
+    def report(self) -> None:
+        if self._record.skips.unsettled:
+            for warning in self._record.skips.settle():
+                warnings.warn(warning, stacklevel=2)
+
+    def _check_gradients(self) -> None:
+        for member in self._record.members:
+            if (gradient := member.param.grad) is None:
+                continue
+            if gradient.layout is not torch.strided:
+                member.check_gradient(gradient, whole_rows=False)
+            if gradient.requires_grad and not self._traits.is_torch:
+                raise self._refusal(
+                    member,
+                    "its gradient has a graph, from which the optimizer would take a Hessian that ignores the "
+                    'curvature. Use riemtorch.optim.PSGD(fit="newton"), or call backward without create_graph',
+                )
+        for group in self._optimizer.param_groups:
+            for param in group["params"]:
+                if not param.ndim and param.grad is not None:  # such as a curvature that FSDP ignores
+                    average_(param.grad, processes_sharing(param))
+
+    def _refusal(self, member: Member, reason: str) -> TypeError:
+        return TypeError(f"{self._traits.name} cannot keep {member.label} on {member.manifold!r}: {reason}")
+
+    def _stacked(self) -> Iterator[tuple[list[Member], Needs]]:
+        """Yield members that share their operations."""
+        traits, alike = self._traits, defaultdict[tuple[Hashable, Needs], list[Member]](list)
+        for member, kind, group in zip(self._record.members, self._record.kinds, self._groups, strict=True):
+            gradient = member.param.grad
+            if gradient is not None or not traits.is_torch:
+                needs = traits.needs(group, gradient is not None and gradient.is_sparse)
+                alike[member if needs.by_rows else kind, needs].append(member)
+        for (_, needs), members in alike.items():
+            limit = _CPU_STACK_SIZE if members[0].param.is_cpu else _ACCELERATOR_STACK_SIZE
+            count = max(1, limit // max(1, members[0].shape.numel()))
+            for start in range(0, len(members), count):
+                yield members[start : start + count], needs
+
+    @contextmanager
+    def _old_geometry(self) -> Iterator[None]:
+        """Points step in the geometry that their gradients were taken in, although a learned curvature has moved."""
+        curvatures = self._record.curvatures
+        new = [own.clone() for own in curvatures]
+        try:
+            list(map(Tensor.copy_, curvatures, self._old_curvatures))
+            yield
+        finally:
+            list(map(Tensor.copy_, curvatures, new))
+
+
+def _name(group: Group, index: int, position: int) -> str:
+    names = group.get("param_names", ())
+    return (
+        f"parameter {names[position]!r}"
+        if position < len(names)
+        else f"parameter {position} of group {index}"
+    )

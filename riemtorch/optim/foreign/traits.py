@@ -1,0 +1,66 @@
+"""What is known of a foreign optimizer: what can be spared it, and what cannot be made right."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import optim
+
+Group = dict[str, Any]
+
+
+class Needs(NamedTuple):
+    """What a step does with a parameter."""
+
+    decay: bool
+    """Whether it may shrink the parameter's value."""
+    norm: bool
+    """Whether it may scale the update by that value's size."""
+    by_rows: bool = False
+    """Whether it moves only the rows of the gradient, which is sparse."""
+    linear: bool = False
+    """Whether the update is a sum of gradients, which descends in any coordinates."""
+
+
+def keeps_constraints(optimizer: optim.Optimizer) -> bool:
+    """Whether it says so, or is a wrapper, such as ZeroRedundancyOptimizer, around one that does."""
+    held = [
+        item for value in vars(optimizer).values() for item in (value if type(value) is list else [value])
+    ]
+    return any(
+        getattr(candidate, "keeps_constraints", False)
+        for candidate in (optimizer, *held)
+        if isinstance(candidate, optim.Optimizer)
+    )
+
+
+class Traits:
+    """Of torch's own steps much is known. Any other may read and write anything, and call its closure at any time."""
+
+    def __init__(self, optimizer: optim.Optimizer, step: Callable[..., Any]) -> None:
+        self._optimizer, self.name = optimizer, type(optimizer).__name__
+        self.is_torch = step.__module__.startswith("torch.optim.")
+
+    def needs(self, group: Group, sparse: bool) -> Needs:
+        """For a parameter of this group, whose gradient may be sparse."""
+        if not self.is_torch:
+            return Needs(decay=True, norm=True)
+        return Needs(
+            decay=bool(group.get("weight_decay") or group.get("lambd")),
+            norm=isinstance(self._optimizer, optim.Adafactor),
+            by_rows=sparse and not group.get("momentum"),
+            linear=isinstance(self._optimizer, optim.SGD | optim.ASGD),
+        )
+
+    def obstacle(self) -> str | None:
+        """Why its steps cannot be made Riemannian, and what to take in its place."""
+        optimizer = self._optimizer
+        if isinstance(optimizer, optim.LBFGS):
+            return "it takes many steps in one call. Use riemtorch.optim.RiemannianLBFGS"
+        if any(group.get("differentiable") for group in optimizer.param_groups):
+            return "with differentiable=True autograd would miss the retraction. Call the manifold's retr yourself"
+        if callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None)):
+            return (
+                "its train() and eval() mix points along straight lines, outside step(). Use torch.optim.AdamW, "
+                "and average with riemtorch.optim.get_ema_multi_avg_fn"
+            )
+        return None
