@@ -18,8 +18,9 @@ test-gpu-kernels: $(VENV)/.triton
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_kernels $(ARGS)
 	TRITON_INTERPRET=0 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_builds $(ARGS)
 
+# It downloads distilgpt2 from the Hugging Face Hub, once.
 test-trainers: $(VENV)/.trainers
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/trainers
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/trainers
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package

@@ -32,6 +32,7 @@ nav:
       - CHANGELOG.md
   - Geometry:
       - manifolds.md
+      - constraining.md
       - layers.md
   - Optimizers:
       - optimizers.md

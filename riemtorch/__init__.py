@@ -7,6 +7,14 @@ __version__ = "0.1.0"
 # These are not lazy, since importing them is what lets `torch.load(weights_only=True)` read a manifold.
 if not only_prints_help():
     from riemtorch import linalg, manifolds, nn, optim, samplers, utils
+    from riemtorch.constraining import (
+        TrainerCallback,
+        constrain,
+        constraints,
+        load_constraints,
+        save_constraints,
+        unconstrain,
+    )
     from riemtorch.manifolds import *  # noqa: F403
     from riemtorch.optim.diagnostics import diagnose
     from riemtorch.optim.solvers.minimize import minimize
@@ -14,23 +22,24 @@ if not only_prints_help():
     from riemtorch.tensors import (
         ManifoldParameter,
         ManifoldTensor,
-        constrain,
         manifold_of,
         project_,
         remember_manifolds,
-        unconstrain,
     )
     from riemtorch.utils import ismanifold
 
     __all__ = [
         "ManifoldParameter",
         "ManifoldTensor",
+        "TrainerCallback",
         "check_gradient",
         "check_hessian",
         "constrain",
+        "constraints",
         "diagnose",
         "ismanifold",
         "linalg",
+        "load_constraints",
         "manifold_of",
         "manifolds",
         "minimize",
@@ -39,6 +48,7 @@ if not only_prints_help():
         "project_",
         "remember_manifolds",
         "samplers",
+        "save_constraints",
         "unconstrain",
         "utils",
     ]

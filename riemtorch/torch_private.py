@@ -130,6 +130,14 @@ def own_parameters(module: nn.Module) -> Any:
     return module._parameters
 
 
+def own_modules(module: nn.Module) -> Any:
+    return module._modules
+
+
+# Where `torch.compile`, activation checkpointing and the first FSDP hold the module that they wrap.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
 class WatchedParameters(dict[str, Any]):
     """Stands in for a module's dictionary of parameters, and tells a subclass what torch does to it.
 

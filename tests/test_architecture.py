@@ -20,6 +20,7 @@ LAYERS = [
     "utils",
     "nn",
     "optim",
+    "constraining",
     "samplers",
     "embed",
     "cli",

@@ -100,7 +100,7 @@ def test_constrained_weights_stay_constrained(layer, manifold):
 @pytest.mark.parametrize(
     ("layer", "name", "manifold", "message"),
     [
-        (nn.Linear(2, 2), "wieght", rt.Sphere(), "choose one of.*weight"),
+        (nn.Linear(2, 2), "wieght", rt.Sphere(), "nearest names are 'weight'"),
         (nn.Linear(2, 2), "bias", rt.Stiefel(), r"Linear.bias.*2 axes"),
         (nn.Embedding(4, 2, sparse=True), "weight", rt.Stiefel(), "sparse=False"),
         (nn.Embedding(4, 2, max_norm=1), "weight", rt.Lorentz(), "max_norm"),

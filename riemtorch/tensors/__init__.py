@@ -1,6 +1,5 @@
 """Tensors and parameters that know their manifold."""
 
-from riemtorch.tensors.constrain import constrain, unconstrain
 from riemtorch.tensors.projection import project_
 from riemtorch.tensors.protocol import manifold_of
 from riemtorch.tensors.table import remember_manifolds
@@ -9,9 +8,7 @@ from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor
 __all__ = [
     "ManifoldParameter",
     "ManifoldTensor",
-    "constrain",
     "manifold_of",
     "project_",
     "remember_manifolds",
-    "unconstrain",
 ]

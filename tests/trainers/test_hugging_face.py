@@ -1,3 +1,4 @@
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -12,11 +13,6 @@ TEXT = torch.randint(16, (2 * STEPS, 6), generator=torch.Generator().manual_seed
 every_optimizer = each("make", ALL_OPTIMIZERS)
 
 
-class Clip(transformers.TrainerCallback):
-    def on_pre_optimizer_step(self, args, state, control, model, **_):
-        rt.optim.clip_grad_norm_(model.parameters(), LIMIT)
-
-
 def constrained(model):
     rt.constrain(model.get_input_embeddings(), "weight", rt.Sphere())
     rt.constrain(model.model.layers[0].mlp.up_proj, "weight", rt.Stiefel())
@@ -24,7 +20,7 @@ def constrained(model):
     return model
 
 
-def language_model(seed=0):
+def plain_model(seed=0, tied=True):
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
         vocab_size=16,
@@ -32,9 +28,13 @@ def language_model(seed=0):
         intermediate_size=6,
         num_hidden_layers=1,
         num_attention_heads=1,
-        tie_word_embeddings=True,
+        tie_word_embeddings=tied,
     )
-    return constrained(transformers.LlamaForCausalLM(config))
+    return transformers.LlamaForCausalLM(config)
+
+
+def language_model(seed=0):
+    return constrained(plain_model(seed))
 
 
 def fit(make, model, folder, resume=None, **options):
@@ -44,7 +44,7 @@ def fit(make, model, folder, resume=None, **options):
         max_steps=STEPS,
         save_steps=STEPS // 2,
         per_device_train_batch_size=2,
-        max_grad_norm=0,
+        max_grad_norm=LIMIT,
         report_to="none",
         disable_tqdm=True,
         **options,
@@ -54,7 +54,7 @@ def fit(make, model, folder, resume=None, **options):
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in TEXT],
         optimizers=(optimizer_for(make, model), None),
-        callbacks=[Clip()],
+        callbacks=[rt.TrainerCallback()],
     )
     trainer.train(resume_from_checkpoint=resume)
     assert_on_manifolds(model)
@@ -87,18 +87,76 @@ def test_a_resumed_run_equals_an_uninterrupted_one(make, bf16, tmp_path):
     assert_close(fit(make, language_model(seed=1), tmp_path / "resumed", checkpoint, **options), expected, 0)
 
 
-def test_a_saved_model_is_constrained_again_after_loading(tmp_path):
-    model = language_model()
+def test_a_checkpoint_carries_its_constraints(tmp_path):
+    expected = fit(ALL_OPTIMIZERS["adam"], model := language_model(), tmp_path / "whole")
+    checkpoint = str(tmp_path / "whole" / f"checkpoint-{STEPS // 2}")
+    loaded = rt.load_constraints(transformers.AutoModelForCausalLM.from_pretrained(checkpoint), checkpoint)
+    saved = safetensors.torch.load_file(f"{checkpoint}/model.safetensors")
+    assert_close({name: loaded.state_dict()[name] for name in saved}, saved, 0)
+    assert_close(fit(ALL_OPTIMIZERS["adam"], loaded, tmp_path / "resumed", checkpoint), expected, 0)
+    assert rt.constraints(loaded) == rt.constraints(model)
+    assert torch.load(f"{checkpoint}/training_args.bin", weights_only=False).max_grad_norm == LIMIT
+
+
+@pytest.mark.parametrize("saved", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("loaded", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_saved_model_is_restored_in_any_precision(saved, loaded, tmp_path):
+    model = language_model().to(saved)
     model.save_pretrained(tmp_path)
-    loaded = constrained(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
-    assert_on_manifolds(loaded)
-    assert_close(loaded.state_dict(), model.state_dict(), 1e-6)
+    rt.save_constraints(model, tmp_path)
+    other = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=loaded)
+    assert_on_manifolds(rt.load_constraints(other, tmp_path))
+    assert rt.constraints(other) == rt.constraints(model)
+    assert other.lm_head.weight is other.model.embed_tokens.weight
+    assert_close(other.float().state_dict(), model.float().state_dict(), 0 if saved == loaded else 1e-2)
 
 
-def test_a_learned_curvature_loads_into_a_constrained_model(tmp_path):
-    model, loaded = language_model(), language_model(seed=1)
-    fit(ALL_OPTIMIZERS["adam"], model, tmp_path)
-    saved = safetensors.torch.load_file(tmp_path / f"checkpoint-{STEPS}" / "model.safetensors")
-    assert loaded.load_state_dict(saved, strict=False) == (["lm_head.weight"], [])  # which is tied
-    assert_on_manifolds(loaded)
-    assert_close(loaded.state_dict(), model.state_dict(), 0)
+def test_sparse_gradients_are_refused_before_training(tmp_path):
+    model = language_model()
+    model.get_input_embeddings().sparse = True
+    with pytest.raises(ValueError, match=r"embed_tokens has sparse gradients.*sparse=False"):
+        fit(ALL_OPTIMIZERS["adam"], model, tmp_path)
+
+
+def with_lora(*adapters):
+    config = peft.LoraConfig(
+        r=2, target_modules=["q_proj", "v_proj", "embed_tokens"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(plain_model(tied=False), config, adapters[0])
+    for name in adapters[1:]:
+        model.add_adapter(name, config)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys.*_manifold")  # the learned curvature
+@pytest.mark.parametrize("name", ["default", "second"])
+def test_each_adapter_keeps_its_constraints_under_any_name(name, tmp_path):
+    model = with_lora("default", "second")
+    rt.constrain(model, "*.lora_A.default.weight", rt.Stiefel())
+    rt.constrain(model, "*.lora_A.second.weight", rt.Sphere())
+    rt.constrain(model, "*.lora_embedding_B.*", rt.Sphere())
+    rt.constrain(model, f"*.lora_embedding_A.{name}", rt.Lorentz(2.0, learnable=True))
+    rt.constrain(model, "*.up_proj.weight", rt.Stiefel())  # frozen, so peft does not save it
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    rt.save_constraints(torch.compile(model, backend="eager"), tmp_path)
+    model.set_adapter(name)
+
+    folder = str(tmp_path / name.removeprefix("default"))
+    with pytest.raises(ValueError, match="belongs to a peft adapter"):
+        rt.load_constraints(plain_model(tied=False), folder)
+    renamed = peft.PeftModel.from_pretrained(plain_model(tied=False), folder, adapter_name="renamed")
+    built_in = plain_model(tied=False)
+    built_in.load_adapter(folder, adapter_name="renamed")
+    for other in (renamed, built_in):
+        assert_on_manifolds(rt.load_constraints(other, folder))
+        assert torch.equal(other(TEXT).logits, model(TEXT).logits)
+        table = other.get_input_embeddings().lora_embedding_A
+        assert table["renamed"].manifold is table.renamed_manifold
+        assert table.renamed_manifold.k.item() == pytest.approx(2.0)
+        assert sum(rt.manifold_of(param) is not None for param in other.parameters()) == 5
+
+    renamed.load_adapter(folder, "inactive")
+    with pytest.raises(ValueError, match="no adapter 'third'"):
+        rt.load_constraints(renamed, folder, adapter_name="third")
+    rt.load_constraints(renamed, folder, adapter_name="inactive")
+    assert sum(rt.manifold_of(param) is not None for param in renamed.parameters()) == 9

@@ -1,0 +1,102 @@
+"""`constrain` and `unconstrain`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from riemtorch.constraining.description import restore
+from riemtorch.constraining.names import matching, unwrapped_modules
+from riemtorch.constraining.weights import Change, commit, explained, prepare, require_ordinary, tables_of
+from riemtorch.manifolds import Manifold
+from riemtorch.tensors.protocol import manifold_of, require_manifold
+from riemtorch.tensors.table import drop_constraint
+
+
+def constrain(
+    module: nn.Module,
+    name: str | Mapping[str, Any],
+    manifold: Manifold | None = None,
+    *,
+    axis: int = 0,
+    blocks: int | None = None,
+) -> nn.Module:
+    """Project parameters onto `manifold`, mark them as constrained, and return `module`.
+
+    A weight of shape (out, *rest) is read as an out × prod(rest) matrix. On a manifold of vectors
+    each row (filter, embedding) is a point. On Stiefel the matrix is one point, with orthonormal
+    columns if it is tall and orthonormal rows if it is wide.
+
+    The parameter object is kept, with its shape and strides, so tied weights stay tied. A manifold
+    with parameters that `module` lacks becomes the submodule `<name>_manifold` beside the first match,
+    so that they are trained. If any weight is refused, none changes.
+
+    Args:
+        module: The layer or model that holds the parameters.
+        name: A parameter's name, or a glob such as `"*.lora_A.*.weight"`, in which `*` also matches dots.
+            Or, with no other argument, the result of `constraints`, which is then restored.
+        manifold: The one that all matches share.
+        axis: The axis along which the outputs lie.
+        blocks: Cuts that axis into this many equal blocks, each constrained by itself.
+    """
+    if isinstance(name, Mapping):
+        if manifold is not None or axis != 0 or blocks is not None:
+            raise TypeError("saved constraints name their own manifolds: leave out manifold, axis and blocks")
+        restore(module, name)
+        return module
+    weights, tables, changes = matching(module, name), tables_of(module), []
+    require_manifold(manifold)
+    for own_name, weight in weights.items():
+        with explained(f"cannot constrain {type(module).__name__}.{own_name}"):
+            require_ordinary(weight)
+            changes.append(_fit(weight, manifold, tables, axis, blocks))
+    commit(module, changes)
+    _register(module, next(iter(weights)), manifold)
+    return module
+
+
+def unconstrain(module: nn.Module, name: str) -> nn.Module:
+    """Make the parameters that match `name` plain ones, and return `module`, which must contain all their ties.
+
+    The objects and their values are kept, and so is a manifold that is a submodule.
+    """
+    weights = matching(module, name)
+    for own_name, weight in weights.items():
+        with explained(f"cannot unconstrain {type(module).__name__}.{own_name}"):
+            require_ordinary(weight)
+    for weight in weights.values():
+        drop_constraint(module, weight)
+    return module
+
+
+def _fit(weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, blocks: int | None) -> Change:
+    # A user's `for_weight` may take the shape alone.
+    layout = ({} if axis == 0 else {"axis": axis}) | ({} if blocks in (None, 1) else {"blocks": blocks})
+    fitted = manifold.for_weight(weight.shape, **layout)
+    if blocks is None and weight.ndim == 3 and fitted is not manifold and not weight.is_meta:
+        _refuse_to_flatten_a_stack(weight, manifold, fitted)
+    return prepare(weight, fitted, tables)
+
+
+def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: Any) -> None:
+    each = manifold.for_weight(weight.shape[1:])
+    if each.check_point_on_manifold(weight) and not flattened.check_point_on_manifold(weight):
+        raise ValueError(
+            f"its shape {tuple(weight.shape)} already holds a stack of points of {manifold!r}, which reading it "
+            f"as one matrix would change. Pass blocks={len(weight)} to keep them, or blocks=1 to flatten it"
+        )
+
+
+def _register(module: nn.Module, path: str, manifold: Any) -> None:
+    """Make a learned manifold a submodule. One that it displaces moves to a weight that still lies on it."""
+    if set(manifold.parameters()) <= set(module.parameters()):
+        return
+    parent, _, name = path.rpartition(".")
+    owner = (unwrapped_modules(module) | dict(module.named_modules(remove_duplicate=False)))[parent]
+    displaced = getattr(owner, f"{name}_manifold", None)
+    owner.add_module(f"{name}_manifold", manifold)
+    for other_path, other in list(module.named_parameters()):
+        theirs = manifold_of(other)
+        if other is not getattr(owner, name) and theirs is not None and displaced in theirs.modules():
+            _register(module, other_path, displaced)

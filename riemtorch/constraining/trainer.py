@@ -1,0 +1,58 @@
+"""A callback for the Hugging Face `Trainer`. It does not import transformers."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from riemtorch.constraining.folders import save_constraints
+from riemtorch.optim import clip_grad_norm_
+
+
+class TrainerCallback:
+    """Pass it to the Hugging Face `Trainer` in `callbacks=[...]`.
+
+    `max_grad_norm` then limits the Riemannian gradient in place of the Euclidean one, each checkpoint gets
+    the file of `save_constraints`, and sparse embeddings are refused before training begins.
+    """
+
+    def __init__(self) -> None:
+        self._limit: float | None = None
+
+    def on_train_begin(self, args: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        self._give_back(args)  # an error may have ended the last run within a step
+        for name, layer in model.named_modules():
+            if getattr(layer, "sparse", None) is True and any(p.requires_grad for p in layer.parameters()):
+                raise ValueError(
+                    f"{name} has sparse gradients, on which the Trainer fails when it takes their norm, even "
+                    "with max_grad_norm=0. Use sparse=False, or train with Lightning or a loop of your own"
+                )
+
+    def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        # The Trainer clips before it calls any callback, so its limit is hidden until then.
+        self._give_back(args)
+        self._limit, args.max_grad_norm = args.max_grad_norm, 0.0
+
+    def on_pre_optimizer_step(self, args: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        self._give_back(args)
+        if args.max_grad_norm > 0:
+            clip_grad_norm_(model.parameters(), args.max_grad_norm)
+
+    def on_epoch_end(self, args: Any, *_: Any, **__: Any) -> None:
+        self._give_back(args)  # another callback may have stopped training within a step
+
+    def on_save(self, args: Any, state: Any, *_: Any, model: nn.Module, **__: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        # A search over hyperparameters keeps its checkpoints elsewhere, and does not tell callbacks where.
+        if args.should_save and not state.is_hyper_param_search:
+            save_constraints(model, folder)
+
+    def __getattr__(self, name: str) -> Any:
+        """The Trainer calls every event on every callback."""
+        if not name.startswith("on_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return lambda *_, **__: None
+
+    def _give_back(self, args: Any) -> None:
+        if self._limit is not None:
+            args.max_grad_norm, self._limit = self._limit, None

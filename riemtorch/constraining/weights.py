@@ -1,0 +1,79 @@
+"""The steps of constraining a weight: all that can fail comes before any change."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from riemtorch.linalg.precision import full_precision
+from riemtorch.tensors import ManifoldParameter, remember_manifolds
+from riemtorch.tensors.projection import require_a_direction
+from riemtorch.tensors.table import bring_along, label, unlabel
+
+
+class Change(NamedTuple):
+    weight: nn.Parameter
+    manifold: Any
+    points: Tensor | None
+    """None keeps the weight's values."""
+
+
+@contextmanager
+def explained(context: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{context}: {error}") from None
+
+
+def require_ordinary(weight: nn.Parameter) -> None:
+    if nn.parameter.is_lazy(weight):
+        raise ValueError("it has no shape yet: run one forward pass, then constrain it")
+    if type(weight) not in (nn.Parameter, ManifoldParameter):
+        raise TypeError(
+            f"it is a {type(weight).__name__}; only an nn.Parameter can be constrained or unconstrained, "
+            "so do that before sharding or quantizing"
+        )
+
+
+def tables_of(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+
+
+def prepare(weight: nn.Parameter, manifold: Any, tables: list[Any], keep_points: bool = False) -> Change:
+    """Check and project a weight. With `keep_points`, one that is on the manifold is not rounded again."""
+    manifold.assert_check_point(weight)
+    for table in tables:
+        if manifold.ndim and any(param is weight for param in table.parameters(recurse=False)):
+            _check_table(table, manifold)
+    if weight.is_meta:
+        return Change(weight, manifold, None)
+    if not weight.isfinite().all():
+        raise ValueError("it holds NaN or infinity; initialise it first")
+    bring_along(manifold, weight.device)
+    if keep_points and manifold.check_point_on_manifold(weight):
+        return Change(weight, manifold, None)
+    with torch.no_grad(), full_precision(weight.device):
+        require_a_direction(weight.detach(), manifold)
+        return Change(weight, manifold, manifold.projx(weight))
+
+
+@torch.no_grad()
+def commit(model: nn.Module, changes: list[Change]) -> None:
+    for weight, manifold, points in changes:
+        if points is not None:
+            weight.copy_(points)
+        unlabel(weight)
+        label(weight, manifold)
+    remember_manifolds(model)
+
+
+def _check_table(table: nn.Embedding | nn.EmbeddingBag, manifold: Any) -> None:
+    if table.max_norm is not None:
+        raise ValueError("max_norm rescales rows off the manifold; use max_norm=None")
+    if table.sparse and manifold.ndim > 1:
+        raise ValueError(
+            f"on {manifold!r} the table is one point, which sparse rows would cut; use sparse=False"
+        )
