@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,8 +111,33 @@ def test_a_stack_of_points_is_flattened_only_on_request(shape):
     with pytest.raises(ValueError, match=r"blocks=4.*blocks=1"):
         rt.constrain(model, "w", rt.Stiefel())
     assert_unchanged(model, before)
+    assert_close(rt.constrain(model, "w", rt.Stiefel(), blocks=4).state_dict(), before[0], 1e-6)
     flat = rt.constrain(model, "w", rt.Stiefel(), blocks=1)["w"].detach().flatten(1)
     assert_close(flat @ flat.T, torch.eye(4), 1e-6)
+
+
+@pytest.mark.parametrize("blocks", [None, 4])
+def test_a_stack_of_vectors_is_refused_with_its_own_remedy(blocks):
+    with pytest.raises(ValueError, match=r"ManifoldParameter.*blocks=1"):
+        rt.constrain(holder(rt.Sphere().random(4, 3, 2)), "w", rt.Sphere(), blocks=blocks)
+
+
+def test_axis_and_blocks_are_passed_on_and_saved():
+    model = rt.constrain(holder(torch.randn(5, 6)), "w", rt.Stiefel(radius=2.0), axis=1, blocks=3)
+    for block in model["w"].detach().chunk(3, 1):
+        assert_close(block.T @ block, 4 * torch.eye(2), 1e-5)
+    fresh = rt.constrain(holder(model["w"] + 0.01), through_json(model))
+    assert fresh["w"].manifold.geometry == model["w"].manifold.geometry
+    with pytest.raises(ValueError, match="blocks=4 does not divide"):
+        rt.constrain(model, "w", rt.Stiefel(), axis=1, blocks=4)
+
+
+def test_an_own_for_weight_may_take_the_shape_alone():
+    class Whole(rt.Sphere):
+        def for_weight(self, shape):
+            return self
+
+    assert constrained_names(rt.constrain(holder(torch.randn(2, 3)), "w", Whole(), blocks=1)) == ["w"]
 
 
 def holder(values):
@@ -281,6 +307,11 @@ def learned(data):
     return next(iter(last(data)["learned"].values()))
 
 
+VIEW = {
+    "type": "Reshaped",
+    "settings": {"outer": [6, 4], "inner_shape": [5], "transposed": False, "axis": 0, "blocks": 1},
+    "parts": [0],
+}
 DAMAGE = {
     "other-data": (lambda d: d.pop("format"), "not a result of"),
     "newer": (lambda d: d.update(version=2), "upgrade riemtorch"),
@@ -301,6 +332,12 @@ DAMAGE = {
     "lost-setting": (lambda d: last(d)["settings"].pop("retraction"), "malformed"),
     "unknown-entry": (lambda d: last(d).update(extra=1), "unknown entries"),
     "lost-value": (lambda d: last(d).pop("learned"), "learns"),
+    "view": (
+        lambda d: (
+            d["manifolds"].append(VIEW) or d["weights"]["2.weight"].update(manifold=len(d["manifolds"]) - 1)
+        ),
+        "Reshaped is malformed",
+    ),
     "nan": (lambda d: learned(d).update(values=float("nan")), "NaN"),
     "text": (lambda d: learned(d).update(values=["1"]), "malformed"),
     "vector": (lambda d: learned(d).update(values=[1.0, 2.0]), "another shape"),
@@ -362,3 +399,22 @@ def test_a_model_on_the_meta_device_takes_constraints():
         fresh = rt.constrain(network(), rt.constraints(model))
     fresh.to_empty(device="cpu").load_state_dict(model.state_dict())
     assert rt.constraints(fresh) == rt.constraints(model)
+
+
+def test_format_1_still_opens():
+    """The file is never written again. Its weights are those of `network`, with more beside them."""
+    data = json.loads((Path(__file__).parent / "fixtures" / "constraints_v1.json").read_text())
+    model = network()
+    model.extra = nn.ParameterDict(
+        {"heads": torch.randn(3, 4), "mixed": torch.randn(2, 7), "free": torch.randn(2, 2)}
+    )
+    rt.constrain(model, data)
+    assert model[0].weight.manifold is model[2].weight.manifold is model[0].weight_manifold
+    assert model[0].weight_manifold.k.item() == pytest.approx(1.75)
+    assert rt.Lorentz(1.75).check_point_on_manifold(model[2].weight)
+    heads, mixed = model.extra["heads"].detach(), model.extra["mixed"].detach()
+    for block in heads.chunk(2, 1):
+        assert_close(block.T @ block, 4 * torch.eye(2), 1e-5)
+    assert_close(mixed[:, :3].sum(1), torch.zeros(2), 1e-6)
+    assert_close(mixed[:, :3].norm(dim=1), torch.ones(2), 1e-6)
+    assert model.extra["free"].manifold.geometry == rt.FixedNorm(ndim=2).geometry

@@ -9,6 +9,8 @@ import pytest
 from matplotlib.image import imread
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# The LoRA example downloads a model, so its test is in tests/trainers.
+SCRIPTS = [path for path in sorted(EXAMPLES.glob("*.py")) if path.stem != "stiefel_lora"]
 BOUNDS = {
     "distributed_training": {"held-out accuracy": (0.9, 1)},
     "hyperbolic_embedding": {"MAP": (0.5, 1), "mean rank": (1, 10)},
@@ -35,7 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_an_example_reaches_its_result(run, script):
     figures = run(script)
     for label, (low, high) in BOUNDS[script.stem].items():

@@ -9,9 +9,9 @@ from torch import nn
 from riemtorch.constraining.description import restore
 from riemtorch.constraining.names import matching, unwrapped_modules
 from riemtorch.constraining.weights import Change, commit, explained, prepare, require_ordinary, tables_of
-from riemtorch.manifolds import Manifold
+from riemtorch.manifolds import Manifold, Reshaped
 from riemtorch.tensors.protocol import manifold_of, require_manifold
-from riemtorch.tensors.table import drop_constraint
+from riemtorch.tensors.table import bring_along, drop_constraint
 
 
 def constrain(
@@ -71,10 +71,16 @@ def unconstrain(module: nn.Module, name: str) -> nn.Module:
 
 
 def _fit(weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, blocks: int | None) -> Change:
+    is_view = isinstance(manifold, Reshaped)  # another weight's, which brings its own axis and blocks
     # A user's `for_weight` may take the shape alone.
-    layout = ({} if axis == 0 else {"axis": axis}) | ({} if blocks in (None, 1) else {"blocks": blocks})
+    layout = {} if axis == 0 else {"axis": axis}
+    if blocks is not None and (blocks != 1 or is_view):
+        layout["blocks"] = blocks
     fitted = manifold.for_weight(weight.shape, **layout)
-    if blocks is None and weight.ndim == 3 and fitted is not manifold and not weight.is_meta:
+    # On a manifold of vectors, no number of blocks keeps a stack.
+    flattens = blocks is None or (blocks != 1 and manifold.ndim == 1)
+    if flattens and weight.ndim == 3 and fitted is not manifold and not (is_view or weight.is_meta):
+        bring_along(fitted, weight.device)
         _refuse_to_flatten_a_stack(weight, manifold, fitted)
     return prepare(weight, fitted, tables)
 
@@ -82,9 +88,11 @@ def _fit(weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, bloc
 def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: Any) -> None:
     each = manifold.for_weight(weight.shape[1:])
     if each.check_point_on_manifold(weight) and not flattened.check_point_on_manifold(weight):
+        has_blocks = manifold.ndim == 2 and len(weight) > 1
+        keep = f"Pass blocks={len(weight)}" if has_blocks else "Assign ManifoldParameter(weight, manifold)"
         raise ValueError(
-            f"its shape {tuple(weight.shape)} already holds a stack of points of {manifold!r}, which reading it "
-            f"as one matrix would change. Pass blocks={len(weight)} to keep them, or blocks=1 to flatten it"
+            f"its shape {tuple(weight.shape)} already holds a stack of points of {manifold!r}, which "
+            f"flattening would change. {keep} to keep them, or pass blocks=1 to flatten it"
         )
 
 

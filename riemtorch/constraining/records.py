@@ -212,6 +212,8 @@ def _build(record: Record, parts: list[Manifold]) -> Manifold:
             else:
                 start = {kind.symbol: record["initial"]} if settings.get("learnable") else {}
                 manifold = kind(*parts, **settings, **start)
+        if kind is Reshaped:
+            _check_view(manifold)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"the record of {name} is malformed: {error}") from None
     # A missing setting must not pass for its default.
@@ -220,6 +222,13 @@ def _build(record: Record, parts: list[Manifold]) -> Manifold:
     if "projector" in record:
         _set_projector(manifold, _read_tensor(record["projector"]))
     return manifold
+
+
+def _check_view(view: Reshaped) -> None:
+    """Its constructor trusts `for_weight`."""
+    if type(view.blocks) is not int or view.blocks < 1 or view.transposed not in (False, True):
+        raise ValueError("blocks must be a positive integer, and transposed true or false")
+    view._store(view._view(torch.empty(view.outer, device="meta")))
 
 
 def _set_projector(sphere: Manifold, projector: Tensor) -> None:

@@ -21,8 +21,14 @@ class TrainerCallback:
 
     def on_train_begin(self, args: Any, *_: Any, model: nn.Module, **__: Any) -> None:
         self._give_back(args)  # an error may have ended the last run within a step
-        for name, layer in model.named_modules():
-            if getattr(layer, "sparse", None) is True and any(p.requires_grad for p in layer.parameters()):
+        sparse = {
+            name: layer for name, layer in model.named_modules() if getattr(layer, "sparse", None) is True
+        }
+        # A table that is tied to a dense layer gets a dense gradient.
+        others = set(model.modules()) - set(sparse.values())
+        dense = {param for layer in others for param in layer.parameters(recurse=False)}
+        for name, layer in sparse.items():
+            if any(param.requires_grad and param not in dense for param in layer.parameters(recurse=False)):
                 raise ValueError(
                     f"{name} has sparse gradients, on which the Trainer fails when it takes their norm, even "
                     "with max_grad_norm=0. Use sparse=False, or train with Lightning or a loop of your own"

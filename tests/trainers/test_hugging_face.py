@@ -1,3 +1,5 @@
+import copy
+
 import peft
 import pytest
 import safetensors.torch
@@ -8,9 +10,10 @@ from small_network import ALL_OPTIMIZERS, assert_on_manifolds, optimizer_for
 
 import riemtorch as rt
 
-LIMIT, STEPS = 0.5, 6
+LIMIT, STEPS, RATE = 0.5, 6, 0.03
 TEXT = torch.randint(16, (2 * STEPS, 6), generator=torch.Generator().manual_seed(0))
 every_optimizer = each("make", ALL_OPTIMIZERS)
+with_the_default = each("make", ALL_OPTIMIZERS | {"default-adamw": None})
 
 
 def constrained(model):
@@ -37,24 +40,24 @@ def language_model(seed=0):
     return constrained(plain_model(seed))
 
 
-def fit(make, model, folder, resume=None, **options):
+def fit(make, model, folder, resume=None, callback=True, **options):
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
         max_steps=STEPS,
+        learning_rate=RATE,  # of the default AdamW
         save_steps=STEPS // 2,
         per_device_train_batch_size=2,
-        max_grad_norm=LIMIT,
         report_to="none",
         disable_tqdm=True,
-        **options,
+        **{"max_grad_norm": LIMIT} | options,
     )
     trainer = transformers.Trainer(
         model,
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in TEXT],
-        optimizers=(optimizer_for(make, model), None),
-        callbacks=[rt.TrainerCallback()],
+        optimizers=(make and optimizer_for(make, model), None),
+        callbacks=[rt.TrainerCallback()] * callback,
     )
     trainer.train(resume_from_checkpoint=resume)
     assert_on_manifolds(model)
@@ -78,7 +81,24 @@ def test_training_equals_a_plain_loop(make, tmp_path):
     assert_close(trained, list(plain.parameters()), 0)
 
 
-@every_optimizer
+@pytest.mark.parametrize("callback", [False, True], ids=["euclidean", "riemannian"])
+def test_the_default_adamw_equals_a_plain_loop_with_either_clipping(callback, tmp_path):
+    model, seen = language_model(), []
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
+    trained, plain = fit(None, model, tmp_path, callback=callback, max_grad_norm=0.01), language_model()
+    optimizer = torch.optim.AdamW(plain.parameters(), RATE, weight_decay=0, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, STEPS)
+    clip = rt.optim.clip_grad_norm_ if callback else torch.nn.utils.clip_grad_norm_
+    for inputs in seen:
+        optimizer.zero_grad()
+        plain(**inputs).loss.backward()
+        assert clip(plain.parameters(), 0.01) > 0.01
+        optimizer.step()
+        schedule.step()
+    assert_close(trained, list(plain.parameters()), 0)
+
+
+@with_the_default
 @pytest.mark.parametrize("bf16", [False, True], ids=["float32", "bf16-mixed"])
 def test_a_resumed_run_equals_an_uninterrupted_one(make, bf16, tmp_path):
     options = {"bf16": bf16, "gradient_accumulation_steps": 2}
@@ -87,13 +107,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one(make, bf16, tmp_path):
     assert_close(fit(make, language_model(seed=1), tmp_path / "resumed", checkpoint, **options), expected, 0)
 
 
-def test_a_checkpoint_carries_its_constraints(tmp_path):
-    expected = fit(ALL_OPTIMIZERS["adam"], model := language_model(), tmp_path / "whole")
+@each("make", {"adam": ALL_OPTIMIZERS["adam"], "default-adamw": None})
+def test_a_checkpoint_carries_its_constraints(make, tmp_path):
+    expected = fit(make, model := language_model(), tmp_path / "whole")
     checkpoint = str(tmp_path / "whole" / f"checkpoint-{STEPS // 2}")
     loaded = rt.load_constraints(transformers.AutoModelForCausalLM.from_pretrained(checkpoint), checkpoint)
     saved = safetensors.torch.load_file(f"{checkpoint}/model.safetensors")
     assert_close({name: loaded.state_dict()[name] for name in saved}, saved, 0)
-    assert_close(fit(ALL_OPTIMIZERS["adam"], loaded, tmp_path / "resumed", checkpoint), expected, 0)
+    assert_close(fit(make, loaded, tmp_path / "resumed", checkpoint), expected, 0)
     assert rt.constraints(loaded) == rt.constraints(model)
     assert torch.load(f"{checkpoint}/training_args.bin", weights_only=False).max_grad_norm == LIMIT
 
@@ -112,10 +133,15 @@ def test_a_saved_model_is_restored_in_any_precision(saved, loaded, tmp_path):
 
 
 def test_sparse_gradients_are_refused_before_training(tmp_path):
-    model = language_model()
-    model.get_input_embeddings().sparse = True
+    tied, model = language_model(), constrained(plain_model(tied=False))
+    tied.get_input_embeddings().sparse = model.get_input_embeddings().sparse = True
+    fit(None, tied, tmp_path)  # the output layer makes its gradient dense
     with pytest.raises(ValueError, match=r"embed_tokens has sparse gradients.*sparse=False"):
         fit(ALL_OPTIMIZERS["adam"], model, tmp_path)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(NotImplementedError, match="Sparse"):
+        fit(ALL_OPTIMIZERS["adam"], model, tmp_path, callback=False, max_grad_norm=0)
+    assert_close(model.state_dict(), before, 0)
 
 
 def with_lora(*adapters):

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import lightning
 import pytest
@@ -16,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists"),
 ]
 LIMIT = 0.5
-every_optimizer = each("make", ALL_OPTIMIZERS)
+every_optimizer = each("make", ALL_OPTIMIZERS | {"torch-adamw": partial(torch.optim.AdamW, lr=0.03)})
 
 
 class Task(lightning.LightningModule):
