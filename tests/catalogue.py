@@ -125,6 +125,23 @@ SIBLINGS = {
     for name, space in BUILT_IN.items()
     if space is not next(first for first in BUILT_IN.values() if type(first.manifold) is type(space.manifold))
 }
+# What reaches a kernel with a radius, transposed, or in pieces.
+WEIGHTS = {
+    "sphere-radius": Space(rt.Sphere(radius=0.3), (5,)),
+    "stiefel-radius": Space(rt.Stiefel(radius=3), (7, 3)),
+    "wide-radius": weight_space(rt.Stiefel(radius=0.4), 3, 19),
+    "fixed-norm": Space(rt.FixedNorm(), (5,)),
+    "fixed-norm-blocks": weight_space(rt.FixedNorm(2), 3, 4, axis=1, blocks=2),
+    "columns": weight_space(rt.Sphere(), 4, 3, axis=1),
+    "inner-filters": weight_space(rt.Sphere(), 2, 3, 2, axis=1),
+    "outputs-last": weight_space(rt.Stiefel(), 3, 5, axis=1),
+    "outputs-inside": weight_space(rt.Stiefel(), 2, 3, 2, axis=1),
+    "blocks": weight_space(rt.Stiefel(), 8, 3, blocks=2),
+    "wide-blocks": weight_space(rt.Stiefel(), 4, 3, blocks=2),
+    "heads": weight_space(rt.Stiefel(), 5, 6, axis=1, blocks=2),
+    "blocks-inside": weight_space(rt.Stiefel(), 2, 6, 2, axis=1, blocks=2),
+    "stack-last": weight_space(rt.Stiefel(), 2, 4, 3, axis=2, blocks=3),
+}
 USER_DEFINED = {"user-defined": Space(WeightedSphere(), (4,))}
 SPACES = BUILT_IN | USER_DEFINED
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from catalogue import Space, assert_close, each, every_combination, step_with, twin, weight_space
+from catalogue import WEIGHTS, Space, assert_close, each, every_combination, step_with, twin, weight_space
 from test_kernels import RULES, both
 from torch import nn
 from torch.autograd import forward_ad
@@ -26,6 +26,31 @@ def test_every_rule(space, make):
     assert_close(*both(make, param, gradients(param)), 1e-12)
 
 
+@each("space", WEIGHTS)
+@each("make", {name: COUPLED[name] for name in ("sgd", "amsgrad")})
+def test_radii_axes_and_blocks(space, make):
+    param = space.parameter(2)
+    assert_close(*both(make, param, gradients(param)), 1e-12)
+
+
+def test_a_kernel_sees_a_change_to_a_weight_that_it_copies():
+    space = WEIGHTS["heads"]
+    param = space.parameter()
+    optimizer = rt.optim.RiemannianAdam([param], lr=0.0, fused=True)
+    for _ in range(2):
+        param.data.copy_(start := space.random())
+        step_with(optimizer, [param], gradients(param)[:1])
+        assert_close(param.detach(), start)
+
+
+def test_fixed_norms_of_any_size_and_zero():
+    start = torch.randn(4, 5, dtype=torch.float64) * torch.tensor([[0.0], [1e-3], [1.0], [1e6]])
+    param = rt.ManifoldParameter(start, rt.FixedNorm())
+    fused, reference = both(COUPLED["amsgrad"], param, gradients(param))
+    assert_close(fused, reference, 1e-9)
+    torch.testing.assert_close(fused["point"].norm(dim=1), start.norm(dim=1), rtol=1e-11, atol=0)
+
+
 @pytest.mark.parametrize(
     "space",
     [
@@ -35,6 +60,7 @@ def test_every_rule(space, make):
         ),
         *(Space(SPD, (size, size)) for size in (1, 8, 17, 35)),
         weight_space(CANONICAL, 20, 2, 3),
+        weight_space(EUCLIDEAN, 17, 35),
     ],
     ids=lambda space: f"{space.manifold.name}{space.point}",
 )

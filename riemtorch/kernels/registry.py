@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from riemtorch.kernels.spread import Spread
+
 Numbers: TypeAlias = Any  # one number, or a vector with one for each row of a tile
 
 
@@ -21,6 +23,8 @@ class Constants(NamedTuple):
     """The entries of a point."""
     columns: int = 0
     """The columns of a point that is a matrix."""
+    norm: float = 1.0
+    """The norm of a point or of each of its columns, where that is fixed."""
 
 
 class RowFormulas(NamedTuple):
@@ -62,6 +66,8 @@ class KernelGeometry(NamedTuple):
     constants: Constants = Constants()
     transposed: bool = False
     """Whether a matrix is stored column by column."""
+    spread: Spread | None = None
+    """Set if a stored point is several of the kernel's, or has its entries in another order."""
 
 
 Describe = TypeVar("Describe", bound=Callable[[Any, torch.Size, torch.dtype], KernelGeometry | None])

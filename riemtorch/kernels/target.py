@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from riemtorch.kernels.registry import KernelGeometry
+from riemtorch.kernels.spread import Spread
 
 
 class Target(NamedTuple):
@@ -21,3 +22,7 @@ class Target(NamedTuple):
     """The float32 points of a parameter in half precision."""
     stored_radius: float = 0.0
     """The geometry's radius in that half precision."""
+    spread: Spread | None = None
+    """How its gradient is to be ordered."""
+    copies: Sequence[tuple[Tensor, Tensor]] = ()
+    """Where the tensors above are copies in the kernel's order: each with the view that it stands for."""

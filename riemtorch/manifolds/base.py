@@ -201,7 +201,8 @@ class Manifold(Checks, nn.Module):
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
         """Random points of this shape. The default projects Gaussian noise."""
-        return ManifoldTensor(self.projx(self._blank(size, dtype, device).normal_(generator=generator)), self)
+        points = self.projx(self._blank(size, dtype, device).normal_(generator=generator))
+        return ManifoldTensor(points.contiguous(), self)  # as the kernels need
 
     def origin(
         self, *size: Size, dtype: torch.dtype | None = None, device: Device = None, seed: int | None = 42

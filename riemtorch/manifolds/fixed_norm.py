@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.kernels import KernelGeometry, register_kernel
+from riemtorch.kernels.geometry import fixed_norm
 from riemtorch.linalg.masks import nan_where
 from riemtorch.linalg.rounding import round_keeping_norm
 from riemtorch.linalg.vectors import dot, normalize
@@ -152,3 +154,8 @@ class FixedNorm(Manifold):
 
 def _over(value: Tensor, norm: Tensor) -> Tensor:
     return value / norm.masked_fill(norm == 0, math.inf)
+
+
+@register_kernel(FixedNorm)
+def _kernel(manifold: FixedNorm, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry:
+    return KernelGeometry(fixed_norm.FORMULAS)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from riemtorch.kernels import KernelGeometry, register_kernel
+from riemtorch.kernels import Constants, KernelGeometry, register_kernel
 from riemtorch.kernels.geometry import sphere
 from riemtorch.linalg import series
 from riemtorch.linalg.masks import may_be_below
@@ -272,5 +272,5 @@ def _squared_sines(x: Tensor, y: Tensor) -> Gaps:
 
 @register_kernel(Sphere)
 def _kernel(manifold: Sphere, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
-    plain = manifold.retraction == "normalize" and manifold.projector is None and manifold.radius == 1
-    return KernelGeometry(sphere.FORMULAS) if plain else None
+    plain = manifold.retraction == "normalize" and manifold.projector is None
+    return KernelGeometry(sphere.FORMULAS, Constants(norm=manifold.radius)) if plain else None

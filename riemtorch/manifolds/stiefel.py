@@ -217,7 +217,5 @@ class CanonicalStiefel(Stiefel):
 @register_kernel(EuclideanStiefel, CanonicalStiefel)
 def _kernel(manifold: Stiefel, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
     formulas = MatrixFormulas("riemtorch.kernels.cpu.geometry.stiefel", "riemtorch.kernels.triton.stiefel")
-    constants = Constants(rotation_weight=manifold.rotation_weight)
-    return (
-        KernelGeometry(formulas, constants) if manifold.retraction == "qr" and manifold.radius == 1 else None
-    )
+    constants = Constants(rotation_weight=manifold.rotation_weight, norm=manifold.radius)
+    return KernelGeometry(formulas, constants) if manifold.retraction == "qr" else None

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.kernels.registry import KernelGeometry, kernel_geometry, register_kernel
+from riemtorch.kernels.registry import KernelGeometry, MatrixFormulas, kernel_geometry, register_kernel
+from riemtorch.kernels.spread import Spread
 from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds.base import Manifold
 
@@ -279,7 +280,13 @@ class RealPairs(View):
 
 @register_kernel(Reshaped)
 def _kernel(view: Reshaped, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
-    if view.axis or view.stack:
+    if (geometry := kernel_geometry(view.base, view.base_shape, dtype)) is None or geometry.spread:
         return None
-    geometry = kernel_geometry(view.base, view.base_shape, dtype)
-    return geometry and geometry._replace(transposed=view.transposed)
+    transposed, spread, axis, outer = view.transposed, None, view.axis, view.outer
+    if axis or view.stack:
+        points = math.prod(view.stack)
+        spread = Spread(math.prod(outer[:axis]), points, outer[axis] // points, math.prod(outer[axis + 1 :]))
+        transposed ^= spread.after == 1 < spread.rows
+    # The order of a point's entries matters only in a matrix.
+    transposed &= isinstance(geometry.formulas, MatrixFormulas)
+    return geometry._replace(transposed=transposed ^ geometry.transposed, spread=spread)

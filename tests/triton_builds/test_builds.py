@@ -61,7 +61,12 @@ def assert_step_is_sound(capability, manifold, shape, dtype, sparse=False):
 
 def row_cases():
     """Without --all each kernel is compiled for one tile, and the tiles take turns."""
-    manifolds = {"sphere": rt.Sphere(), "ball": rt.PoincareBall(), "lorentz": rt.Lorentz()}
+    manifolds = {
+        "sphere": rt.Sphere(),
+        "ball": rt.PoincareBall(),
+        "lorentz": rt.Lorentz(),
+        "fixed": rt.FixedNorm(),
+    }
     kernels = itertools.product(manifolds, DTYPES, [False, True], [80, 90])
     for turn, (name, dtype, sparse, capability) in enumerate(kernels):
         longest = launch.longest_row(dtype)

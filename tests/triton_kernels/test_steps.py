@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from catalogue import (
+    WEIGHTS,
     Operations,
     Space,
     assert_close,
@@ -82,6 +83,25 @@ def test_every_option(space, make, dtype):
     param = parameter(space, *((2,) if space.manifold.ndim > 1 else (19, 2)), dtype=dtype)
     param.data[0] = space.manifold.origin(space.point, dtype=dtype)
     assert_close(*both(make, param, gradients_for(param)), 300 * torch.finfo(dtype).eps)
+
+
+@each("space", WEIGHTS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_radii_axes_and_blocks(space, dtype):
+    param = parameter(space, 2, dtype=dtype)
+    steps = [torch.randn_like(param) for _ in range(2)]
+    # From a rounded point the two paths differ by its defect.
+    tolerance = 1e-12 if dtype is torch.float64 else 4 * torch.finfo(dtype).eps
+    assert_close(*both(RULES["amsgrad"], param, steps), tolerance)
+
+
+def test_fixed_norms_of_any_size_and_zero():
+    start = torch.randn(4, 5) * torch.tensor([[0.0], [1e-2], [1.0], [1e6]])
+    param = rt.ManifoldParameter(start, rt.FixedNorm())
+    fused, reference = both(RULES["dampened"], param, gradients_for(param))
+    assert fused["skips"] == 0
+    torch.testing.assert_close(fused["point"], reference["point"], rtol=1e-3, atol=1e-6)
+    torch.testing.assert_close(fused["point"].norm(dim=1), start.norm(dim=1), rtol=1e-5, atol=0)
 
 
 @each("manifold", ROWS)

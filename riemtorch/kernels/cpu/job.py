@@ -22,6 +22,8 @@ class Job(NamedTuple):
     """The points in one row of a sparse gradient."""
     size: int = 0
     guarded: int = 0
+    transposed: int = 0
+    """Whether matrices are stored column by column."""
     # Addresses, 0 where unused. The last three are those of a sparse gradient: see `duplicates`.
     x: int = 0
     gradient: int = 0

@@ -106,6 +106,7 @@ def _job(target: Target, width: int) -> Job:
     return Job(
         size=target.points.numel(),
         guarded=target.guarded,
+        transposed=target.geometry.transposed,
         x=target.points.data_ptr(),
         space=target.geometry.constants._replace(width=width),
         **dict[str, Any](state),

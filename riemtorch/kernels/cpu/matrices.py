@@ -7,6 +7,7 @@ from riemtorch.kernels.cpu.lanes import lane_count, load, store
 from riemtorch.kernels.cpu.primitives import Pointer, piece, routine, shift
 
 _DEPTH = 128  # terms summed at a time: their rows stay in the cache, and rounding errors stay small
+_BAND = 16
 
 
 @routine
@@ -82,6 +83,17 @@ def combine(c: Pointer, alpha: float, a: Pointer, beta: float, b: Pointer, size:
     """C = αA + βB."""
     for i in range(0, size, lane_count(c)):
         store(shift(c, i), size - i, alpha * load(shift(a, i), size - i) + beta * load(shift(b, i), size - i))
+
+
+@routine
+def transpose(c: Pointer, a: Pointer, n: int, p: int) -> None:
+    """C = A', for n×p A. It goes in bands, whose cache lines are used up before they are lost."""
+    for first in range(0, n, _BAND):
+        count = min(n - first, _BAND)
+        for j in range(p):
+            row, column = shift(c, j * n + first), shift(a, first * p + j)
+            for i in range(count):
+                row[i] = column[i * p]
 
 
 @routine

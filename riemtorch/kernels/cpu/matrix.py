@@ -8,7 +8,7 @@ from numba import types
 
 from riemtorch.kernels.cpu.compiler import compile_cached
 from riemtorch.kernels.cpu.job import read_job, report_skip
-from riemtorch.kernels.cpu.matrices import combine
+from riemtorch.kernels.cpu.matrices import combine, transpose
 from riemtorch.kernels.cpu.primitives import pointer, shift
 from riemtorch.kernels.cpu.rows import next_chunk
 from riemtorch.kernels.cpu.rule import denominator, record
@@ -29,19 +29,24 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
         start, stop = next_chunk(address, job)
         if start == stop:
             return
-        size = job.space.width
-        memory = np.empty(size + _SQUARE_SCRATCH * job.space.columns**2, real)
-        work = pointer(memory.ctypes.data, real)
+        size, p = job.space.width, job.space.columns
+        n, copies = size // p, 2 * size * job.transposed
+        memory = np.empty(copies + size + _SQUARE_SCRATCH * p**2, real)
+        turned = pointer(memory.ctypes.data, real)
+        work = shift(turned, copies)
         scratch, average, peak = shift(work, size), pointer(job.square, real), pointer(job.peak, real)
         while start < stop:
             for i in range(start, stop):
-                x, momentum = (
-                    shift(pointer(job.x, real), i * size),
-                    shift(pointer(job.momentum, real), i * size),
-                )
-                combine(
-                    work, job.step.sign, shift(pointer(job.gradient, real), i * size), job.step.decay, x, size
-                )
+                x = stored_x = shift(pointer(job.x, real), i * size)
+                momentum = stored_momentum = shift(pointer(job.momentum, real), i * size)
+                gradient = shift(pointer(job.gradient, real), i * size)
+                if job.transposed:
+                    transpose(work, gradient, p, n)
+                    x, momentum, gradient = turned, shift(turned, size), work
+                    transpose(x, stored_x, p, n)
+                    if slot_count > 0:
+                        transpose(momentum, stored_momentum, p, n)
+                combine(work, job.step.sign, gradient, job.step.decay, x, size)
                 square, rate = to_gradient(x, work, scratch, job.space), -job.step.lr
                 if not square < LONGEST_GRADIENT**2:
                     report_skip(address)
@@ -58,6 +63,10 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
                     work, rate * job.step.from_momentum, source, rate * job.step.from_gradient, work, size
                 )
                 move(x, work, momentum, slot_count > 0, scratch, job.space, eps)
+                if job.transposed:
+                    transpose(stored_x, x, n, p)
+                    if slot_count > 0:
+                        transpose(stored_momentum, momentum, n, p)
             start, stop = next_chunk(address, job)
         memory[0] = 0  # keeps the array alive while pointers into it are used
 

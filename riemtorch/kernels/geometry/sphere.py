@@ -18,12 +18,12 @@ def pull(xx: Numbers, space: Constants) -> Numbers:
 def move(
     xx: Numbers, u: Numbers, m: Numbers, uu: Numbers, um: Numbers, space: Constants
 ) -> tuple[Numbers, ...]:
-    shrink = 1 / sqrt((1 + u) * (1 + u) * xx + uu)
+    shrink = space.norm / sqrt((1 + u) * (1 + u) * xx + uu)
     return shrink * (1 + u) - 1, shrink, 1.0, m, 0.0
 
 
 def settle(yy: Numbers, ym: Numbers, space: Constants) -> tuple[Numbers, Numbers]:
-    return 1 / sqrt(yy), ym / yy
+    return space.norm / sqrt(yy), ym / yy
 
 
 FORMULAS = RowFormulas(gradient, pull, move, settle)

@@ -105,6 +105,7 @@ def _update(
     rotation_weight: tl.float64,
     width: tl.int32,
     columns: tl.int32,
+    norm: tl.float64,
     lr: tl.float64,
     sign: tl.float64,
     decay: tl.float64,
@@ -156,7 +157,9 @@ def _update(
         peak=tl.load(row + at.peak).to(real) + passed,
         sparse=SparseRows(entries, rows.to(tl.int64).to(index), order.to(tl.int64).to(index), per_row),
         stored_radius=double(stored_radius),
-        space=Constants(double(curvature), double(radius), double(rotation_weight), width, columns),
+        space=Constants(
+            double(curvature), double(radius), double(rotation_weight), width, columns, double(norm)
+        ),
         step=Coefficients(
             lr=lr,
             sign=double(sign),

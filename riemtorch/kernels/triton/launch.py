@@ -54,7 +54,7 @@ def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Ke
         return Kernel(
             module.step_points, Variant(*dtypes, 1, tile[0], tile[1], transposed=geometry.transposed), tile[2]
         )
-    if space.width - formulas.has_time > longest_row(dtype) or geometry.transposed:
+    if space.width - formulas.has_time > longest_row(dtype):
         return None
     points, height, lanes, warps = row_tile(space.width - formulas.has_time)
     return Kernel(

@@ -31,13 +31,14 @@ def step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
     real: tl.constexpr = variant.real
     eps: tl.constexpr = 2.0**-23 if real == tl.float32 else 2.0**-52
     step, beta = memory.narrowed(job.step, real), tl.cast(job.space.rotation_weight, real)
-    n = job.space.width // job.space.columns
+    n, norm = job.space.width // job.space.columns, tl.cast(job.space.norm, real)
 
     overlap = tl.full((variant.lanes, variant.lanes), 0, real)
     for first in range(0, n, variant.height):
         at, mask = _band(job, first, variant)
         x = memory.load_points(job, at, mask, variant)
         overlap = _product(tl.trans(x), _euclidean_gradient(job, x, at, mask, step), overlap)
+    overlap *= 1 / (norm * norm)
     turn = (overlap - tl.trans(overlap)) * (0.5 / beta)
     correction = turn - overlap  # the Riemannian gradient is G + X·correction
 
@@ -50,10 +51,11 @@ def step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
         x, g, m, direction = _heading(job, at, mask, correction, step, variant)
         squares += g * g
         lengths += tl.sum(direction.to(tl.float64) * direction.to(tl.float64), 1)
-    square, length = tl.abs(tl.sum(squares) - (1 - beta) * tl.sum(turn * turn)), tl.sqrt(tl.sum(lengths))
+    square = tl.abs(tl.sum(squares) - (1 - beta) * norm * norm * tl.sum(turn * turn))
+    length = tl.sqrt(tl.sum(lengths))
     average, peak, divisor = memory.next_moments(job, 0, True, square, step)
     # Past this length the Gram matrix is singular to rounding, and the retraction has all but reached its limit.
-    rate = -minimum(job.step.lr / divisor, 0.5 * eps**-0.5 / length).to(real)
+    rate = -minimum(job.step.lr / divisor, 0.5 * eps**-0.5 * job.space.norm / length).to(real)
 
     sound = square + (rate * length).to(real) * 0.0 < _LONGEST_SQUARE  # NaN unless the step is finite
     tl.debug_barrier()  # other threads may have yet to read the second moment
@@ -68,13 +70,13 @@ def step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
             tl.debug_barrier()
             tl.store(_working_points(job, variant) + at, moved, mask)
             tl.store(job.momentum + at, m, mask & (job.slots > 0))
-        _orthonormalize(job, gram, eps, variant)
+        _orthonormalize(job, gram * (1 / (norm * norm)), eps, variant)
     return tl.where(sound, 0, 1) != 0
 
 
 @triton.jit
 def _orthonormalize(job: ProgramJob, gram: Block, eps: tl.constexpr, variant: tl.constexpr) -> None:
-    """Replace the points by their Q factor, and project the momentum.
+    """Replace the points by their Q factor, and project the momentum. Gram matrices are in units of the norm.
 
     Unless they are nearly orthonormal that takes two passes, of which the first is shifted so that it cannot fail.
     """
@@ -94,6 +96,7 @@ def _orthonormalize(job: ProgramJob, gram: Block, eps: tl.constexpr, variant: tl
             gram = _product(tl.trans(y), tl.where(left > 1, y, m), gram)
             tl.debug_barrier()
             memory.store_points(job, at, y, mask, variant)
+        gram *= tl.cast(1 / (job.space.norm * job.space.norm), gram.dtype)
     if job.slots > 0:
         normal = -0.5 * (gram + tl.trans(gram))
         tl.debug_barrier()

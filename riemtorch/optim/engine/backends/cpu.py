@@ -30,8 +30,8 @@ class CpuBackend(FusedBackend):
             return "those of the CPU are not captured"
         if target.master is not None:
             return "those of the CPU take single or double precision"
-        if target.geometry.transposed or target.geometry.constants.columns > _MOST_COLUMNS:
-            return f"those of the CPU take tall matrices of at most {_MOST_COLUMNS} columns"
+        if target.geometry.constants.columns > _MOST_COLUMNS:
+            return f"those of the CPU take matrices whose shorter side is at most {_MOST_COLUMNS}"
         return None
 
     def updates(self, group: Group, targets: Targets, context: StepContext) -> list[Update]:
@@ -72,6 +72,7 @@ class _DenseUpdate(_CpuUpdate):
         )
 
     def run(self, gradients: Gradients, options: Options, context: StepContext) -> None:
+        self.begin()
         for index in self._jobs.run(self.coefficients(options), self.dense_gradients(gradients)):
             context.skips.add(self.tasks[index].block.lead)
         self.finish()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.kernels.registry import KernelGeometry, MatrixFormulas, kernel_geometry
+from riemtorch.kernels.spread import Spread
 from riemtorch.kernels.target import Target
 from riemtorch.optim.engine.backends.base import Backend, Update
 from riemtorch.optim.engine.params.block import MASTER
@@ -76,6 +77,8 @@ class FusedUpdate(Update):
         self._real = not any(map(Tensor.is_complex, self._params))
         self._tensors = self._params + state
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._spreads = [(i, target.spread) for i, target in enumerate(self.targets) if target.spread]
+        self._copies = [pair for target in self.targets for pair in target.copies]
 
     def is_in_place(self) -> bool:
         """Return whether the parameters and their state still lie where the kernel was told."""
@@ -94,9 +97,19 @@ class FusedUpdate(Update):
         own = list(map(gradients.__getitem__, self.positions))
         # With a thousand parameters a call for each would be a tenth of the step.
         usual = self._real and all(map(Tensor.is_contiguous, own)) and not any(map(Tensor.is_neg, own))
-        return own if usual else list(map(raw, own))
+        own = own if usual else list(map(raw, own))
+        for index, spread in self._spreads:
+            own[index] = spread.entries(own[index].detach()).contiguous()
+        return own
+
+    def begin(self) -> None:
+        """Fill the copies that the kernel works on."""
+        for copy, view in self._copies:
+            copy.copy_(view[..., : copy.shape[-1]])  # of a repeated second moment, the first
 
     def finish(self) -> None:
+        for copy, view in self._copies:
+            view.copy_(copy)
         torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
         record_step(self.tasks)
 
@@ -118,10 +131,39 @@ def _target(task: Task, geometry: KernelGeometry, slots: tuple[str, ...]) -> Tar
     member, state = task.block.lead, task.states[0]
     points = as_real(member.values.detach())
     target = Target(geometry, points, [state[name].detach() for name in slots], task.block.guarded)
-    if not member.has_master:
-        return target
-    stored = kernel_geometry(member.manifold, member.shape, points.dtype) or geometry
-    return target._replace(master=state[MASTER].detach(), stored_radius=stored.constants.radius)
+    if member.has_master:
+        stored = kernel_geometry(member.manifold, member.shape, points.dtype) or geometry
+        target = target._replace(master=state[MASTER].detach(), stored_radius=stored.constants.radius)
+    return _gathered(target, geometry.spread) if geometry.spread and points.numel() else target
+
+
+def _gathered(target: Target, spread: Spread) -> Target:
+    """Return the target with one point after another, in copies of the tensors that have another order."""
+    copies, count = [], target.points.numel() // target.geometry.constants.width
+
+    def entries(tensor: Tensor) -> Tensor:
+        view = spread.entries(tensor)
+        if view.is_contiguous():
+            return view
+        copies.append((copy := view.contiguous(), view))
+        return copy
+
+    def moments(tensor: Tensor) -> Tensor:
+        """A block's second moment is repeated for each of its outputs."""
+        view = tensor.view(count, -1)
+        if view.shape[1] == 1:
+            return view
+        copies.append((copy := view.new_empty(count, 1), view))
+        return copy
+
+    return target._replace(
+        geometry=target.geometry._replace(spread=None),  # so that it shares a launch with its base's points
+        points=entries(target.points),
+        slots=[*map(entries, target.slots[:1]), *map(moments, target.slots[1:])],
+        master=None if target.master is None else entries(target.master),
+        spread=spread,
+        copies=copies,
+    )
 
 
 def _obstacle(group: Group, task: Task, geometry: KernelGeometry, gradient: Tensor) -> str | None:
@@ -129,6 +171,8 @@ def _obstacle(group: Group, task: Task, geometry: KernelGeometry, gradient: Tens
     param = member.values
     if group.rule.uses_frames and (not member.flat or task.sparse):
         return f"those of {group.rule.name} take plain parameters with dense gradients"
+    if task.sparse and geometry.spread:
+        return "they take no sparse gradient of weights in blocks or columns"
     if isinstance(formulas, MatrixFormulas):
         if task.sparse:
             return "they take no sparse gradient of matrices"

@@ -65,7 +65,9 @@ def _points(member: Member, generator: torch.Generator) -> tuple[Tensor, float]:
 def _gradient(member: Member, points: Tensor, sparse: bool, generator: torch.Generator) -> Tensor:
     values = torch.randn(points.shape, generator=generator, dtype=member.dtype, device="cpu")
     values /= math.sqrt(values[0].numel())
-    values[_SPARSE_ROWS.index(_FAULTY_ROW) if sparse else _FAULTY_ROW].view(-1)[-1] = math.nan
+    # Of a weight that is several points, a kernel skips only the faulty ones.
+    faulty = slice(None) if getattr(member.manifold, "stack", ()) else -1
+    values[_SPARSE_ROWS.index(_FAULTY_ROW) if sparse else _FAULTY_ROW].view(-1)[faulty] = math.nan
     values = values.to(points.device, member.param.dtype.to_real())
     if not sparse:
         return values
@@ -81,7 +83,7 @@ def _trained(
     start: Tensor,
     steps: list[tuple[dict[str, Any], Tensor]],
 ) -> dict[str, Tensor]:
-    param = nn.Parameter(member.manifold.cast(start.clone(), member.param.dtype.to_real()).contiguous())
+    param = nn.Parameter(start.to(member.param.dtype.to_real(), copy=True))
     vars(param)["manifold"] = member.manifold  # a ManifoldParameter would install torch's global hooks
     group, table = Group(model.rule, 0, "the probe", NoSharding()), defaultdict[Tensor, dict[str, Any]](dict)
     if member.has_master:

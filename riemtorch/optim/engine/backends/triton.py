@@ -83,6 +83,7 @@ class _TritonUpdate(FusedUpdate):
     def run(self, gradients: Gradients, options: Options, context: StepContext) -> None:
         gradient = gradients[self.positions[0]]
         if not self.tasks[0].sparse:
+            self.begin()
             self._launcher.dense(self.dense_gradients(gradients), self._arguments(options))
         elif (indices := sparse_indices(gradient)).numel():
             self._launcher.sparse(indices[0], raw(sparse_values(gradient)), self._arguments(options))
