@@ -14,7 +14,6 @@ from catalogue import (
     VARIANTS,
     assert_close,
     each,
-    every_optimizer,
     kfac,
 )
 from processes import RANKS
@@ -41,6 +40,11 @@ DIVIDED = {
     f"{name}-divided": partial(OPTIMIZERS[name], distributed=True) for name in ("psgd", "shampoo", "soap")
 }
 DAMPENED = {"sgd-dampened": partial(OPTIMIZERS["sgd"], momentum=0.9, dampening=0.5)}  # its first step differs
+FOREIGN = {
+    "torch-adamw": partial(torch.optim.AdamW, lr=0.03),
+    "torch-adamw-fused": partial(torch.optim.AdamW, lr=0.03, fused=True),
+    "torch-sgd-foreach": partial(torch.optim.SGD, lr=0.03, momentum=0.9, foreach=True),
+}
 # Roots and eigenvectors of nearly singular statistics magnify the rounding of a sum taken in another order.
 ROUNDING = 1e-6
 ALL = slice(None)
@@ -137,12 +141,12 @@ def assert_replicas_match_one_process(processes, make, sparse=False, closure="no
     processes.run(replicas_reach, alone(make, 12, sparse, closure), make, sparse, closure)
 
 
-@each("make", OPTIMIZERS | DENSE_ONLY | DIVIDED)
+@each("make", OPTIMIZERS | DENSE_ONLY | DIVIDED | FOREIGN)
 def test_ddp(processes, make):
     assert_replicas_match_one_process(processes, make)
 
 
-@each("make", OPTIMIZERS | DIVIDED)
+@each("make", OPTIMIZERS | DIVIDED | {"torch-sgd": FOREIGN["torch-sgd-foreach"]})
 def test_ddp_with_sparse_gradients(processes, make):
     assert_replicas_match_one_process(processes, make, sparse=True)
 
@@ -151,6 +155,44 @@ def test_ddp_with_sparse_gradients(processes, make):
 @each("make", {"newton": NEWTON, "divided": partial(NEWTON, distributed=True), "whiten": OPTIMIZERS["psgd"]})
 def test_ddp_with_closures_and_probes(processes, make, closure):
     assert_replicas_match_one_process(processes, make, closure=closure)
+
+
+def zero_redundancy_reaches(expected, make):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = Model()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), make.func, **make.keywords)
+    assert_close(train(DistributedDataParallel(model), optimizer, range(12), own_half()), expected, ROUNDING)
+
+
+@each("make", {"torch": FOREIGN["torch-adamw"], "ours": OPTIMIZERS["adam"]})
+def test_a_zero_redundancy_optimizer_retracts_once(processes, make):
+    processes.run(zero_redundancy_reaches, alone(make), make)
+
+
+def curvature_is_shared(apart):
+    def run(share):
+        model = rt.constrain(Model(), "table.weight", rt.Lorentz(learnable=True).double())
+        (curvature,) = model.table.weight_manifold.parameters()
+        if share != ALL:
+            fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)), ignored_params={curvature})
+        others = [param for param in model.parameters() if param is not curvature]
+        groups = [[curvature], others] if apart else [[curvature, *others]]
+        optimizers = [torch.optim.AdamW(group, lr=0.03) for group in groups[::-1]]
+        model.table.register_forward_hook(lambda table, _, rows: rows * table.weight_manifold.k)
+        for step in range(3):
+            model.zero_grad()
+            train(model, optimizers[0], [step], share)
+            for optimizer in optimizers[1:]:
+                optimizer.step()
+        return [whole(param).detach() for param in model.parameters()]
+
+    assert_close(run(own_half()), run(ALL), ROUNDING)
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one-optimizer", "its-own-optimizer"])
+def test_torchs_optimizers_average_a_curvature_that_fsdp_ignores(processes, apart):
+    processes.run(curvature_is_shared, apart)
 
 
 def division_changes_nothing(make, expected):
@@ -187,7 +229,7 @@ def shards_reach(expected, make):
         assert len(optimizer.state[model.table.weight]["exp_avg"]) == (4, 3)[dist.get_rank()]
 
 
-@each("make", OPTIMIZERS | DENSE_ONLY | DIVIDED, slow=VARIANTS)
+@each("make", OPTIMIZERS | DENSE_ONLY | DIVIDED | FOREIGN, slow=VARIANTS)
 def test_fsdp2(processes, make):
     processes.run(shards_reach, alone(make), make)
 
@@ -212,7 +254,7 @@ def placements_change_nothing(make):
             assert_close(whole(spread), single, 1e-12)
 
 
-@every_optimizer
+@each("make", OPTIMIZERS | DENSE_ONLY | {"torch-adamw": FOREIGN["torch-adamw"]})
 def test_dtensors_cut_along_any_axis(processes, make):
     processes.run(placements_change_nothing, make)
 
@@ -242,7 +284,10 @@ def resume(make, folder, model, share):
 @pytest.mark.thinned
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("shard", [True, False], ids=["fsdp2", "ddp"])
-@each("make", {name: make for name, make in OPTIMIZERS.items() if "-" not in name} | DIVIDED | DAMPENED)
+@each(
+    "make",
+    {name: make for name, make in OPTIMIZERS.items() if "-" not in name} | DIVIDED | DAMPENED | FOREIGN,
+)
 def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(processes, tmp_path, make, shard):
     processes.run(save, make, tmp_path, shard)
     single = partial(
