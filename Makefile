@@ -37,6 +37,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/adam_step.py
 	$(BIN)/python benchmarks/retractions.py
 	$(BIN)/python benchmarks/plain_step.py
+	$(BIN)/python benchmarks/foreign.py
 	$(BIN)/python benchmarks/distances.py
 	$(BIN)/python benchmarks/scaling.py
 
