@@ -35,6 +35,7 @@ nav:
       - constraining.md
       - layers.md
   - Optimizers:
+      - torch-optimizers.md
       - optimizers.md
       - choosing.md
       - psgd.md

@@ -1,8 +1,8 @@
 """Optimizers that know no manifolds: AdamW's time against parametrizations, and how far others converge."""
 
 import argparse
+import re
 import statistics
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -87,7 +87,6 @@ def final_error(make: Callable[..., torch.optim.Optimizer], problem: problems.Pr
 def convergence() -> None:
     start_report("Optimizer", *PROBLEMS)
     torch.set_num_threads(1)  # these problems are too small to share
-    warnings.simplefilter("ignore")  # a run that diverges has points skipped
     for name, make in OPTIMIZERS.items():
         cells = []
         for problem in PROBLEMS.values():
@@ -96,11 +95,9 @@ def convergence() -> None:
                     f"{statistics.median(final_error(make, problem(seed)) for seed in range(3)):.1g}"
                 )
             except TypeError as error:
-                if "get_ema_multi_avg_fn" not in str(error):
+                if not re.search("cannot (be kept|keep)", str(error)):
                     raise
                 cells.append("refused")
-            except RuntimeError:  # a factorisation in the loss met a diverged point
-                cells.append("diverged")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -100,6 +100,12 @@ def wrap_inside_hooks(kind: type[Optimizer], wrap: Callable[[Any], Any]) -> None
         )
 
 
+def break_graph(reason: str) -> None:
+    """Under the compiler, end the graph here. With `fullgraph=True` that is an error, which gives the reason."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 def step_is_watched(optimizer: Optimizer) -> Any:
     """Whether a hook or the profiler waits for its step."""
     return (

@@ -524,6 +524,7 @@ def with_a_copy(make):
         "lbfgs": (optim.LBFGS, "LBFGS cannot keep parameter 1 .*Sphere.*RiemannianLBFGS"),
         "differentiable": (partial(optim.SGD, differentiable=True), "differentiable=True"),
         "schedule-free": (Averaging, "train.. and eval.. .*get_ema_multi_avg_fn"),
+        "d-adaptation": (type("DAdaptSGD", (Descent,), {}), "Prodigy"),
         "second-order": (Descent, "has a graph.*PSGD"),
         "wrapped-torch": (with_a_copy(optim.SGD), "state 'z' is a copy"),
         "wrapped-ours": (with_a_copy(rt.optim.RiemannianSGD), "state 'z' is a copy"),
@@ -568,3 +569,12 @@ def test_a_compiled_step_is_riemannian_too():
     count = len(graphs)
     assert_close(train(model, optimizer, range(2, 3)), expected, 1e-5)
     assert len(graphs) == count and any("lerp" in graph.code for graph in graphs)
+
+
+def test_a_step_that_must_be_one_graph_is_refused():
+    param = SPACES["sphere"].parameter(3)
+    start, param.grad = param.detach().clone(), torch.randn_like(param)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="fullgraph=False"):
+        torch.compile(optim.SGD([param]).step, fullgraph=True, backend="eager")()
+    assert param.equal(start)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from riemtorch.optim.engine.distributed.replicas import processes_sharing
 from riemtorch.optim.foreign.step import ForeignStep, is_constrained
 from riemtorch.optim.foreign.traits import keeps_constraints
-from riemtorch.torch_private import before_foreign_steps, wrap_inside_hooks
+from riemtorch.torch_private import before_foreign_steps, break_graph, wrap_inside_hooks
 
 Step = Callable[..., Any]
 
@@ -23,6 +23,10 @@ def watch_foreign_optimizers() -> None:
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     """A second hook could not finish the job: none runs after an error, and users' hooks would come between."""
     if _needs_us(optimizer):
+        break_graph(
+            "riemtorch retracts outside the graph: compile this step with fullgraph=False, "
+            "or take an optimizer of riemtorch.optim with compile=True"
+        )
         _uncompiled(wrap_inside_hooks, torch.compiler.is_compiling())(type(optimizer), _riemannian)
 
 
