@@ -1,9 +1,8 @@
 """Muon."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Literal
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -21,8 +20,11 @@ from riemtorch.optim.engine.options import (
     whole_number,
 )
 from riemtorch.optim.moments import adam_update, moment_slots
+from riemtorch.optim.spectral import newton_schulz, steepest_change
 
 MOMENTUM = "momentum_buffer"
+# A value of an existing option: torch.distributed.checkpoint refuses a checkpoint that lacks one of today's keys.
+STEEPEST = "steepest"
 _FINITE = number(math.isfinite, "a finite number")
 
 
@@ -42,52 +44,43 @@ class MuonRule(Rule):
         "ns_steps": whole_number(0),
         "adjust_lr_fn": one_of("original", "match_rms_adamw").or_none(),
         "ns_bfloat16": FLAG,
-        "use_muon": FLAG,
+        "use_muon": Check(
+            lambda value: FLAG.accepts(value) or one_of(STEEPEST).accepts(value),
+            f"True, False or {STEEPEST!r}",
+        ),
         "adam_betas": pair_of(DECAY_RATE),
         "adam_eps": POSITIVE,
         "adam_lr_ratio": NON_NEGATIVE,
     }
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
-        return {MOMENTUM: Slot(Kind.FRAME)} if _matrix_shape(layout, options) else moment_slots(layout)
+        return {MOMENTUM: Slot(Kind.FRAME)} if _is_orthogonalised(layout, options) else moment_slots(layout)
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
-        gradient, momentum = inputs.gradient, options["momentum"]
-        shape = _matrix_shape(inputs.layout, options)
-        if shape is None:
+        gradient, layout, geometry = inputs.gradient, inputs.layout, inputs.geometry
+        if not _is_orthogonalised(layout, options):
             return adam_update(state, inputs, options)
+        momentum, matrices = options["momentum"], geometry.matrices()
         mean = state[MOMENTUM].lerp_(gradient, 1 - momentum)
         update = gradient.lerp(mean, momentum) if options["nesterov"] else mean
-        update = (
-            _newton_schulz(update.reshape(-1, *shape), options).to(gradient.dtype).reshape(gradient.shape)
-        )
-        if (inputs.layout.batch_axes or 0) > 1:  # the iteration keeps a row of zeros, but not a part of one
-            update = inputs.geometry.without_idle_rows(update, mean)
-        if options["adjust_lr_fn"] == "match_rms_adamw":
-            return update * (0.2 * math.sqrt(max(shape))), {MOMENTUM: mean}
-        return update * math.sqrt(max(1, shape[0] / shape[1])), {MOMENTUM: mean}
+        if options["use_muon"] == STEEPEST and not geometry.flat:
+            update = matrices.frame_of(steepest_change(matrices.slopes(update), matrices, layout, options))
+        else:
+            update = matrices.write(newton_schulz(matrices.read(update), options))
+        if (layout.batch_axes or 0) > 1:  # the iteration keeps a row of zeros, but not a part of one
+            update = geometry.without_idle_rows(update, mean)
+        return update * _scale(layout, options), {MOMENTUM: mean}
 
 
-def _matrix_shape(layout: Layout, options: Options) -> tuple[int, int] | None:
-    """The matrices that the array is read as, or None if Adam takes it."""
-    shape = layout.shape
-    if not options["use_muon"] or layout.sparse or len(shape) - layout.complex < 2:
-        return None
-    if layout.batch_axes and len(shape) - layout.complex - layout.batch_axes >= 2:
-        shape = shape[layout.batch_axes :]
-    return shape[0], math.prod(shape[1:])
+def _is_orthogonalised(layout: Layout, options: Options) -> bool:
+    return bool(options["use_muon"]) and layout.matrix is not None and not layout.sparse
 
 
-def _newton_schulz(matrices: Tensor, options: Options) -> Tensor:
-    a, b, c = options["ns_coefficients"]
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.bfloat16() if options["ns_bfloat16"] else matrices
-    x = x.mT if tall else x
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(options["eps"])
-    for _ in range(options["ns_steps"]):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+def _scale(layout: Layout, options: Options) -> float:
+    outputs, inputs = layout.matrix or (1, 1)
+    if options["adjust_lr_fn"] == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(outputs, inputs))
+    return math.sqrt(max(1, outputs / inputs))
 
 
 class Muon(RuleOptimizer):
@@ -102,11 +95,17 @@ class Muon(RuleOptimizer):
         x ← retr(x, -lr·s·from_frame(X))
 
     s is √max(1, rows/columns), or 0.2·√max(rows, columns) with `adjust_lr_fn="match_rms_adamw"`.
-    A tensor is read as its first axis by the rest; points that are matrices are each one matrix.
+    The rows are a weight's outputs and the columns all the rest, even where its manifold holds the transpose.
+    Each block of a weight, and each point that is a matrix, is a matrix of its own.
+
+    On a manifold that X is no tangent, and projecting it spoils its singular values. With
+    `use_muon="steepest"` the step is instead along the tangent U of spectral norm 1 that maximises
+    the slope ("manifold Muon"). Plain parameters are not affected.
 
     Args:
         ns_bfloat16: Iterate in bfloat16, as torch does. False is faster on a CPU without bfloat16 products.
         use_muon: False gives a group to Adam, as is usual for embeddings and output layers.
+            "steepest" solves for the direction within the tangent space, at several times the cost.
         adam_betas, adam_eps, adam_lr_ratio: For Adam, which also takes vectors, scalars and the rows
             of sparse gradients, with a learning rate of adam_lr_ratio·lr.
 
@@ -128,7 +127,7 @@ class Muon(RuleOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         ns_bfloat16: bool = True,
-        use_muon: bool = True,
+        use_muon: bool | Literal["steepest"] = True,
         adam_betas: tuple[float, float] = (0.9, 0.999),
         adam_eps: float = 1e-8,
         adam_lr_ratio: float = 1.0,

@@ -16,7 +16,18 @@ from riemtorch.optim.engine.options import (
     pair_of,
     whole_number,
 )
-from riemtorch.optim.engine.rule import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
+from riemtorch.optim.engine.rule import (
+    Geometry,
+    Inputs,
+    Joint,
+    Kind,
+    Layout,
+    Matrices,
+    Options,
+    Rule,
+    Slot,
+    State,
+)
 from riemtorch.optim.engine.step.clock import Clock
 from riemtorch.optim.engine.step.randomness import Randomness
 from riemtorch.optim.engine.step.task import Task, record_step
@@ -38,6 +49,7 @@ __all__ = [
     "Joint",
     "Kind",
     "Layout",
+    "Matrices",
     "Options",
     "Randomness",
     "RowRule",

@@ -58,6 +58,8 @@ class Layout(NamedTuple):
     """Whether the last axis holds real and imaginary parts."""
     role: Hashable = None
     """What the rule said of it in a `Joint`."""
+    matrix: tuple[int, int] | None = None
+    """The outputs and the real inputs of each matrix in `Geometry.matrices`. None for a vector or a `Joint`."""
 
 
 class Joint(NamedTuple):
@@ -69,6 +71,31 @@ class Joint(NamedTuple):
     positions: tuple[int, ...]
     rows: int | None = None
     role: Hashable = None
+
+
+class Matrices(Protocol):
+    """A weight's arrays as a stack of outputs × inputs matrices, whichever way its manifold holds them.
+
+    Each block, and each point that is a matrix, is one matrix. A complex input takes two columns.
+    """
+
+    def read(self, frame: Tensor) -> Tensor:
+        """The numbers of a frame array, arranged as matrices."""
+
+    def write(self, matrices: Tensor) -> Tensor:
+        """The inverse of `read`."""
+
+    def slopes(self, gradient: Tensor) -> Tensor:
+        """From a gradient's frame array, the matrices whose inner product with a change is the slope along it.
+
+        A change is a tangent's own entries, or its frame's where the metric is unbounded, as in hyperbolic space.
+        """
+
+    def nearest_change(self, matrices: Tensor) -> Tensor:
+        """Project orthogonally onto the changes that the manifold allows."""
+
+    def frame_of(self, change: Tensor) -> Tensor:
+        """The frame array of the direction that makes this change."""
 
 
 class Geometry(Protocol):
@@ -109,6 +136,9 @@ class Geometry(Protocol):
 
     def lower(self, arrays: list[Tensor]) -> Tensor:
         """The transpose of `lift`."""
+
+    def matrices(self) -> Matrices:
+        """The parameters as matrices, if the layout has a `matrix`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,8 +64,11 @@ class Block:
             )
         lead, alone = self.lead, len(self.members) == 1
         shape = self._frame_shape() if rule.uses_frames else tuple(lead.shape)
-        batch_axes = lead.table_axes if alone else None
-        layout = Layout(shape, lead.dtype, sparse, batch_axes, alone and lead.param.is_complex(), self.role)
+        layout = Layout(shape, lead.dtype, sparse, role=self.role)
+        if alone:
+            layout = layout._replace(batch_axes=lead.table_axes, complex=lead.param.is_complex())
+        if alone and rule.uses_frames:
+            layout = layout._replace(batch_axes=lead.frame_axes, matrix=lead.matrix_shape)
         try:
             self.slots = rule.slots(layout, options)
         except ValueError as error:

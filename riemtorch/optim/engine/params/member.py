@@ -1,5 +1,6 @@
 """One parameter, as the engine sees it."""
 
+import math
 import warnings
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.manifolds import Euclidean, Manifold
 from riemtorch.manifolds.following import followers_of
-from riemtorch.manifolds.views import RealPairs
+from riemtorch.manifolds.views import RealPairs, Reshaped
 from riemtorch.optim.engine.distributed.placement import Placement
 from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.tensors import manifold_of
@@ -55,6 +56,10 @@ class Member:
         self.table_axes = None if self.flat and not manifold.ndim else param.ndim - manifold.ndim
         """The axes that the manifold says index points. Unlike `batch_axes`, it is not for a plain tensor."""
         self.batch_axes = len(self.shape) - self.manifold.ndim
+        self.view = manifold if isinstance(manifold, Reshaped) else None
+        stack = () if self.view is None else self.view.stack
+        self.frame_axes = None if self.table_axes is None else self.table_axes + len(stack)
+        """The same as `table_axes` for a frame array, in which a weight's blocks or columns are points too."""
 
     def describes(self, param: Tensor) -> bool:
         return self._signature.matches([param])
@@ -69,6 +74,18 @@ class Member:
     def frame_shape(self) -> torch.Size:
         x = self._first_point()
         return self._with_batch_axes(self.manifold.to_frame(x, torch.zeros_like(x)))
+
+    @cached_property
+    def matrix_shape(self) -> tuple[int, int] | None:
+        """The outputs and real inputs of each matrix that its frames hold, or None if it is a vector."""
+        parts = 1 + self.param.is_complex()
+        shape = self.frame_shape[:-1] if parts == 2 else self.frame_shape
+        if min(self.param.ndim, len(shape)) < 2:
+            return None
+        if self.frame_axes and len(shape) - self.frame_axes >= 2:
+            shape = shape[self.frame_axes :]
+        outputs, *rest = shape[::-1] if self.view is not None and self.view.transposed else shape
+        return outputs, math.prod(rest) * parts
 
     def point(self) -> Tensor:
         """The parameter's value in the working precision."""

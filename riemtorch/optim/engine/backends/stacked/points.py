@@ -6,6 +6,7 @@ from torch import Tensor
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.backends.stacked.access import Whole
+from riemtorch.optim.engine.backends.stacked.matrices import WeightMatrices
 from riemtorch.optim.engine.params.member import Member
 
 
@@ -40,7 +41,7 @@ class Part:
     def active_rows(self, frame: Tensor) -> Tensor | None:
         """Which rows or points of a frame array are not zero. None if it is known that none need be held."""
         member = self.member
-        axes = min(member.param.ndim, 1) if member.table_axes is None else member.table_axes
+        axes = min(member.param.ndim, 1) if member.frame_axes is None else member.frame_axes
         if not axes:  # the rows of one point cannot move separately
             return None
         within = tuple(range(1 + axes, frame.ndim))
@@ -133,6 +134,10 @@ class Points:
                 for part, array in zip(self.parts, arrays, strict=True)
             ]
         )
+
+    def matrices(self) -> WeightMatrices:
+        (part,) = self.parts
+        return WeightMatrices(part.member, part.x)
 
 
 def hessian_at(member: Member, x: Tensor, egrad: Tensor) -> Hessian:
