@@ -17,6 +17,13 @@ BOUNDS = {
     "orthogonal_rnn": {"recall, orthogonal, lr 1e-2": (0.95, 1)},
     "own_manifold": {"gap to SciPy": (0, 1e-6), "error of X'BX = I": (0, 1e-12)},
     "psgd": {"PSGD training error": (0, 0.025), "condition number of PH, dense": (1, 2)},
+    "spherical_transformer": {
+        "AdamW, rows on spheres, held-out loss": (1.5, 3.1),
+        "AdamW, rows on spheres, largest relative change of a norm": (0, 1e-5),
+        "Muon, fixed norms, held-out loss": (1.5, 3.1),
+        "Muon, fixed norms, largest relative change of a norm": (0, 1e-5),
+        "Muon, unconstrained, largest relative change of a norm": (0.01, 10),
+    },
     "stiefel_cnn": {"held-out accuracy": (0.93, 1), "filters' error from orthonormal": (0, 1e-5)},
     "stiefel_pca": {"lbfgs eigenvector error": (0, 1e-4), "trust-regions eigenvector error": (0, 1e-4)},
 }
