@@ -43,6 +43,14 @@ def test_a_kernel_sees_a_change_to_a_weight_that_it_copies():
         assert_close(param.detach(), start)
 
 
+def test_a_large_matrix_keeps_its_norm_under_a_radial_gradient():
+    param = rt.ManifoldParameter(torch.randn(512, 1024), rt.FixedNorm(2))
+    optimizer, start = rt.optim.RiemannianAdam([param], lr=10.0, fused=True), param.detach().double().norm()
+    for _ in range(30):
+        step_with(optimizer, [param], [torch.randn_like(param) + 3 * param.detach()])
+    assert abs(param.detach().double().norm() / start - 1) < 1e-6
+
+
 def test_fixed_norms_of_any_size_and_zero():
     start = torch.randn(4, 5, dtype=torch.float64) * torch.tensor([[0.0], [1e-3], [1.0], [1e6]])
     param = rt.ManifoldParameter(start, rt.FixedNorm())

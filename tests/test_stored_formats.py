@@ -36,6 +36,15 @@ def test_an_optimizer_resumes_from_format_1(case):
     assert_close(params, case["next_points"], 1e-9)
 
 
+def test_weights_with_radii_axes_and_blocks_resume():
+    case = torch.load(FIXTURES / "weights_v1.pt", weights_only=True)
+    params = list(map(rt.ManifoldParameter, case["points"], case["manifolds"]))
+    optimizer = rt.optim.RiemannianAdam(params)
+    optimizer.load_state_dict(case["checkpoint"])
+    step_with(optimizer, params, case["gradients"])
+    assert_close(params, case["next_points"], 1e-9)
+
+
 def stored_network(optimizer, options):
     """The layers that networks_v1.pt was written for, and their optimizer."""
     table = rt.constrain(nn.Embedding(4, 3, sparse=True), "weight", rt.Sphere())

@@ -2,6 +2,7 @@
 
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,9 @@ CUTS = {
     "norms-of-blocks": (rt.FixedNorm(2), (4, 3), {"blocks": 2}, lambda w: torch.stack(w.chunk(2))),
     "pieces-of-a-bias": (rt.Sphere(), (6,), {"blocks": 2}, lambda w: torch.stack(w.chunk(2))),
 }
+UNFUSED = {name: partial(OPTIMIZERS[name], fused=False) for name in ("sgd-nesterov", "adam-amsgrad")}
+STEPPERS = OPTIMIZERS | UNFUSED | {"adamw": torch.optim.AdamW}
+del STEPPERS["adam"], STEPPERS["sgd"]
 every_cut = each("base,shape,layout,cut", CUTS)
 
 
@@ -46,16 +50,18 @@ def test_a_view_is_the_product_of_its_pieces(base, shape, layout, cut):
 
 @pytest.mark.thinned
 @every_cut
-@each("make", {name: OPTIMIZERS[name] for name in ("sgd-nesterov", "adam", "adam-amsgrad", "lamb")})
+@each("make", STEPPERS)
 def test_a_weight_trains_as_the_stack_of_its_pieces_does(base, shape, layout, cut, make):
     view = base.for_weight(torch.Size(shape), **layout)
     weight = rt.ManifoldParameter(view.projx(torch.randn(shape, dtype=torch.float64)), view)
     stack = rt.ManifoldParameter(cut(weight.detach()).contiguous().clone(), base)
-    optimizer = make([weight, stack], fused=False)
-    for _ in range(4):
-        gradient = torch.randn_like(weight) * torch.randn_like(weight).exp()
-        step_with(optimizer, [weight, stack], [gradient, cut(gradient)])
-    assert_close(cut(weight.detach()), stack.detach())
+    gradients = [torch.randn_like(weight) * torch.randn_like(weight).exp() for _ in range(4)]
+    for param, steps in ((weight, gradients), (stack, list(map(cut, gradients)))):
+        torch.manual_seed(0)
+        optimizer = make([param])
+        for gradient in steps:
+            step_with(optimizer, [param], [gradient.contiguous()])
+    assert_close(cut(weight.detach()), stack.detach(), 1e-9)
 
 
 def test_blocks_change_nothing_where_rows_are_points():

@@ -19,6 +19,7 @@ FAULT, OLD_AVERAGE, OLD_PEAK, _NOTES = 6, 7, 8, 9  # the notes before these serv
 _SUMS = 3
 _TILE_BYTES = 12288
 _CACHE_LINE = 64
+_RUN = 256  # registers summed at a time, since a long float32 sum loses its small terms
 _MOST_LINES = 8  # of a longer row, the processor fetches the rest by itself
 
 
@@ -110,7 +111,7 @@ def load_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
         _fetch(tile, 0, r, job)
         x, g, m = _row(tile, r)
         at, given = tile.places[r] * job.space.width + time, tile.places[lanes + r] * job.space.width + time
-        xx = xg = xm = zeros(x)
+        xx = xg = xm = past_xx = past_xg = past_xm = zeros(x)
         for j in range(n):
             used = _used(tile, j, job)
             x_j = load(shift(tile.points, at + j * lanes), used)
@@ -119,6 +120,11 @@ def load_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
             if tile.has_momentum:
                 m[j] = load(shift(tile.momenta, at + j * lanes), used)
                 xm += x_j * m[j]
+            if j % _RUN == _RUN - 1:
+                past_xx, past_xg, past_xm = past_xx + xx, past_xg + xg, past_xm + xm
+                xx = xg = xm = zeros(x)
+        if n >= _RUN:
+            xx, xg, xm = past_xx + xx, past_xg + xg, past_xm + xm
         if time:
             tile.notes[r] = job.step.sign * tile.gradients[given - 1] + job.step.decay * tile.points[at - 1]
         if job.indices != 0:
@@ -135,7 +141,7 @@ def split_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
         _fetch(tile, 1, r, job)
         x, g, m = _row(tile, r)
         g_along, m_along = tile.notes[r], tile.notes[lanes + r]
-        gg = gm = mm = zeros(x)
+        gg = gm = mm = past_gg = past_gm = past_mm = zeros(x)
         for j in range(tile.n):
             x_j = x[j]
             g[j] = g_j = g[j] - g_along * x_j
@@ -143,6 +149,11 @@ def split_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
             if tile.has_momentum:
                 m[j] = m_j = m[j] - m_along * x_j
                 gm, mm = gm + g_j * m_j, mm + m_j * m_j
+            if j % _RUN == _RUN - 1:
+                past_gg, past_gm, past_mm = past_gg + gg, past_gm + gm, past_mm + mm
+                gg = gm = mm = zeros(x)
+        if tile.n >= _RUN:
+            gg, gm, mm = past_gg + gg, past_gm + gm, past_mm + mm
         tile.sums[r], tile.sums[lanes + r], tile.sums[2 * lanes + r] = gg, gm, mm
     return _sum(tile, 0), _sum(tile, 1), _sum(tile, 2)
 
