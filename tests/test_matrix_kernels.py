@@ -48,7 +48,7 @@ def test_a_large_matrix_keeps_its_norm_under_a_radial_gradient():
     optimizer, start = rt.optim.RiemannianAdam([param], lr=10.0, fused=True), param.detach().double().norm()
     for _ in range(30):
         step_with(optimizer, [param], [torch.randn_like(param) + 3 * param.detach()])
-    assert abs(param.detach().double().norm() / start - 1) < 1e-6
+    assert abs(param.detach().double().norm() / start - 1) < 2e-7
 
 
 def test_fixed_norms_of_any_size_and_zero():

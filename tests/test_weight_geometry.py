@@ -53,6 +53,8 @@ def test_a_view_is_the_product_of_its_pieces(base, shape, layout, cut):
 @each("make", STEPPERS)
 def test_a_weight_trains_as_the_stack_of_its_pieces_does(base, shape, layout, cut, make):
     view = base.for_weight(torch.Size(shape), **layout)
+    if make is OPTIMIZERS["muon"] and (view.transposed or len(shape) == 1):
+        pytest.skip("Muon goes by the weight's own shape, which this stack does not have")
     weight = rt.ManifoldParameter(view.projx(torch.randn(shape, dtype=torch.float64)), view)
     stack = rt.ManifoldParameter(cut(weight.detach()).contiguous().clone(), base)
     gradients = [torch.randn_like(weight) * torch.randn_like(weight).exp() for _ in range(4)]
