@@ -56,10 +56,10 @@ bench-counts: $(VENV)/.peers $(VENV)/.triton
 bench-psgd: $(VENV)/.package
 	$(BIN)/python benchmarks/psgd.py
 	$(BIN)/python benchmarks/psgd_transformer.py
-	$(BIN)/python benchmarks/manifold_muon.py
 
 bench-convergence: $(VENV)/.peers
 	$(BIN)/python benchmarks/convergence.py --out docs/convergence.png
+	$(BIN)/python benchmarks/manifold_muon.py
 
 bench-embedding: $(VENV)/.peers
 	$(BIN)/python benchmarks/embedding.py
