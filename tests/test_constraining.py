@@ -418,3 +418,25 @@ def test_format_1_still_opens():
     assert_close(mixed[:, :3].sum(1), torch.zeros(2), 1e-6)
     assert_close(mixed[:, :3].norm(dim=1), torch.ones(2), 1e-6)
     assert model.extra["free"].manifold.geometry == rt.FixedNorm(ndim=2).geometry
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_a_zero_weight_is_refused_where_it_could_never_move(ndim):
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 4))
+    nn.init.zeros_(model[1].weight)
+    with pytest.raises(ValueError, match=r"1\.weight: it is all zero.*never move"):
+        rt.constrain(model, "*.weight", rt.FixedNorm(ndim))
+    assert rt.manifold_of(model[0].weight) is None
+    assert not rt.constrain(model, "1.weight", rt.PoincareBall())[1].weight.any()
+    table = rt.constrain(nn.Embedding(3, 2, padding_idx=0), "weight", rt.FixedNorm(ndim))
+    assert not table.weight[0].any()
+
+
+def test_a_stack_with_two_leading_axes_is_not_flattened_unasked():
+    layer, heads = nn.Module(), rt.Stiefel().random(2, 4, 6, 3).detach()
+    layer.weight = nn.Parameter(torch.empty(heads.shape).copy_(heads))
+    with pytest.raises(ValueError, match=r"already holds a stack.*ManifoldParameter"):
+        rt.constrain(layer, "weight", rt.Stiefel())
+    assert layer.weight.equal(heads)
+    rows = rt.constrain(layer, "weight", rt.Stiefel(), blocks=1).weight.flatten(1)
+    torch.testing.assert_close(rows @ rows.T, torch.eye(2, dtype=rows.dtype))

@@ -509,6 +509,15 @@ class Averaging(Descent):
     def eval(self): ...
 
 
+class AveragingWrapper(Wrapper):
+    def train(self): ...
+    def eval(self): ...
+
+
+def around_ours(kind):
+    return lambda params, **options: kind(rt.optim.RiemannianSGD(params, lr=0.1))
+
+
 def with_a_copy(make):
     def made(params):
         optimizer = make(params, lr=0.1)
@@ -528,6 +537,8 @@ def with_a_copy(make):
         "second-order": (Descent, "has a graph.*PSGD"),
         "wrapped-torch": (with_a_copy(optim.SGD), "state 'z' is a copy"),
         "wrapped-ours": (with_a_copy(rt.optim.RiemannianSGD), "state 'z' is a copy"),
+        "lookahead-around-ours": (with_a_copy(around_ours(Wrapper)), "state 'z' is a copy"),
+        "schedule-free-around-ours": (around_ours(AveragingWrapper), "train.. and eval.."),
     },
 )
 def test_what_cannot_be_right_is_refused_before_anything_moves(make, message):

@@ -79,16 +79,17 @@ def _fit(weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, bloc
     fitted = manifold.for_weight(weight.shape, **layout)
     # On a manifold of vectors, no number of blocks keeps a stack.
     flattens = blocks is None or (blocks != 1 and manifold.ndim == 1)
-    if flattens and weight.ndim == 3 and fitted is not manifold and not (is_view or weight.is_meta):
+    may_be_stack = weight.ndim == 3 or (weight.ndim > 3 and manifold.ndim == 2)
+    if flattens and may_be_stack and fitted is not manifold and not (is_view or weight.is_meta):
         bring_along(fitted, weight.device)
         _refuse_to_flatten_a_stack(weight, manifold, fitted)
     return prepare(weight, fitted, tables)
 
 
 def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: Any) -> None:
-    each = manifold.for_weight(weight.shape[1:])
+    each = manifold.for_weight(weight.shape[-2:])
     if each.check_point_on_manifold(weight) and not flattened.check_point_on_manifold(weight):
-        has_blocks = manifold.ndim == 2 and len(weight) > 1
+        has_blocks = manifold.ndim == 2 and weight.ndim == 3 and len(weight) > 1
         keep = f"Pass blocks={len(weight)}" if has_blocks else "Assign ManifoldParameter(weight, manifold)"
         raise ValueError(
             f"its shape {tuple(weight.shape)} already holds a stack of points of {manifold!r}, which "

@@ -45,7 +45,7 @@ def _check(param: Tensor, manifold: Any) -> None:
 
 
 def require_a_direction(weight: Tensor, manifold: Any) -> None:
-    """Refuse zeros, unless they say which point is meant, as they do for the origin of a hyperbolic space."""
+    """Refuse zeros, unless they name one point that can move, as they do the origin of a hyperbolic space."""
     if manifold.flat or not weight.numel():
         return
     points = weight.reshape(-1, *weight.shape[weight.ndim - manifold.ndim :])
@@ -54,11 +54,18 @@ def require_a_direction(weight: Tensor, manifold: Any) -> None:
     if not (is_zero.any() if manifold.ndim > 1 else is_zero.all()):
         return
     zero = torch.zeros_like(points[:1], dtype=torch.promote_types(weight.dtype, torch.float32))
-    if not torch.allclose(manifold.projx(zero), manifold.projx(zero - 1e-9), atol=1e-4):
-        raise ValueError(
-            f"it is all zero, and no point of {manifold!r} is nearer to that than another. Initialise it "
-            "first, or if it must start at zero, as LoRA's B does, leave it unconstrained"
-        )
+    point = manifold.projx(zero)
+    gradient = torch.arange(zero.numel(), device=zero.device).to(zero.dtype).cos().view(zero.shape)
+    if not torch.allclose(point, manifold.projx(zero - 1e-9), atol=1e-4):
+        problem = f"no point of {manifold!r} is nearer to that than another"
+    elif not (point.any() or manifold.egrad2rgrad(point, gradient).any()):
+        problem = f"on {manifold!r} it could never move"
+    else:
+        return
+    raise ValueError(
+        f"it is all zero, and {problem}. Initialise it first, or if it must start at zero, "
+        "as LoRA's B does, leave it unconstrained"
+    )
 
 
 def _projected(values: Tensor, manifold: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from riemtorch.optim.engine.distributed.replicas import processes_sharing
 from riemtorch.optim.foreign.step import ForeignStep, is_constrained
-from riemtorch.optim.foreign.traits import keeps_constraints
+from riemtorch.optim.foreign.traits import wraps_a_keeper
 from riemtorch.torch_private import before_foreign_steps, break_graph, wrap_inside_hooks
 
 Step = Callable[..., Any]
@@ -21,30 +21,38 @@ def watch_foreign_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    """A second hook could not finish the job: none runs after an error, and users' hooks would come between."""
-    if _needs_us(optimizer):
-        break_graph(
-            "riemtorch retracts outside the graph: compile this step with fullgraph=False, "
-            "or take an optimizer of riemtorch.optim with compile=True"
-        )
-        _uncompiled(wrap_inside_hooks, torch.compiler.is_compiling())(type(optimizer), _riemannian)
+    """Wrap the step. A post hook could not retract: none runs after an error, and users' hooks would come first."""
+    if not _holds_points(optimizer):
+        return
+    break_graph(
+        "riemtorch retracts outside the graph: compile this step with fullgraph=False, "
+        "or take an optimizer of riemtorch.optim with compile=True"
+    )
+    _uncompiled(_prepare, torch.compiler.is_compiling())(optimizer)
 
 
-def _needs_us(optimizer: Optimizer) -> bool:
+def _prepare(optimizer: Optimizer) -> None:
+    if wraps_a_keeper(optimizer):
+        ForeignStep(optimizer, type(optimizer).step).leave_to_the_wrapped()
+    else:
+        wrap_inside_hooks(type(optimizer), _riemannian)
+
+
+def _holds_points(optimizer: Optimizer) -> bool:
     """It looks at every step, since a parameter can be added, constrained or unfrozen at any time."""
     if getattr(optimizer, "keeps_constraints", False):
         return False
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if not any(hasattr(param, "manifold") and is_constrained(param) for param in params):
-        is_parallel = not torch.compiler.is_compiling() and dist.is_available() and dist.is_initialized()
-        return is_parallel and any(map(processes_sharing, params))
-    return not keeps_constraints(optimizer)
+    if any(hasattr(param, "manifold") and is_constrained(param) for param in params):
+        return True
+    is_parallel = not torch.compiler.is_compiling() and dist.is_available() and dist.is_initialized()
+    return is_parallel and any(map(processes_sharing, params))
 
 
 def _riemannian(step: Step) -> Step:
     @functools.wraps(step)
     def riemannian_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not _needs_us(optimizer):
+        if not _holds_points(optimizer) or wraps_a_keeper(optimizer):
             return step(optimizer, *args, **kwargs)
         compiles = torch.compiler.is_compiling()
         take = torch.compiler.disable(_take, recursive=False) if compiles else _take

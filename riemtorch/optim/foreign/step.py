@@ -78,6 +78,10 @@ class ForeignStep:
             for member in record.members:
                 refuse_copies(member, optimizer.state.get(member.param, {}))
 
+    def leave_to_the_wrapped(self) -> None:
+        """In place of `begin`: the optimizer was not refused, and one inside it takes the Riemannian step."""
+        self._record.has_stepped = True
+
     def adapt(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """The closure to give the optimizer. The user's own must see points, and give Euclidean gradients."""
         if self._traits.is_torch:  # it is called once, before anything else

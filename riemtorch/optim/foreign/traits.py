@@ -21,15 +21,13 @@ class Needs(NamedTuple):
     """Whether the update is a sum of gradients, which descends in any coordinates."""
 
 
-def keeps_constraints(optimizer: optim.Optimizer) -> bool:
-    """Whether it says so, or is a wrapper, such as ZeroRedundancyOptimizer, around one that does."""
+def wraps_a_keeper(optimizer: optim.Optimizer) -> bool:
+    """Whether it is a wrapper, such as ZeroRedundancyOptimizer, around an optimizer that keeps constraints."""
     held = [
         item for value in vars(optimizer).values() for item in (value if type(value) is list else [value])
     ]
     return any(
-        getattr(candidate, "keeps_constraints", False)
-        for candidate in (optimizer, *held)
-        if isinstance(candidate, optim.Optimizer)
+        isinstance(item, optim.Optimizer) and getattr(item, "keeps_constraints", False) for item in held
     )
 
 
