@@ -275,8 +275,10 @@ def test_under_ddp_a_new_learned_manifold_is_refused(tmp_path):
         data = rt.constraints(nn.parallel.DistributedDataParallel(model := learning()))
         assert data == rt.constraints(model)
         fresh = nn.parallel.DistributedDataParallel(reloaded(model))
-        with pytest.raises(ValueError, match="restore, then wrap"):
+        with pytest.raises(ValueError, match="constrain, then wrap"):
             rt.constrain(fresh, data)
+        with pytest.raises(ValueError, match="constrain, then wrap"):
+            rt.constrain(fresh, "*.weight", rt.PoincareBall(learnable=True))
         assert not constrained_names(fresh)
     finally:
         torch.distributed.destroy_process_group()
@@ -430,6 +432,9 @@ def test_a_zero_weight_is_refused_where_it_could_never_move(ndim):
     assert not rt.constrain(model, "1.weight", rt.PoincareBall())[1].weight.any()
     table = rt.constrain(nn.Embedding(3, 2, padding_idx=0), "weight", rt.FixedNorm(ndim))
     assert not table.weight[0].any()
+    pruned = nn.Conv2d(2, 3, 2)
+    nn.init.zeros_(pruned.weight[0])
+    assert not rt.constrain(pruned, "weight", rt.FixedNorm(ndim)).weight[0].any()
 
 
 def test_a_stack_with_two_leading_axes_is_not_flattened_unasked():

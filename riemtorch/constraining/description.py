@@ -8,7 +8,15 @@ from torch import nn
 
 from riemtorch.constraining.names import nearest, unwrapped_modules, weights_of
 from riemtorch.constraining.records import Reader, Writer, require, require_place
-from riemtorch.constraining.weights import Change, commit, explained, prepare, require_ordinary, tables_of
+from riemtorch.constraining.weights import (
+    Change,
+    commit,
+    explained,
+    prepare,
+    refuse_ddp,
+    require_ordinary,
+    tables_of,
+)
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.checks import ROUNDING
@@ -71,12 +79,8 @@ def restore(
             changes = _prepare(model, params, weights, reader, trained)
             device = next(iter(params.values()), torch.empty(0)).device
             manifolds = {name: reader.get(entry["manifold"], device) for name, entry in submodules.items()}
-            if any(manifolds[name].learnable for name in missing) and any(
-                isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()
-            ):
-                raise ValueError(
-                    "DDP would not average a learned manifold that is added now: restore, then wrap"
-                )
+            if any(manifolds[name].learnable for name in missing):
+                refuse_ddp(model)
         except BaseException:
             reader.undo()
             raise

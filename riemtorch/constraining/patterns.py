@@ -8,7 +8,15 @@ from torch import nn
 
 from riemtorch.constraining.description import restore
 from riemtorch.constraining.names import matching, unwrapped_modules
-from riemtorch.constraining.weights import Change, commit, explained, prepare, require_ordinary, tables_of
+from riemtorch.constraining.weights import (
+    Change,
+    commit,
+    explained,
+    prepare,
+    refuse_ddp,
+    require_ordinary,
+    tables_of,
+)
 from riemtorch.manifolds import Manifold, Reshaped
 from riemtorch.tensors.protocol import manifold_of, require_manifold
 from riemtorch.tensors.table import bring_along, drop_constraint
@@ -47,6 +55,8 @@ def constrain(
         return module
     weights, tables, changes = matching(module, name), tables_of(module), []
     require_manifold(manifold)
+    if not _holds(module, manifold):
+        refuse_ddp(module)
     for own_name, weight in weights.items():
         with explained(f"cannot constrain {type(module).__name__}.{own_name}"):
             require_ordinary(weight)
@@ -97,9 +107,14 @@ def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: A
         )
 
 
+def _holds(module: nn.Module, manifold: Any) -> bool:
+    """Whether all that the manifold learns, if anything, is among the module's parameters."""
+    return set(manifold.parameters()) <= set(module.parameters())
+
+
 def _register(module: nn.Module, path: str, manifold: Any) -> None:
     """Make a learned manifold a submodule. One that it displaces moves to a weight that still lies on it."""
-    if set(manifold.parameters()) <= set(module.parameters()):
+    if _holds(module, manifold):
         return
     parent, _, name = path.rpartition(".")
     owner = (unwrapped_modules(module) | dict(module.named_modules(remove_duplicate=False)))[parent]

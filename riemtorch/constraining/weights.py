@@ -38,6 +38,12 @@ def require_ordinary(weight: nn.Parameter) -> None:
         )
 
 
+def refuse_ddp(model: nn.Module) -> None:
+    """For a model that is about to get a learned manifold."""
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
+        raise ValueError("DDP would not average a learned manifold that is added now: constrain, then wrap")
+
+
 def tables_of(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     return [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
 

@@ -58,7 +58,7 @@ def require_a_direction(weight: Tensor, manifold: Any) -> None:
     gradient = torch.arange(zero.numel(), device=zero.device).to(zero.dtype).cos().view(zero.shape)
     if not torch.allclose(point, manifold.projx(zero - 1e-9), atol=1e-4):
         problem = f"no point of {manifold!r} is nearer to that than another"
-    elif not (point.any() or manifold.egrad2rgrad(point, gradient).any()):
+    elif not (weight.any() or point.any() or manifold.egrad2rgrad(point, gradient).any()):
         problem = f"on {manifold!r} it could never move"
     else:
         return
