@@ -534,6 +534,7 @@ def with_a_copy(make):
         "differentiable": (partial(optim.SGD, differentiable=True), "differentiable=True"),
         "schedule-free": (Averaging, "train.. and eval.. .*get_ema_multi_avg_fn"),
         "d-adaptation": (type("DAdaptSGD", (Descent,), {}), "Prodigy"),
+        "trac": (type("TRAC", (Descent,), {}), "Prodigy"),
         "second-order": (Descent, "has a graph.*PSGD"),
         "wrapped-torch": (with_a_copy(optim.SGD), "state 'z' is a copy"),
         "wrapped-ours": (with_a_copy(rt.optim.RiemannianSGD), "state 'z' is a copy"),

@@ -54,7 +54,7 @@ class Traits:
         optimizer = self._optimizer
         if isinstance(optimizer, optim.LBFGS):
             return "it takes many steps in one call. Use riemtorch.optim.RiemannianLBFGS"
-        if self.name.startswith("DAdapt"):
+        if self.name.startswith("DAdapt") or self.name == "TRAC":
             return "it takes the sum of its steps for the distance travelled, and so diverges. Use Prodigy"
         if any(group.get("differentiable") for group in optimizer.param_groups):
             return "with differentiable=True autograd would miss the retraction. Call the manifold's retr yourself"
