@@ -1,6 +1,6 @@
-"""Time to a relative gap of 1e-6, beside pymanopt, with the same functions from the same start.
+"""Iterations to a relative gap of 1e-6, and the time beside pymanopt, with the same functions from the same start.
 
-Each problem runs twice: with NumPy derivatives written out, and with torch's autograd.
+Each problem is timed twice: with NumPy derivatives written out, and with torch's autograd.
 """
 
 import argparse
@@ -19,7 +19,13 @@ from timing import start_report
 
 import riemtorch as rt
 
-GAP, PATIENCE = 1e-6, 15.0
+GAP, PATIENCE, MOST_ITERATIONS = 1e-6, 15.0, 5_000
+COUNTED: dict[str, dict[str, Any]] = {
+    "L-BFGS": {},
+    "L-BFGS, no preconditioner": {"options": {"preconditioner": None}},
+    "Trust regions": {"method": "trust-regions"},
+}
+TABLES = ("iterations", "times")
 OURS = ("lbfgs", "cg", "trust-regions")
 THEIRS = ("TrustRegions", "ConjugateGradient", "SteepestDescent")
 
@@ -139,6 +145,21 @@ def karcher50(seed: int) -> Problem:
     return karcher(seed, 50)
 
 
+def iterations(problem: Problem, settings: dict[str, Any]) -> str:
+    """Those until an iterate is within the gap, and in brackets the evaluations and Hessian products."""
+    goal = problem.best + GAP * abs(problem.best)
+
+    def stop(intermediate_result: Any) -> None:
+        if intermediate_result.fun <= goal:
+            raise StopIteration
+
+    start = torch.from_numpy(problem.start)
+    result = rt.minimize(
+        problem.torch_cost, start, problem.ours, maxiter=MOST_ITERATIONS, callback=stop, **settings
+    )
+    return f"{result.nit:,} ({result.nfev + result.nhev:,})" if result.fun <= goal else "–"
+
+
 class Reached(Exception):
     pass
 
@@ -191,9 +212,11 @@ def solve_theirs(problem: Problem, cost: Callable[..., Any], method: str, autogr
     )
 
 
-def measure(make: Callable[[int], Problem], autograd: bool, seeds: int) -> dict[str, float]:
+def measure(
+    make: Callable[[int], Problem], autograd: bool, seeds: int, methods: list[str]
+) -> dict[str, float]:
     """Medians over seeds. Contenders take turns, each until it has had 25 runs or a second."""
-    times: dict[str, list[float]] = {method: [] for method in OURS + THEIRS}
+    times: dict[str, list[float]] = {method: [] for method in methods}
     for problem in map(make, range(seeds)):
         runs = {method: [math.inf] if math.inf in found else [] for method, found in times.items()}
         for _ in range(25):
@@ -211,16 +234,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=problems, nargs="+", default=problems)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--tables", choices=TABLES, nargs="+", default=TABLES)
+    parser.add_argument("--methods", choices=OURS + THEIRS, nargs="+", default=OURS + THEIRS, help="to time")
     options = parser.parse_args()
     rt.minimize(torch.sum, torch.zeros(1), maxiter=0)  # it imports SciPy's result class
-    start_report("Problem", "Derivatives", *OURS, *THEIRS, "Best to best")
+    if "iterations" in options.tables:
+        start_report("Problem", *COUNTED)
+        torch.set_num_threads(1)  # counts need no more, and it keeps them quick on a busy machine
+        for name in options.only:
+            seeded = list(map(problems[name], range(options.seeds)))
+            cells = [
+                ", ".join(iterations(each, settings) for each in seeded) for settings in COUNTED.values()
+            ]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    if "times" not in options.tables:
+        return
+    start_report("Problem", "Derivatives", *options.methods, "Best to best")
     for name in options.only:
         for autograd in (False, True) if problems[name](0).cost else (True,):
-            times = measure(problems[name], autograd, options.seeds)
+            times = measure(problems[name], autograd, options.seeds, options.methods)
             cells = [f"{1e3 * value:,.1f} ms" if value < math.inf else "–" for value in times.values()]
-            ratio = min(map(times.get, THEIRS)) / min(map(times.get, OURS))
+            theirs, ours = ([times[m] for m in side if m in times] for side in (THEIRS, OURS))
+            ratio = f"{min(theirs) / min(ours):.2f}×" if theirs and ours else ""
             print(
-                f"| {name} | {'autograd' if autograd else 'NumPy'} | {' | '.join(cells)} | {ratio:.2f}× |",
+                f"| {name} | {'autograd' if autograd else 'NumPy'} | {' | '.join(cells)} | {ratio} |",
                 flush=True,
             )
 

@@ -61,9 +61,9 @@ def brockett(method, **options):
     return result
 
 
-@each("method", {name: name for name in METHODS}, slow=["lbfgs", "cg"])  # thousands of steps
+@each("method", {name: name for name in METHODS}, slow=["cg"])  # thousands of steps
 def test_brockett(method):
-    brockett(method)
+    assert brockett(method).nit < (100_000 if method == "cg" else 500)
 
 
 def test_the_learned_preconditioner_spares_most_hessian_products():

@@ -22,6 +22,11 @@ NETWORKS = {
     for file in ("networks_v1.pt", "kfac_v2.pt")
     for name, case in torch.load(FIXTURES / file, weights_only=True).items()
 }
+SOLVERS = {
+    name: case
+    for file in ("solvers_v1.pt", "solvers_v2.pt")
+    for name, case in torch.load(FIXTURES / file, weights_only=True).items()
+}
 
 
 @pytest.mark.parametrize("case", CHECKPOINTS.values(), ids=CHECKPOINTS)
@@ -34,6 +39,15 @@ def test_an_optimizer_resumes_from_format_1(case):
         assert torch.equal(value, case["checkpoint"]["state"][0][name])
     step_with(optimizer, params, case["gradients"])
     assert_close(params, case["next_points"], 1e-9)
+
+
+@pytest.mark.parametrize("case", SOLVERS.values(), ids=SOLVERS)
+def test_a_solver_resumes(case):
+    x = rt.ManifoldParameter(case["point"].clone(), rt.EuclideanStiefel())
+    optimizer = getattr(rt.optim, case["optimizer"])([x])
+    optimizer.load_state_dict(case["checkpoint"])
+    optimizer.step(lambda: (x * (case["matrix"] @ x) * torch.tensor([3, 2, 1])).sum())
+    assert_close(x, case["next_point"], 1e-8)
 
 
 def test_weights_with_radii_axes_and_blocks_resume():

@@ -31,11 +31,12 @@ class ConjugateGradient(Method):
     }
 
     def prepare(self, given: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-        options = dict(given) | {name: given[name] or {} for name in ("line_search_params", "cg_kwargs")}
+        options, unsaved = super().prepare(given)
+        options |= {name: given[name] or {} for name in ("line_search_params", "cg_kwargs")}
         for name in _FUNCTIONS.values():
             spelled = str(given[name]).lower()
             options[name] = _CUSTOM if callable(given[name]) else _CG_NAMES.get(spelled, spelled)
-        return options, {key: given[name] for key, name in _FUNCTIONS.items()}
+        return options, unsaved | {key: given[name] for key, name in _FUNCTIONS.items()}
 
     def check(self, options: Options, where: str) -> None:
         super().check(options, where)
@@ -48,9 +49,14 @@ class ConjugateGradient(Method):
             conditions_of(options)
 
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:
-        beta = _beta(point, memory, options) if memory else 0.0
+        precondition = objective.preconditioner(point, options["precondition"])
+        turned, norm = point.gradient, point.grad_norm
+        if precondition:
+            turned = precondition(turned)
+            norm = math.sqrt(norm) * math.sqrt(max(point.inner(point.gradient / norm, turned), 0))
+        beta = _beta(point, turned, norm, memory, options) if memory else 0.0
         # If the conjugate direction leads nowhere, start again from the gradient.
-        for direction in [*([memory["direction"] * beta - point.gradient] if beta else []), -point.gradient]:
+        for direction in [*([memory["direction"] * beta - turned] if beta else []), -turned]:
             line = Line(objective, point, direction)
             if line.slope(0.0) < 0 and (alpha := _search(line, memory, options)):
                 break
@@ -63,7 +69,7 @@ class ConjugateGradient(Method):
             new = objective.at(
                 [member.manifold.projx(x) for member, x in zip(new.space.members, new.x, strict=True)]
             )
-        memory.update(direction=direction, gradient=gradient, grad_norm=point.grad_norm, count=count)
+        memory.update(direction=direction, gradient=gradient, grad_norm=norm, count=count)
         memory.update(value=point.value, slope=line.slope(0.0), step_size=alpha)
         return new
 
@@ -93,18 +99,19 @@ def _search(line: Line, memory: Memory, options: Options) -> float | None:
             **options["line_search_params"],
         )
         return float(alpha) if alpha and line.point(float(alpha)).finite else None
-    guess = memory["step_size"] * memory["slope"] / line.slope(0.0) if memory else first_guess(line.start)
+    guess = memory["step_size"] * memory["slope"] / line.slope(0.0) if memory else first_guess(line)
     if options["line_search_method"] == "armijo" and memory:
         guess = 4 * min(guess, 100 * memory["step_size"])  # it cannot lengthen a step, but interpolates well
     return SEARCHES[options["line_search_method"]](line, guess, conditions_of(options))
 
 
-def _beta(point: Iterate, memory: Memory, options: Options) -> float:
+def _beta(point: Iterate, turned: Tensor, norm: float, memory: Memory, options: Options) -> float:
+    """With P the preconditioner, `turned` is P·g and `norm` is √<g, P·g>."""
     match options["cg_method"]:
         case "steepest":
             return 0.0
         case "fr" | "pr" as method:
-            square, overlap = point.grad_norm**2, point.inner(point.gradient, memory["gradient"])
+            square, overlap = norm**2, point.inner(turned, memory["gradient"])
             if method == "pr":
                 return max(square - overlap, 0.0) / memory["grad_norm"] ** 2
             # Powell's restart: without it, one poor direction is followed by ever shorter steps.
@@ -141,6 +148,7 @@ class RiemannianLineSearch(Solver):
         compute_derphi, transport_grad, transport_search_direction: Each is done whenever it is needed.
         fallback_stepsize: The α that `step(force_step=True)` takes if the search fails.
         stabilize: Project the points again at every n-th iteration.
+        precondition: A function P, as `Solver` describes. Then d ← -P·g + β·T(d), and β takes <a, P·b> for <a, b>.
 
     `last_step_size` is the last α, or None if none was found, and `step_size_history` lists them.
     """
@@ -162,6 +170,7 @@ class RiemannianLineSearch(Solver):
         *,
         max_iter: int = 1,
         tolerance_grad: float = 0.0,
+        precondition: Callable[..., Any] | None = None,
     ) -> None:
         options = given_options(locals(), "compute_derphi", "transport_grad", "transport_search_direction")
         self.step_size_history: list[float | None] = []

@@ -91,9 +91,12 @@ class FunctionObjective(Objective):
                 raise ValueError("with jac=True, fun must return the cost and its gradient")
         return _number(value), self._from_user(gradient, "jac")
 
+    def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
+        return self._from_user(function(self.for_user(x), self.for_user(tangents), *self._args), name)
+
     def exact_responder(self, x: Points) -> Responder | None:
         if (hessp := self._hessp) is not None:
-            return lambda u: self._from_user(hessp(self.for_user(x), self.for_user(u), *self._args), "hessp")
+            return lambda u: self.call(hessp, x, u, "hessp")
         if self._jac:
             return None
         self.count_evaluation()
@@ -117,10 +120,15 @@ class FunctionObjective(Objective):
         return value, leaves, [torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in pairs]
 
     def _from_user(self, result: Any, source: str) -> Points:
-        parts = list(result) if self._several else [result]
-        if len(parts) != len(self._params):
-            raise ValueError(f"{source} gave {len(parts)} arrays, and x has {len(self._params)}")
-        return list(map(_derivative, parts, self._params, itertools.repeat(source)))
+        return read_arrays(result if self._several else [result], self._params, source)
+
+
+def read_arrays(given: Any, params: list[Tensor], source: str) -> Points:
+    """Real copies of what a user's function gave, which must match the parameters in number and shape."""
+    parts = list(given) if np.iterable(given) else [given]
+    if len(parts) != len(params):
+        raise ValueError(f"{source} gave {len(parts)} arrays, and x has {len(params)}")
+    return list(map(_derivative, parts, params, itertools.repeat(source)))
 
 
 def _as_tensor(x: Tensor, like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A Kronecker preconditioner for conjugate gradients, fitted to a few Hessian products.
+"""A Kronecker preconditioner for the solvers, fitted to a few Hessian products.
 
 It minimises PSGD's criterion Σ h'Ph + v'P⁻¹v, for h = Hess·v, over P = left ⊗ right. With one side held,
 the other has a closed form, so a fixed Hessian needs a handful of products where PSGD takes hundreds of steps.
@@ -16,24 +16,27 @@ from riemtorch.optim.engine import Randomness
 from riemtorch.optim.solvers.objective import Iterate
 from riemtorch.optim.solvers.space import Space
 
-_LEAST_PROBES, _MOST_PROBES = 16, 128
+_LEAST_PROBES = 16
+_MOST_NUMBERS = 2**24  # in the probes together, unless the least number of them has more
 _SAMPLES = 2  # for each row of a dense factor
 _LARGEST_DENSE = 512
 _RIDGE = 1e-12
 
 
-def probe_count(space: Space) -> int:
-    """0 if it cannot serve: without a frame, the metric is the preconditioner."""
+def probe_count(space: Space, most: int) -> int:
+    """Enough for the dense factors that `most` allows. 0 without a frame, where the metric is the preconditioner."""
+    if not (space.all_framed and all(space.sizes)):
+        return 0
+    most = min(most, _MOST_NUMBERS // sum(space.sizes))
     sides = [(size, other) for shape in space.shapes for size, other in (_sides(shape), _sides(shape)[::-1])]
-    needs = [math.ceil(_SAMPLES * size / other) for size, other in sides if _is_dense(size, other)]
-    return max([_LEAST_PROBES, *needs]) if space.all_framed and all(space.sizes) else 0
+    needs = [math.ceil(_SAMPLES * size / other) for size, other in sides if _is_dense(most, size, other)]
+    return max([_LEAST_PROBES, *needs])
 
 
-def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], seed: int) -> list[Tensor] | None:
+def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], count: int, seed: int) -> list[Tensor] | None:
     """Each member's left and right factor, as a matrix or a diagonal's column. None if they are not finite."""
     space = point.space
-    noise = Randomness(seed).normal(point.gradient, (probe_count(space), len(point.gradient)))
-    probes = space.project(point.x, noise)
+    probes = space.project(point.x, Randomness(seed).normal(point.gradient, (count, len(point.gradient))))
     responses = torch.stack(list(map(hessian, probes)))
     if not responses.isfinite().all():
         return None
@@ -45,20 +48,25 @@ def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], seed: int) -> list[
     return factors if all(factor.isfinite().all() for factor in factors) else None
 
 
-def apply(point: Iterate, factors: list[Tensor], vector: Tensor) -> Tensor:
+def apply(point: Iterate, factors: list[Tensor], vectors: Tensor) -> Tensor:
+    stack = vectors.shape[:-1]
     pieces = [
-        _times(right, _times(left, piece.reshape(len(left), len(right))).mT).mT
-        for piece, left, right in zip(point.space.split(vector), factors[::2], factors[1::2], strict=True)
+        _times(right, _times(left, piece.reshape(*stack, len(left), len(right))).mT).mT
+        for piece, left, right in zip(point.space.split(vectors), factors[::2], factors[1::2], strict=True)
     ]
-    return point.space.project(point.x, point.space.join(pieces))
+    return point.space.project(point.x, point.space.join(pieces, stack))
+
+
+def inverse(factors: list[Tensor]) -> list[Tensor]:
+    return [f.reciprocal() if f.shape[1] == 1 else torch.linalg.inv_ex(f).inverse for f in factors]
 
 
 def _sides(shape: torch.Size) -> tuple[int, int]:
     return (shape[:-1].numel(), shape[-1]) if shape else (1, 1)
 
 
-def _is_dense(size: int, other: int) -> bool:
-    return 1 < size <= _LARGEST_DENSE and _SAMPLES * size <= _MOST_PROBES * other
+def _is_dense(probes: int, size: int, other: int) -> bool:
+    return 1 < size <= _LARGEST_DENSE and _SAMPLES * size <= probes * other
 
 
 def _times(factor: Tensor, matrices: Tensor) -> Tensor:
@@ -76,7 +84,7 @@ def _fit_sides(v: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fit_rows(v: Tensor, weighted_v: Tensor, h: Tensor, weighted_h: Tensor) -> tuple[Tensor, Tensor]:
     """P with P·B·P = A for A = Σ v·weighted_v' and B = Σ h·weighted_h', and its inverse."""
-    if not _is_dense(*v.shape[1:]):
+    if not _is_dense(*v.shape):
         a, b = ((x * y).sum((0, 2))[:, None] for x, y in ((v, weighted_v), (h, weighted_h)))
         diagonal = ((a + _RIDGE * a.mean()) / (b + _RIDGE * b.mean())).sqrt()
         return diagonal, diagonal.reciprocal()

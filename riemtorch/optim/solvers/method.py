@@ -12,6 +12,7 @@ Options = Mapping[str, Any]
 Memory = dict[str, Any]
 """What a method keeps between iterations: numbers, and tensors that are replaced and never changed in place."""
 _CHECKS = {"max_iter": whole_number(1), "tolerance_grad": NON_NEGATIVE}
+_FUNCTION = Check(callable, "a function of a point and a tangent").or_none()
 # A long way in frees a point soonest. A short one stays in the basin, and loses little that must be regained.
 _FRACTIONS = (0.4, 1.0, 1e-2, 1e-4)
 _FIRST_REVIEW, _TRIAL_ITERATIONS = 50, 200
@@ -20,14 +21,18 @@ _FIRST_REVIEW, _TRIAL_ITERATIONS = 50, 200
 class Method(ABC):
     name: ClassVar[str]
     """Identifies it in checkpoints."""
+    format_version: ClassVar[int] = 1
     checks: ClassVar[dict[str, Check]]
+    unsaved: ClassVar[dict[str, Any]] = {"precondition": None}
+    """The options that stay out of the groups, and so out of checkpoints, with their defaults."""
 
     def prepare(self, given: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A user's options as plain data, and apart from them the functions among them. It runs with both."""
-        return dict(given), {}
+        """A user's options as plain data, and apart from them the functions and the unsaved. It runs with both."""
+        options = dict(given)
+        return options, {name: options.pop(name) for name in self.unsaved}
 
     def check(self, options: Options, where: str) -> None:
-        check_values(options, _CHECKS | self.checks, where)
+        check_values(options, _CHECKS | self.checks | {"precondition": _FUNCTION}, where)
 
     @abstractmethod
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:

@@ -49,6 +49,7 @@ def minimize(
     args: Any = (),
     jac: Callable[..., Any] | bool | None = None,
     hessp: Callable[..., Any] | None = None,
+    precondition: Callable[..., Any] | None = None,
     maxiter: int = 10_000,
     maxfev: int | None = None,
     tol: float | None = None,
@@ -64,6 +65,9 @@ def minimize(
         jac: The Euclidean gradient jac(x, *args), or True if `fun` returns it too. Tensors default to autograd.
         hessp: The Euclidean Hessian's product hessp(x, u, *args), for "trust-regions". It defaults to
             autograd, or with `jac` to differences of that.
+        precondition: precondition(x, u, *args) is about the inverse of the Riemannian Hessian times the tangent u,
+            at any scale. It must be linear, symmetric and positive definite in the manifold's metric. Its result
+            is projected onto the tangents. It replaces the one that "lbfgs" and "trust-regions" would learn.
         maxiter, maxfev: The most iterations and evaluations.
         tol: Success is a Riemannian gradient norm of at most this. The default is 1e-6 in double and 1e-4 in
             single precision, and less if the cost and that norm both start below 1. Without `tol`, a stall
@@ -88,7 +92,7 @@ def minimize(
     )
     check_values(locals(), _CHECKS, "minimize")
     objective = FunctionObjective(fun, x0, manifold, args, jac, hessp, maxfev or math.inf)
-    algorithm, settings = _configured(method, options)
+    algorithm, settings = _configured(method, options, precondition)
     wants_result = callback is not None and "intermediate_result" in _parameters(callback)
 
     def summary(point: Iterate) -> Any:
@@ -127,14 +131,16 @@ def minimize(
     return result
 
 
-def _configured(method: str, given: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+def _configured(method: str, given: Mapping[str, Any], precondition: Any) -> tuple[Any, Mapping[str, Any]]:
     kind, usual = _METHODS[method]
     defaults = _defaults(kind)
+    if "precondition" in given:
+        raise ValueError("give precondition to minimize itself, not among the options")
     if unknown := sorted(given.keys() - (known := kind.method.checks.keys())):
         raise ValueError(
             f"{method} has no option {unknown[0]}; it has {', '.join(known)}, maxiter, maxfev and gtol"
         )
-    options, functions = kind.method.prepare(defaults | usual | dict(given))
+    options, functions = kind.method.prepare(defaults | usual | dict(given) | {"precondition": precondition})
     kind.method.check(options | functions, "minimize")
     return kind.method, options | functions
 

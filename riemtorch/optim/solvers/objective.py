@@ -14,6 +14,8 @@ from riemtorch.optim.solvers.space import Points, Space
 
 Responder = Callable[[Points], Points]
 """From velocities to the derivative of the Euclidean gradient along them."""
+Operator = Callable[[Tensor], Tensor]
+"""A linear map of the vectors at one point."""
 NOISE = 100  # values that differ by fewer roundings than this say nothing
 
 
@@ -68,6 +70,36 @@ class Objective(ABC):
         """None where only differences of gradients are to be had."""
         return None
 
+    @abstractmethod
+    def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
+        """A user's function of a point and a tangent, with the shapes of its result checked."""
+
+    def preconditioner(self, point: Iterate, function: Callable[..., Any] | None) -> Operator | None:
+        """A user's `precondition` as a map of vectors, which checks every result."""
+        if function is None:
+            return None
+        space, x = self.space, point.x
+
+        def product(vector: Tensor) -> Tensor:
+            # The test of the sign must see neither underflow nor the normal part that rounding leaves.
+            vector = space.project(x, vector)
+            if not 0 < (length := point.norm(vector)) < math.inf:
+                return vector
+            unit = vector / length
+            found = self.call(function, x, space.tangents(x, unit), "precondition")
+            if not all(part.isfinite().all() for part in found):
+                raise ValueError("precondition gave NaN or infinity for a finite tangent")
+            image = space.vector(x, found)
+            if not (overlap := point.inner(unit, image)) > 0:
+                raise ValueError(
+                    "precondition must be positive definite in the manifold's metric, but "
+                    f"<u, precondition(x, u)> is {overlap:.3g} for a tangent u of length 1. "
+                    "If it is so in theory, rounding has spoilt it, as at a nearly singular x"
+                )
+            return image * length
+
+        return product
+
     def noise(self, point: Iterate) -> float:
         """The least difference from its value that is not put down to rounding."""
         return max(NOISE * self.space.eps * abs(point.value), self.measured_noise)
@@ -107,11 +139,20 @@ class Objective(ABC):
 
         return product
 
-    def _differences(self, point: Iterate, vector: Tensor) -> Points:
+    def secant(self, point: Iterate, vector: Tensor) -> Tensor:
+        """The change of the gradient over a short step, per unit of the vector. It needs only a transport."""
+        length = self._short_step(point, vector)
+        near, carried = self.after(point, vector * length, point.gradient.unsqueeze(0))
+        return (near.gradient - carried[0]) / length if near.finite else torch.full_like(vector, math.nan)
+
+    def _short_step(self, point: Iterate, vector: Tensor) -> float:
         # Flat coordinates may be so large that a step of the usual length would round away.
         flat = [x for x, member in zip(point.x, self.space.members, strict=True) if member.flat and x.numel()]
         reach = math.sqrt(self.space.eps) * max([1.0, *(x.abs().max().item() for x in flat)])
-        length = reach / (math.sqrt(max(point.inner(vector, vector), 0)) or 1)
+        return reach / (math.sqrt(max(point.inner(vector, vector), 0)) or 1)
+
+    def _differences(self, point: Iterate, vector: Tensor) -> Points:
+        length = self._short_step(point, vector)
         self.count_evaluation()
         moved = self.compute(self.space.move(point.x, vector * length)[0])[1]
         return [(after - before) / length for after, before in zip(moved, point.egrad, strict=True)]

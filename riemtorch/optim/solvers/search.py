@@ -96,10 +96,11 @@ class Conditions(NamedTuple):
     xtol: float = 1e-3
 
 
-def first_guess(point: Iterate) -> float:
-    """For a step along minus the gradient with no history. A positive cost is taken for a parabola that ends at 0."""
+def first_guess(line: Line) -> float:
+    """For a step with no history. A positive cost is taken for a parabola that ends at 0."""
+    point = line.start
     length = 2 * point.value / point.grad_norm if point.value > 0 and not point.space.compact else 1.0
-    return min(max(length, _SHORTEST_GUESS), _LONGEST_GUESS) / point.grad_norm
+    return min(max(length, _SHORTEST_GUESS), _LONGEST_GUESS) / point.norm(line.direction)
 
 
 def armijo(line: Line, alpha: float, conditions: Conditions) -> float | None:

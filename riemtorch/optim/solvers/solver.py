@@ -15,11 +15,11 @@ from riemtorch.optim.engine.checkpoint import check_stamps, without_stamps
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
 from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.solvers.functions import read_arrays
 from riemtorch.optim.solvers.method import Memory, Method, Options, has_converged
-from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, double_backward
+from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, as_stored, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 
-FORMAT_VERSION = 1
 _POINT = "point"
 
 
@@ -30,6 +30,10 @@ class Solver(torch.optim.Optimizer):
     `backward` and returns a tensor or a number. A step stops early once the gradient's norm is at most
     `tolerance_grad`, unless a rim's metric only makes it look so, or if it finds no lower point. It then leaves
     the reason in `message`, which is otherwise None. If the closure raises, the parameters stay at the last iterate.
+
+    `precondition(x, u)` gets two lists, with a point and a tangent for each parameter that requires grad, and returns
+    such a list: about the inverse of the Riemannian Hessian times u, at any scale. It must be linear, symmetric and
+    positive definite in the manifold's metric. Its result is projected onto the tangents. No checkpoint holds it.
     """
 
     keeps_constraints = True
@@ -50,11 +54,14 @@ class Solver(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
+        self._functions = self.method.unsaved | self._functions  # a pickle may be older than an option
         self._start()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
+            if misplaced := sorted(param_group.keys() & self.method.unsaved.keys()):
+                raise ValueError(f"give {misplaced[0]} to {type(self).__name__} itself, not to a group")
             check_names(param_group, self.defaults, type(self).__name__)
             self.options()
         except ValueError:
@@ -123,14 +130,14 @@ class Solver(torch.optim.Optimizer):
         saved = super().state_dict()
         for group in saved["param_groups"]:
             group.update({name: plain(group[name]) for name in self.defaults})
-            group.update(rule=self.method.name, format_version=FORMAT_VERSION)
+            group.update(rule=self.method.name, format_version=self.method.format_version)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A checkpoint of another optimizer, size or newer format is refused, and nothing changes."""
         name, groups = type(self).__name__, state_dict["param_groups"]
         for group in groups:
-            check_stamps(self.method.name, FORMAT_VERSION, group, name)
+            check_stamps(self.method.name, self.method.format_version, group, name)
         memory = copy.deepcopy(state_dict["state"].get(groups[0]["params"][0], {}))
         members = self._current_space().members
         if memory and len(memory[_POINT]) != (size := sum(member.shape.numel() for member in members)):
@@ -142,8 +149,7 @@ class Solver(torch.optim.Optimizer):
             {"state": {}, "param_groups": [self.defaults | without_stamps(g) for g in groups]}
         )
         self.state[self.param_groups[0]["params"][0]] = {
-            key: value.to(members[0].device) if isinstance(value, Tensor) else value
-            for key, value in memory.items()
+            key: _moved(value, members[0].device) for key, value in memory.items()
         }
 
     def _start(self) -> None:
@@ -203,6 +209,20 @@ class _ClosureObjective(Objective):
             else None
         )
 
+    def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
+        given = (
+            [as_stored(t.clone(), p) for t, p in zip(each, self._params, strict=True)]
+            for each in (x, tangents)
+        )
+        for param, value in zip(self._params, x, strict=True):  # the function may read the model
+            if not as_real(param).equal(value):  # a needless write would spoil the Hessian's graph
+                as_real(param).copy_(value)
+        if not isinstance(found := function(*given), list | tuple):
+            raise ValueError(
+                f"{name} must return a list, with a tensor for each parameter; got {found!r:.80}"
+            )
+        return read_arrays(found, self._params, name)
+
     def show(self, point: Iterate) -> None:
         """Leave the parameters there, with their gradients."""
         self._set(point.x)
@@ -228,6 +248,12 @@ class _ClosureObjective(Objective):
                 found[param].to_dense() if param in found else torch.zeros_like(param)
                 for param in self._params
             ]
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _joined(x: Points) -> Tensor:

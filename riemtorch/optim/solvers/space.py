@@ -66,6 +66,15 @@ class Space:
     def tangents(self, x: Points, vectors: Tensor) -> list[Tensor]:
         return [member.manifold.tangent_of(p, z) for member, _, p, z in self._with(x, self.split(vectors))]
 
+    def vector(self, x: Points, arrays: Points) -> Tensor:
+        """The inverse of `tangents`. It removes what is no tangent."""
+        return self.join(
+            [
+                m.manifold.to_frame(p, m.manifold.proju(p, u)) if framed else m.manifold.proju(p, u)
+                for m, framed, p, u in self._with(x, arrays)
+            ]
+        )
+
     def velocities(self, x: Points, frames: Points) -> Points:
         """The rate at which the stored entries change along the pieces of a vector."""
         return [m.manifold.velocity(p, m.manifold.tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from riemtorch.optim.solvers.objective import NOISE, Halt, Iterate, Objective
 from riemtorch.optim.solvers.solver import Solver
 
 _MOST_REJECTIONS = 30
+_MOST_PROBES = 128
 _PRODUCTS_A_PROBE = 3  # since the last fit, before another is worth its price
 
 
@@ -53,16 +54,14 @@ class TrustRegions(Method):
             min(memory.get("radius") or options["radius"], options["max_radius"]),
             objective.hessian(point),
         )
-        factors, products = (
-            memory.get("factors") if options["preconditioner"] else None,
-            memory.get("products", 0),
-        )
-        if (
-            options["preconditioner"]
-            and 0 < _PRODUCTS_A_PROBE * kronecker.probe_count(point.space) <= products
-        ):
-            factors, products = kronecker.fit(point, hessian, memory["count"]), 0
-        precondition = functools.partial(kronecker.apply, point, factors) if factors else None
+        precondition = objective.preconditioner(point, options["precondition"])
+        learns = options["preconditioner"] and not precondition
+        factors, products = memory.get("factors") if learns else None, memory.get("products", 0)
+        probes = kronecker.probe_count(point.space, _MOST_PROBES) if learns else 0
+        if 0 < _PRODUCTS_A_PROBE * probes <= products:
+            factors, products = kronecker.fit(point, hessian, probes, memory["count"]), 0
+        if factors:
+            precondition = functools.partial(kronecker.apply, point, factors)
         noise, finite, spent = objective.noise(point), True, objective.hessian_products
         for _ in range(_MOST_REJECTIONS):
             step, decrease, length, at_boundary = _truncated_cg(point, hessian, precondition, radius, options)
@@ -163,6 +162,7 @@ class RiemannianTrustRegions(Solver):
         max_inner: The most steps of conjugate gradients; by default about the dimension.
         preconditioner: With "kron", once conjugate gradients have taken many steps, a Kronecker product is
             fitted to the inverse of H, from at most 128 further products. None for none.
+        precondition: A function of your own in its place. See `Solver`.
     """
 
     method = TrustRegions()
@@ -180,5 +180,6 @@ class RiemannianTrustRegions(Solver):
         theta: float = 1.0,
         max_inner: int | None = None,
         preconditioner: str | None = "kron",
+        precondition: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(params, **given_options(locals()))
