@@ -126,6 +126,21 @@ def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
+def running_state_dict_call() -> tuple[Any, bool]:
+    """The `StateDictOptions` of a `get_state_dict` or its kin that is under way, or None; and whether it loads.
+
+    torch shows an optimizer neither, so they are read from its frames.
+    """
+    options, loads = None, False
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            kind = frame.f_globals["StateDictOptions"]
+            options = options or next((x for x in frame.f_locals.values() if isinstance(x, kind)), None)
+            loads |= frame.f_code.co_name in ("set_state_dict", "set_optimizer_state_dict")
+    return options, loads
+
+
 def offer_communication_hook(wrapper: nn.parallel.DistributedDataParallel, hook: Callable[..., Any]) -> None:
     """Register it unless the user has one. The public call keeps the process group where it stops a deep copy."""
     if not wrapper._comm_hooks:

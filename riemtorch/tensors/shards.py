@@ -1,7 +1,7 @@
 """Parameters that are DTensors, as under FSDP2. Other tensors pass through unchanged."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,29 @@ from riemtorch.tensors.protocol import manifold_of
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
 
 
+class Cut(NamedTuple):
+    """How the ranks along one axis of a mesh divide a tensor."""
+
+    axis: int
+    sections: int = 1
+    """With more than one, as where FSDP2 shards what tensor parallelism has, each is divided separately."""
+
+    def runs(self, length: int, ranks: int, rank: int) -> list[range]:
+        """The positions along the axis that a rank holds."""
+        return [_chunk(_chunk(range(length), self.sections, i), ranks, rank) for i in range(self.sections)]
+
+
 def is_sharded(tensor: Any) -> bool:
     # DTensor's module is slow to import.
     return type(tensor) not in ORDINARY_TENSORS and hasattr(tensor, "device_mesh")
+
+
+def cuts(param: Any) -> list[Cut | None]:
+    """For each axis of its mesh, in the order in which they apply. None where all ranks hold the same."""
+    return [
+        Cut(each.dim, getattr(each, "split_factor", 1)) if hasattr(each, "dim") and size > 1 else None
+        for each, size in zip(param.placements, param.device_mesh.shape, strict=True)
+    ]
 
 
 def steps_on_shard(param: Any, whole_tensors: bool) -> bool:
@@ -67,6 +87,12 @@ def joined(part: Tensor, param: Any) -> Tensor:
     shape = torch.Size(param.shape[axis] if axis in cut else size for axis, size in enumerate(part.shape))
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, param.device_mesh, param.placements, shape=shape, stride=stride)
+
+
+def _chunk(positions: range, chunks: int, index: int) -> range:
+    """As `torch.chunk` divides: the last ones are shorter, or empty."""
+    size = -(-len(positions) // chunks)
+    return positions[index * size : (index + 1) * size]
 
 
 def _cut_axes(param: Any) -> set[int]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.distributed.placement import Placement
-from riemtorch.optim.engine.distributed.sharding import NoSharding
+from riemtorch.optim.engine.distributed.sharding import StateSharding
+from riemtorch.optim.engine.distributed.shares import Shares, is_blank
 from riemtorch.optim.engine.options import ENGINE_CHECKS, plain
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.optim.engine.params.group import Group
-from riemtorch.optim.engine.rule import Kind, Rule
+from riemtorch.optim.engine.rule import Rule
 from riemtorch.tensors import manifold_of
 from riemtorch.utils import canonical_manifold
 
@@ -26,10 +27,10 @@ def complete(
     rule: Rule,
     checkpoint: dict[str, Any],
     groups: list[dict[str, Any]],
-    borrowed: dict[Tensor, dict[str, Any]],
+    shares: Shares,
 ) -> None:
     """Stamp torch's checkpoint, say how a shard's state is part of a whole, and add other processes' state."""
-    states = checkpoint["state"]
+    states, borrowed = checkpoint["state"], shares.borrowed
     for group, live in zip(checkpoint["param_groups"], groups, strict=True):
         for key, param in zip(group["params"], live["params"], strict=True):
             if param in borrowed:
@@ -48,6 +49,8 @@ def complete(
                 and any(map(torch.is_tensor, states[key].values()))
             ):
                 states[key] = states[key] | {_HELD_AT: states[key]["step"]}
+            if key in states:
+                states[key] = shares.shown(param, states[key])
         # In the groups, because tools that repack a checkpoint keep only "state" and "param_groups".
         manifolds = tuple(map(_manifold_name, live["params"]))
         group.update(rule=rule.name, format_version=rule.format_version, manifolds=manifolds)
@@ -60,7 +63,7 @@ def read_state(
     checkpoint: dict[str, Any],
     groups: list[dict[str, Any]],
     optimizer_name: str,
-    sharding: NoSharding,
+    sharding: StateSharding,
 ) -> StateTable:
     """A checked copy of a checkpoint's state for these groups. Raises if it does not belong to them."""
     saved_groups = checkpoint["param_groups"]
@@ -84,12 +87,18 @@ def read_state(
                 )
         for key, param in zip(saved["params"], live["params"], strict=True):
             for name, value in checkpoint["state"].get(key, {}).items():
-                table[param][name] = _own_copy(rule, name, value, param)
+                if not is_blank(value):
+                    table[param][name] = value
         group = Group(rule, index, f"the checkpoint of {optimizer_name}", sharding)
         # A finished schedule can leave lr below 0, which matters only if another step follows.
         group.refresh(live | saved | {"params": live["params"], "lr": 0.0}, table)
         for block in group.blocks:
-            _check_shapes(block, table, sharding.keeps(block))
+            _check_history(block, table.get(block.lead.param, {}), sharding.keeps(block))
+            if table.get(block.lead.param) and not sharding.keeps(block):
+                block.release_state(table)  # first, so that the device never holds others' state
+            for param in (member.param for member in block.members if member.param in table):
+                table[param] = {name: _own_copy(rule, name, x, param) for name, x in table[param].items()}
+            _check_shapes(block, table)
             if table.get(block.lead.param):
                 sharding.fit_state(block, table)
         for member, name in zip(group.members, saved.get("manifolds", ()), strict=False):
@@ -131,16 +140,16 @@ def check_stamps(rule: str, version: int, saved: dict[str, Any], optimizer_name:
         )
 
 
-def _check_shapes(block: Block, table: StateTable, kept_here: bool) -> None:
-    state = table.get(block.lead.param, {})
-    has_statistics = any(slot.kind in (Kind.ROW, Kind.TENSOR) for slot in block.slots.values())
+def _check_history(block: Block, state: dict[str, Any], kept_here: bool) -> None:
     stale = _HELD_AT in state and state.pop(_HELD_AT) != state["step"]
-    missing = has_statistics and not state.get("fresh", True) and not state.keys() & block.slots.keys()
-    if kept_here and (stale or missing):
+    if kept_here and (stale or block.lacks_history(state)):
         raise ValueError(
-            f"the checkpoint lacks the state of {block.label}. If it is of a distributed optimizer, call "
-            "consolidate_state_dict() before taking a full state dict, or use torch.distributed.checkpoint"
+            f"the checkpoint lacks the state of {block.label}. If it is one process's share, call "
+            "consolidate_state_dict() on all before taking the state dict, or use torch.distributed.checkpoint"
         )
+
+
+def _check_shapes(block: Block, table: StateTable) -> None:
     for owner, name, shape, _ in block.entries:
         member = block.members[owner]
         value = table.get(member.param, {}).get(name)

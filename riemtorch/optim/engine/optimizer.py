@@ -17,7 +17,9 @@ from riemtorch.optim.engine.backends.stacked.backend import StackedBackend
 from riemtorch.optim.engine.backends.triton import TritonBackend
 from riemtorch.optim.engine.curvature.closure import NO_CLOSURE, Evaluation, differentiate
 from riemtorch.optim.engine.distributed.backend import DistributedBackend
-from riemtorch.optim.engine.distributed.sharding import NoSharding, StateSharding
+from riemtorch.optim.engine.distributed.placement import any_sharded
+from riemtorch.optim.engine.distributed.sharding import StateSharding
+from riemtorch.optim.engine.distributed.shares import Shares
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.params.member import settle_on_manifolds
@@ -74,7 +76,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._check_arguments(defaults, divided)
         self._groups: list[Group] = []
         self._plans: dict[Group, Plan] = {}
-        self._start(StateSharding(distributed) if divided else NoSharding())
+        self._start(StateSharding(distributed))
         super().__init__(params, defaults)
         first, *others = (self.rule.unused_options(group.options) for group in self._groups)
         for name, complaint in first.items():
@@ -86,7 +88,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
         self._groups, self._plans = [], {}
         if "_worker" not in vars(self):
-            self._start(NoSharding())
+            self._start(StateSharding())
+            if any(any_sharded(group["params"]) for group in self.param_groups):
+                self._current_groups()  # `state_dict` must know the owners
 
     def close(self) -> None:
         """Release threads, hooks and the last step's hold on the state. Garbage collection does so too."""
@@ -137,22 +141,21 @@ class RuleOptimizer(torch.optim.Optimizer):
         return _advance(self._step(closure, False), None)[1]
 
     def skipped_steps(self, param: Tensor) -> int:
-        """The steps of this optimizer object at which this process skipped points of the parameter."""
+        """The steps of this optimizer object that skipped points of the parameter, or of a shard stepped alone."""
         return self._skips.count(param)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """With `distributed`, make `state_dict` whole on rank `to` until the next step. All processes must call it."""
-        params = [param for group in self.param_groups for param in group["params"]]
-        self._sharding.consolidate(params, self.state, to)
+        """Give rank `to`'s `state_dict` what other processes own, until the next step. All must call it."""
+        self._sharding.consolidate(self.state, to)
 
     def state_dict(self) -> dict[str, Any]:
         params = (param for group in self.param_groups for param in group["params"])
         if any(param.requires_grad and param not in self.state for param in params):
             for group in self._current_groups():  # torch.distributed.checkpoint loads only what is there
                 self._allocate(group)
-        borrowed = self._sharding.borrowed
+        shares = Shares(self._sharding, self.state)
         handle = self.register_state_dict_post_hook(
-            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, borrowed), prepend=True
+            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, shares), prepend=True
         )
         with handle:
             return super().state_dict()
@@ -180,7 +183,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(table), prepend=True),
         ):
             super().load_state_dict(state_dict)
-        self._sharding.borrowed = {}
+        self._sharding.borrowed = None
 
     def _step(self, closure: Callable[[], Any] | None, under_compile: bool) -> GraphCalls:
         evaluation = self._evaluate(closure)
@@ -224,7 +227,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if divided and not rule.divisible:
             raise ValueError(f"{name} takes no distributed=, since {type(rule).__name__} is not divisible")
 
-    def _start(self, sharding: NoSharding) -> None:
+    def _start(self, sharding: StateSharding) -> None:
         self._sharding, self._skips, self._worker = sharding, Skips(), Worker()
         weakref.finalize(self, self._worker.stop)
 

@@ -1,5 +1,6 @@
 """The KFAC optimizer."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,10 +12,11 @@ from torch.optim.optimizer import ParamsT
 from riemtorch.optim.engine import RuleOptimizer, State
 from riemtorch.optim.engine.curvature.closure import Evaluation
 from riemtorch.optim.engine.options import given_options
+from riemtorch.optim.engine.params.block import Block
 from riemtorch.optim.kfac.layers import Layer, covered_layers, groups_of
 from riemtorch.optim.kfac.recorder import Recorder, Request
 from riemtorch.optim.kfac.rule import KFACRule
-from riemtorch.optim.kfac.unit import first_unit, growth
+from riemtorch.optim.kfac.unit import first_unit, growth, summary
 from riemtorch.tensors.shards import is_sharded
 from riemtorch.torch_private import running_ddp
 
@@ -175,21 +177,29 @@ class KFAC(RuleOptimizer):
         ]
         if used and not self._remove_hooks.alive:
             raise RuntimeError("this KFAC is closed, and sees no more passes: make a new one")
-        if any("outputs_factor" not in self.state.get(weight, ()) for weight in used):
-            for group in self._current_groups():
-                self._allocate(group)
-        found, states = list(map(self._factors, used)), [self.state[weight] for weight in used]
-        unit = self.rule.first_unit = self.rule.first_unit or first_unit(found, states)
-        shared = {"growth": growth(states, unit or 1.0)} if used else {}
+        if not used:
+            self._observed = {}
+            return
+        blocks = {block.lead.param: block for group in self._current_groups() for block in group.blocks}
+        for weight in used:
+            if "step" not in self.state.get(weight, ()):
+                self._sharding.fit_state(blocks[weight], self.state)
+        found = [self._factors(blocks[weight]) for weight in used]
+        dtype = functools.reduce(torch.promote_types, (blocks[weight].lead.dtype for weight in used))
+        like = torch.empty(0, dtype=dtype, device=used[-1].device)
+        summaries = torch.stack([summary(self.state[weight], like) for weight in used])
+        summaries = self._sharding.from_owners(used, summaries)
+        unit = self.rule.first_unit = self.rule.first_unit or first_unit(found, summaries)
+        shared = {"growth": growth(summaries, unit or 1.0)}
         self._observed = {weight: own | shared for weight, own in zip(used, found, strict=True)}
 
-    def _factors(self, weight: Tensor) -> State:
-        state, processes = self.state[weight], self._replicas
+    def _factors(self, block: Block) -> State:
+        weight, processes = block.lead.param, self._replicas
         if is_sharded(weight):
             processes = weight.device_mesh.get_all_groups()  # type: ignore[attr-defined]
-        shapes = [
-            state[name] for name in ("inputs_factor", "outputs_factor", "factor_weight", "factor_weight")
-        ]
+        like = torch.empty((), dtype=block.lead.dtype, device=block.lead.device)
+        names = "inputs_factor", "outputs_factor", "factor_weight", "factor_weight"
+        shapes = [like.expand(block.slots[name].shape) for name in names]
         due = self._is_due(self._layers[weight])
         return self._recorders[weight].factors(weight, processes if due else [], shapes)
 

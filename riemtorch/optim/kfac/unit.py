@@ -2,15 +2,23 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from riemtorch.optim.engine import State
 
 
-def first_unit(observations: Sequence[State], states: Sequence[State]) -> float | None:
+def summary(state: State, like: Tensor) -> Tensor:
+    """The trace of a layer's output factor, and its weight. They are zero if another process keeps them."""
+    if "outputs_factor" not in state:
+        return like.new_zeros(2)
+    return torch.stack([_trace(state["outputs_factor"]), state["factor_weight"]]).to(like)
+
+
+def first_unit(observations: Sequence[State], summaries: Tensor) -> float | None:
     """The size of the output gradients at the last layer that has any. It waits for the device."""
     # Factors that were gathered with no unit are from a checkpoint that took the loss as it came.
-    if any(state["outputs_factor"].any() for state in states):
+    if summaries[:, 0].any():
         return 1.0
     for observed in reversed(observations):
         if observed and (square := _trace(observed["outputs"]).item()) > 0:
@@ -18,12 +26,11 @@ def first_unit(observations: Sequence[State], states: Sequence[State]) -> float 
     return None
 
 
-def growth(states: Sequence[State], unit: float) -> Tensor:
+def growth(summaries: Tensor, unit: float) -> Tensor:
     """How many units that size is now, on average. A run that began with tiny gradients must not stall later."""
-    square = states[0]["factor_weight"].new_zeros(())
-    for state in states:
-        own = _trace(state["outputs_factor"]) / state["factor_weight"]
-        square = own.where(own > 0, square.to(own))
+    square = summaries.new_zeros(())
+    for own in summaries[:, 0] / summaries[:, 1]:
+        square = own.where(own > 0, square)
     return square.sqrt() / unit
 
 

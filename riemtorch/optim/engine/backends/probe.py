@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from riemtorch.kernels.triton import require_close
 from riemtorch.optim.engine.backends.base import Backend
 from riemtorch.optim.engine.backends.stacked.backend import StackedBackend
-from riemtorch.optim.engine.distributed.sharding import NoSharding
+from riemtorch.optim.engine.distributed.sharding import StateSharding
 from riemtorch.optim.engine.params.block import MASTER
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.params.member import Member
@@ -85,7 +85,10 @@ def _trained(
 ) -> dict[str, Tensor]:
     param = nn.Parameter(start.to(member.param.dtype.to_real(), copy=True))
     vars(param)["manifold"] = member.manifold  # a ManifoldParameter would install torch's global hooks
-    group, table = Group(model.rule, 0, "the probe", NoSharding()), defaultdict[Tensor, dict[str, Any]](dict)
+    group, table = (
+        Group(model.rule, 0, "the probe", StateSharding()),
+        defaultdict[Tensor, dict[str, Any]](dict),
+    )
     if member.has_master:
         table[param][MASTER] = start.clone()
     context = StepContext(Worker(), Skips(), lambda _: {})

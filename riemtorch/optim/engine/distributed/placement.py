@@ -9,8 +9,12 @@ from riemtorch.optim.engine.distributed.replicas import average_, processes_shar
 from riemtorch.tensors import shards
 
 
+def any_sharded(params: Sequence[Tensor]) -> bool:
+    return any(map(shards.is_sharded, params))
+
+
 class Placement:
-    """A sharded parameter is stepped on its shard if that holds whole points, and is otherwise gathered."""
+    """A sharded parameter is stepped on its shard if that holds whole points, and otherwise by one owner."""
 
     def __init__(self, param: Tensor, whole_tensors: bool) -> None:
         """With `whole_tensors`, the rule cannot work on a shard."""

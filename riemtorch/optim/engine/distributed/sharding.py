@@ -2,134 +2,142 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from riemtorch.optim.engine.params.block import COUNTERS, Block, StateTable
+from riemtorch.optim.engine.distributed.exchange import Coordinate, Team
+from riemtorch.optim.engine.distributed.replicas import summed
+from riemtorch.optim.engine.params.block import Block, StateTable
+from riemtorch.tensors import shards
 
 
-class NoSharding:
-    """This process keeps all state, and steps every block."""
+class Owner(NamedTuple):
+    """The one process of a team that steps a block."""
 
-    size = 1
+    team: Team
+    coordinate: Coordinate
+    mesh: Any
+    """The team's device mesh, or None if it is the process group of `distributed=`."""
 
-    def __init__(self) -> None:
-        self.borrowed: dict[Tensor, dict[str, Any]] = {}
+    @property
+    def is_here(self) -> bool:
+        return self.coordinate == self.team.coordinate
+
+
+class StateSharding:
+    """A block that is cut but must be whole has an owner in its mesh. With `distributed`, so has any other.
+
+    Owners follow from shapes and options alone, so processes agree on them without a word.
+    """
+
+    def __init__(self, distributed: Any = False) -> None:
+        self.divided = distributed is not False and distributed is not None
+        if self.divided:
+            _check_processes(distributed)
+        self._processes = distributed if self.divided and distributed is not True else None
+        self._teams: dict[Any, Team] = {}
+        self._loads: dict[tuple[Team, bool], list[int]] = {}
+        self.owners: dict[Tensor, Owner] = {}
+        self.borrowed: StateTable | None = None
         """Other processes' state, from `consolidate` until the next step."""
 
     def assign(self, blocks: Sequence[Block]) -> None:
-        """Decide who keeps the state of any new blocks."""
+        """The costliest go first, each to the process with the least so far. A block never changes hands."""
+        if not (self.divided or self.owners or any(m.placement.gathered for b in blocks for m in b.members)):
+            return
+        new = []
+        for block in blocks:
+            mesh, known = _mesh_of(block), self.owners.get(block.lead.param)
+            if mesh is None and not self.divided:
+                for member in block.members:
+                    self.owners.pop(member.param, None)
+            elif known is not None and known.mesh == mesh:
+                self.owners |= {member.param: known for member in block.members}
+            else:
+                new.append((block, mesh, any(member.param.requires_grad for member in block.members)))
+        if new and self.divided:
+            self._require_agreement([(block.layout.shape, block.size, trains) for block, _, trains in new])
+        for block, mesh, trains in sorted(new, key=lambda entry: -entry[0].size):
+            if mesh not in self._teams:
+                self._teams[mesh] = Team([self._processes] if mesh is None else mesh.get_all_groups())
+            team = self._teams[mesh]
+            # Frozen blocks are balanced apart: they cost nothing now, and may be unfrozen later.
+            loads = self._loads.setdefault((team, trains), [0] * len(team.coordinates))
+            rank = loads.index(min(loads))
+            loads[rank] += block.size
+            self.owners |= {m.param: Owner(team, team.coordinates[rank], mesh) for m in block.members}
 
-    def owner_rank(self, block: Block) -> int | None:
-        """Return the one process that steps a block, or None if all do."""
-        return None
+    def owner(self, block: Block) -> Owner | None:
+        """Return None if every process steps it."""
+        # A sparse step is cheaper than passing its result on.
+        return self.owners.get(block.lead.param) if self.owners and not block.layout.sparse else None
 
     def keeps(self, block: Block) -> bool:
-        return True
+        owner = self.owner(block)
+        return owner is None or owner.is_here
 
     def fit_state(self, block: Block, table: StateTable) -> list[dict[str, Any]]:
         """Return the members' state, allocated as far as this process keeps it."""
+        if self.owners and block.lead.param in self.owners:
+            lead = block.fit_counters(table)[0]
+            if lead["sparse"] != block.layout.sparse and not lead["fresh"]:
+                raise ValueError(
+                    f"{block.label} began with dense gradients, and distributed= allows no change"
+                )
+            if not self.keeps(block):
+                return block.release_state(table)
+            if block.lacks_history(lead):
+                raise ValueError(
+                    f"the state of {block.label} is with another process: call consolidate_state_dict(), "
+                    "and load that state dict, instead of copying or pickling the optimizer"
+                )
         return block.fit_state(table)
 
-    def exchange(self, blocks: Sequence[Block], points: dict[Tensor, Tensor]) -> None:
-        """Give the points of each block the values that its owner has."""
+    def from_owners(self, params: Sequence[Tensor], rows: Tensor) -> Tensor:
+        """Return for each parameter its owner's row, given zeros elsewhere. All processes must call it."""
+        meshes = [owner.mesh if (owner := self.owners.get(param)) else None for param in params]
+        for mesh in filter(lambda mesh: mesh is not None, dict.fromkeys(meshes)):
+            total = torch.stack([row for row, own in zip(rows, meshes, strict=True) if own == mesh])
+            for processes in mesh.get_all_groups():  # type: ignore[union-attr]
+                (total,) = summed([total], processes)
+            found = iter(total)
+            rows = torch.stack(
+                [next(found) if own == mesh else row for row, own in zip(rows, meshes, strict=True)]
+            )
+        return rows
 
-    def consolidate(self, params: list[Tensor], table: StateTable, to: int) -> None:
+    def consolidate(self, table: StateTable, to: int) -> None:
         """Lend all state to one process."""
+        if self.owners:
+            size = dist.get_world_size(self._processes)
+            if not 0 <= to < size:
+                raise ValueError(f"to must be a rank from 0 to {size - 1}; got {to!r}")
+            self.borrowed = self.lend(list(self.owners), table, dist.get_rank(self._processes) == to)
+
+    def lend(self, params: Sequence[Tensor], table: StateTable, wanted: bool) -> StateTable:
+        """Return other processes' state on the CPU, if it is `wanted` here. All processes must call it."""
+        borrowed = {}
+        for param in params:  # one at a time, so that a process that wants none holds little
+            owner = self.owners[param]
+            own = {
+                name: value.cpu()
+                for name, value in (table.get(param, {}) if owner.is_here else {}).items()
+                if isinstance(value, Tensor) and not shards.is_sharded(value)
+            }
+            state = owner.team.broadcast(own, owner.coordinate)
+            if wanted and not owner.is_here:
+                borrowed[param] = state
+        return borrowed
 
     @contextmanager
     def refusing_together(self) -> Iterator[None]:
-        """Raise a ValueError of any process in all, so that none goes on and waits for the others."""
-        yield
-
-
-class StateSharding(NoSharding):
-    """Each block has one owner. All processes must hold the same parameters, and call each method together."""
-
-    def __init__(self, processes: Any) -> None:
-        if not (dist.is_available() and dist.is_initialized()):
-            raise ValueError(
-                "distributed= needs a process group: call torch.distributed.init_process_group first"
-            )
-        if processes is not True and not isinstance(processes, dist.ProcessGroup):
-            raise ValueError(f"distributed must be True, False or a process group; got {processes!r}")
-        super().__init__()
-        self._processes = None if processes is True else processes
-        self.rank, self.size = dist.get_rank(self._processes), dist.get_world_size(self._processes)
-        self._owners: dict[Tensor, int] = {}
-        self._loads = [0] * self.size
-
-    def assign(self, blocks: Sequence[Block]) -> None:
-        """The costliest go first, each to the process with the least so far. A block never changes hands."""
-        new = [block for block in blocks if block.lead.param not in self._owners]
-        costs = [block.size * any(member.param.requires_grad for member in block.members) for block in new]
-        if new:
-            self._require_agreement(
-                [(block.layout.shape, cost) for block, cost in zip(new, costs, strict=True)]
-            )
-        for cost, block in sorted(zip(costs, new, strict=True), key=lambda pair: -pair[0]):
-            self._owners[block.lead.param] = owner = self._loads.index(min(self._loads))
-            self._loads[owner] += cost
-
-    def owner_rank(self, block: Block) -> int | None:
-        # A sparse step is cheaper than passing its result on, so every process takes it.
-        return None if block.layout.sparse else self._owners[block.lead.param]
-
-    def keeps(self, block: Block) -> bool:
-        return self.owner_rank(block) in (None, self.rank)
-
-    def fit_state(self, block: Block, table: StateTable) -> list[dict[str, Any]]:
-        states = block.fit_counters(table)
-        if states[0]["sparse"] != block.layout.sparse and not states[0]["fresh"]:
-            raise ValueError(f"{block.label} began with dense gradients, and distributed= allows no change")
-        if self.keeps(block):
-            return block.fit_state(table)
-        for state in states:
-            for name in state.keys() - COUNTERS:
-                del state[name]
-        return states
-
-    def exchange(self, blocks: Sequence[Block], points: dict[Tensor, Tensor]) -> None:
-        self.borrowed = {}
-        shares: list[list[Tensor]] = [[] for _ in range(self.size)]
-        for block in blocks:
-            if (owner := self.owner_rank(block)) is not None:
-                shares[owner] += [points[member.param] for member in block.members]
-        if not any(shares):
+        """With `distributed`, raise a ValueError of any process in all, so that none waits for the others."""
+        if not self.divided:
+            yield
             return
-        longest = max(sum(tensor.nbytes for tensor in share) for share in shares)
-        device = next(tensor.device for share in shares for tensor in share)
-        received = torch.empty(self.size, longest, dtype=torch.uint8, device=device)
-        # As bytes, so that one call serves all dtypes.
-        own = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in shares[self.rank]]
-        sent = torch.cat([*own, received.new_zeros(longest - sum(map(len, own)))])
-        dist.all_gather(list(received), sent, self._processes)
-        for owner, (share, data) in enumerate(zip(shares, received, strict=True)):
-            for tensor in share if owner != self.rank else ():
-                piece, data = data[: tensor.nbytes], data[tensor.nbytes :]
-                tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))  # cloned for its alignment
-
-    def consolidate(self, params: list[Tensor], table: StateTable, to: int) -> None:
-        if not 0 <= to < self.size:
-            raise ValueError(f"to must be a rank from 0 to {self.size - 1}; got {to!r}")
-        own = [
-            {name: value.cpu() for name, value in table.get(param, {}).items() if isinstance(value, Tensor)}
-            for param in params
-        ]
-        shares: Any = [None] * self.size if self.rank == to else None
-        dist.gather_object(own, shares, group=self._processes, group_dst=to)
-        self.borrowed = {
-            param: state
-            for share in shares or ()
-            for param, state in zip(params, share, strict=True)
-            if state
-        }
-
-    @contextmanager
-    def refusing_together(self) -> Iterator[None]:
         complaint = None
         try:
             yield
@@ -139,7 +147,7 @@ class StateSharding(NoSharding):
             raise ValueError(complaints[0])
 
     def _from_everyone(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * dist.get_world_size(self._processes)
         dist.all_gather_object(values, value, self._processes)
         return values
 
@@ -149,3 +157,19 @@ class StateSharding(NoSharding):
                 "distributed= needs the same parameters and options, in the same order, in every process: "
                 "pass the process group of those that hold replicas or shards of this part of the model"
             )
+
+
+def _mesh_of(block: Block) -> Any:
+    """The largest mesh that cuts a member which must be whole, if any does."""
+    gathered: list[Any] = [member.param for member in block.members if member.placement.gathered]
+    meshes = [param.device_mesh for param in gathered if any(shards.cuts(param))]
+    return max(meshes, key=lambda mesh: mesh.size(), default=None)
+
+
+def _check_processes(processes: Any) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError(
+            "distributed= needs a process group: call torch.distributed.init_process_group first"
+        )
+    if processes is not True and not isinstance(processes, dist.ProcessGroup):
+        raise ValueError(f"distributed must be True, False or a process group; got {processes!r}")

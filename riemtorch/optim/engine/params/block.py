@@ -107,9 +107,7 @@ class Block:
         if lead["fresh"] and len(lead) > len(COUNTERS):  # it may have been allocated for another layout
             for name in (lead.keys() & self._slot_names).difference(() if switched else self.slots):
                 del lead[name]
-        for member, state in zip(self.members, states, strict=True):
-            if added := state.keys() - self._slot_names - {MASTER, *COUNTERS}:
-                refuse_copies(member, {name: state[name] for name in sorted(added)})
+        self._refuse_copies(states)
         for owner, name, shape, fill in self.entries:
             value = states[owner].get(name)
             if value is None or value.shape != shape:
@@ -129,6 +127,24 @@ class Block:
                     else value.to(device, dtype).contiguous()
                 )
         return states
+
+    def release_state(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state without its tensors, which another process keeps. A wrapper's entries stay."""
+        states = self.fit_counters(table)
+        self._refuse_copies(states)
+        for state in states:
+            for name in state.keys() & {MASTER, *self._slot_names}:
+                del state[name]
+        return states
+
+    def lacks_history(self, state: dict[str, Any]) -> bool:
+        """Whether the first member's state says that slots were written, and holds none."""
+        return bool(self.slots) and not state.get("fresh", True) and not state.keys() & self._slot_names
+
+    def _refuse_copies(self, states: list[dict[str, Any]]) -> None:
+        for member, state in zip(self.members, states, strict=True):
+            if added := state.keys() - self._slot_names - {MASTER, *COUNTERS}:
+                refuse_copies(member, {name: state[name] for name in sorted(added)})
 
     def _fitted_count(self, step: Any) -> Any:
         if not self.capturable:

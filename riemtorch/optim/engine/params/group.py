@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.distributed.placement import GroupPlacement
-from riemtorch.optim.engine.distributed.sharding import NoSharding
+from riemtorch.optim.engine.distributed.sharding import StateSharding
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_values, plain
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.optim.engine.params.member import Member
@@ -21,7 +21,7 @@ from riemtorch.torch_private import plain_attributes
 class Group:
     """Keeps up with a `param_groups` entry, which users and schedulers may change at any time."""
 
-    def __init__(self, rule: Rule, index: int, optimizer_name: str, sharding: NoSharding) -> None:
+    def __init__(self, rule: Rule, index: int, optimizer_name: str, sharding: StateSharding) -> None:
         self.rule, self.index, self.sharding = rule, index, sharding
         self.label = f"{optimizer_name}, parameter group {index}"
         self.checks = ENGINE_CHECKS | rule.checks
