@@ -1,4 +1,4 @@
-"""Two gloo processes on the loopback device, which run any function of the tests together."""
+"""Gloo processes on the loopback device, which run any function of the tests together."""
 
 import datetime
 import multiprocessing
@@ -11,11 +11,18 @@ import torch
 from torch import distributed as dist
 
 RANKS = 2
+# One clean process imports them, and all ranks are forked from it.
+_SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint.state_dict",
+    "pytest",
+]
 
 
 class Processes:
-    def __init__(self, folders):
-        self._folders, self._pipes, self._workers = folders, [], []
+    def __init__(self, folders, ranks=RANKS):
+        self._folders, self._ranks, self._pipes, self._workers = folders, ranks, [], []
 
     def run(self, function, *arguments):
         if not self._workers:
@@ -36,20 +43,23 @@ class Processes:
         self._pipes, self._workers = [], []
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), self._folders.mktemp("store") / "file"
-        for rank in range(RANKS):
+        context, store = multiprocessing.get_context("forkserver"), self._folders.mktemp("store") / "file"
+        context.set_forkserver_preload(_SLOW_IMPORTS)
+        for rank in range(self._ranks):
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
-            self._workers.append(context.Process(target=_serve, args=(rank, store, theirs), daemon=True))
+            self._workers.append(
+                context.Process(target=_serve, args=(rank, self._ranks, store, theirs), daemon=True)
+            )
             self._workers[-1].start()
             theirs.close()
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, ranks, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=40)
-    dist.init_process_group("gloo", store.as_uri(), patience, RANKS, rank)
+    dist.init_process_group("gloo", store.as_uri(), patience, ranks, rank)
     while True:
         function, arguments = pipe.recv()
         torch.manual_seed(0)

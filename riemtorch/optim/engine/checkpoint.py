@@ -46,7 +46,7 @@ def complete(
             if (
                 rule.divisible
                 and "step" in states.get(key, ())
-                and any(map(torch.is_tensor, states[key].values()))
+                and (shares.loading or any(map(torch.is_tensor, states[key].values())))
             ):
                 states[key] = states[key] | {_HELD_AT: states[key]["step"]}
             if key in states:
@@ -78,6 +78,7 @@ def read_state(
         )
 
     table: StateTable = defaultdict(dict)
+    states = checkpoint["state"]
     for index, (saved, live) in enumerate(zip(saved_groups, groups, strict=True)):
         for name in rule.structural_options:
             if plain(saved.get(name)) != plain(live[name]):
@@ -86,7 +87,8 @@ def read_state(
                     "make the optimizer with the arguments of the one that was saved"
                 )
         for key, param in zip(saved["params"], live["params"], strict=True):
-            for name, value in checkpoint["state"].get(key, {}).items():
+            # Given an optimizer itself, torch.distributed.checkpoint puts the counters under a key in text.
+            for name, value in (states.get(key, {}) | states.get(str(key), {})).items():
                 if not is_blank(value):
                     table[param][name] = value
         group = Group(rule, index, f"the checkpoint of {optimizer_name}", sharding)

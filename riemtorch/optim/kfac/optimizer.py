@@ -18,7 +18,7 @@ from riemtorch.optim.kfac.recorder import Recorder, Request
 from riemtorch.optim.kfac.rule import KFACRule
 from riemtorch.optim.kfac.unit import first_unit, growth, summary
 from riemtorch.tensors.shards import is_sharded
-from riemtorch.torch_private import running_ddp
+from riemtorch.torch_private import running_ddp, running_state_dict_call
 
 
 class KFAC(RuleOptimizer):
@@ -133,15 +133,17 @@ class KFAC(RuleOptimizer):
         """The loss's unit follows each group's `layers`. torch.distributed.checkpoint would miss a key of its own
         in a checkpoint of format 1, and refuse that."""
         saved = super().state_dict()
-        for group in saved["param_groups"] if self.rule.first_unit else ():
-            group["layers"] = (*group["layers"], self.rule.first_unit)
+        # `set_state_dict` fills this from a full checkpoint, and needs a place for the unit.
+        unit = 0.0 if running_state_dict_call()[1] else self.rule.first_unit
+        for group in saved["param_groups"] if unit is not None else ():
+            group["layers"] = (*group["layers"], unit)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         unit, groups = None, list(map(dict, state_dict["param_groups"]))
         for group in groups:
             if group.get("layers") and isinstance(group["layers"][-1], float):
-                group["layers"], unit = group["layers"][:-1], group["layers"][-1]
+                group["layers"], unit = group["layers"][:-1], group["layers"][-1] or None
         super().load_state_dict(state_dict | {"param_groups": groups})
         self.rule.first_unit = unit
 

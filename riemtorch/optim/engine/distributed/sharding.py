@@ -41,6 +41,8 @@ class StateSharding:
         self._teams: dict[Any, Team] = {}
         self._loads: dict[tuple[Team, bool], list[int]] = {}
         self.owners: dict[Tensor, Owner] = {}
+        self.blocks: dict[Tensor, Block] = {}
+        """The block of each parameter in `owners`."""
         self.borrowed: StateTable | None = None
         """Other processes' state, from `consolidate` until the next step."""
 
@@ -48,6 +50,7 @@ class StateSharding:
         """The costliest go first, each to the process with the least so far. A block never changes hands."""
         if not (self.divided or self.owners or any(m.placement.gathered for b in blocks for m in b.members)):
             return
+        self.blocks |= {member.param: block for block in blocks for member in block.members}
         new = []
         for block in blocks:
             mesh, known = _mesh_of(block), self.owners.get(block.lead.param)

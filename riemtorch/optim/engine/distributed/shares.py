@@ -15,7 +15,7 @@ from riemtorch.torch_private import running_state_dict_call
 
 
 class Shares:
-    """What one call of `state_dict` shows of the state that has an owner in a mesh.
+    """What one call of `state_dict` shows of the state that has an owner.
 
     `torch.distributed.checkpoint` takes a share as it is: each tensor is written and read by its owner.
     """
@@ -23,29 +23,38 @@ class Shares:
     def __init__(self, sharding: StateSharding, table: StateTable) -> None:
         """Within `get_state_dict(full_state_dict=True)`, which all processes call, this fetches the rest."""
         self._sharding, self.borrowed = sharding, sharding.borrowed or {}
-        self._owners = {param: owner for param, owner in sharding.owners.items() if owner.mesh is not None}
-        options, self._loading = running_state_dict_call() if self._owners else (None, False)
+        options, self.loading = running_state_dict_call() if sharding.owners else (None, False)
+        """Whether `set_state_dict` is asking, for a pattern to fill from a full checkpoint."""
         # After `consolidate_state_dict`, a program with `distributed` may ask on one process alone.
         consolidated = sharding.divided and sharding.borrowed is not None
-        if options is not None and options.full_state_dict and not (self._loading or consolidated):
-            lent = sharding.lend(list(self._owners), table, not options.cpu_offload or dist.get_rank() == 0)
-            self.borrowed = dict(self.borrowed) | {
+        if options is not None and options.full_state_dict and not (self.loading or consolidated):
+            params = [param for param, owner in sharding.owners.items() if owner.mesh is not None]
+            lent = sharding.lend(params, table, not options.cpu_offload or dist.get_rank() == 0)
+            self.borrowed = {
                 param: {name: x if options.cpu_offload else x.to(param.device) for name, x in state.items()}
                 for param, state in lent.items()
             }
 
     def shown(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-        if (owner := self._owners.get(param)) is None:
+        if (owner := self._sharding.owners.get(param)) is None:
             return state
-        if self._loading:
-            # `set_state_dict` overwrites what a full checkpoint has, and would pass the rest off as loaded.
-            # It also needs some tensor, to find the device.
-            names = [name for name, value in state.items() if name != "step" and type(value) is Tensor]
-            return state | dict.fromkeys(
-                [*names, "blank"], torch.empty(0, dtype=torch.bool, device=param.device)
-            )
+        if self.loading:
+            return state | self._blanks(param, state)
         is_whole = owner.is_here or param in self.borrowed
         return state if is_whole or self._sharding.divided else _Counters(state)
+
+    def _blanks(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+        """In place of tensors, since `set_state_dict` would pass off as loaded those that it does not find.
+
+        It needs a place for every scalar, also where that is not kept, and some tensor that shows the device.
+        """
+        block = self._sharding.blocks[param]
+        names = [
+            entry.name
+            for entry in block.entries
+            if block.members[entry.owner].param is param and (entry.name in state or not entry.shape)
+        ]
+        return dict.fromkeys([*names, "blank"], torch.empty(0, dtype=torch.bool, device=param.device))
 
 
 def is_blank(value: Any) -> bool:
