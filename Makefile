@@ -40,6 +40,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/foreign.py
 	$(BIN)/python benchmarks/distances.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/fsdp.py
 
 # It installs nothing, and runs from the checkout with the given interpreter's packages.
 gpu-check:
