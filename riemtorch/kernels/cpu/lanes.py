@@ -111,6 +111,17 @@ def registers(typing_context: Any, start: Any) -> Any:
     )
 
 
+@intrinsic(prefer_literal=True)
+def local_registers(typing_context: Any, like: Any, count: Any) -> Any:
+    """A pointer to a constant number of registers on the caller's stack, for the numbers that `like` points to."""
+    result = types.CPointer(Lanes(like.dtype))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(result.dtype), size=count.literal_value)
+
+    return result(like, count), generate
+
+
 @intrinsic
 def zeros(typing_context: Any, row: Any) -> Any:
     """A register of zeros, of the kind that `row` points to."""

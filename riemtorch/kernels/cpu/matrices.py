@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
-from riemtorch.kernels.cpu.lanes import lane_count, load, store
-from riemtorch.kernels.cpu.primitives import Pointer, piece, routine, shift
+from riemtorch.kernels.cpu.lanes import REGISTER_BYTES, lane_count, load, local_registers, store, zeros
+from riemtorch.kernels.cpu.primitives import Pointer, piece, prefetch, routine, shift, shorthand
 
-_DEPTH = 128  # terms summed at a time: their rows stay in the cache, and rounding errors stay small
+# Terms summed at a time: their two registers each fill half the first cache, and rounding errors stay small.
+_DEPTH = min(2**13 // REGISTER_BYTES, 256)
+_HEIGHT = 288  # rows of the left factor that stay in the cache together
+_PANEL = 2 * _DEPTH
 _BAND = 16
 
 
@@ -20,69 +23,145 @@ def _product(
     columns: int,
     strides: tuple[int, int],
     add: bool,
+    upper: tuple[bool, bool],
 ) -> None:
-    """C = AB or C += AB, where A[i, k] lies at i·strides[0] + k·strides[1]. Four rows by two registers at a time."""
-    lanes, (row_stride, depth_stride) = lane_count(c), strides
-    for first in range(0, depth, _DEPTH):
-        for j in range(0, columns, 2 * lanes):
-            left, right = columns - j, columns - j - lanes
-            for i in range(0, rows, 4):
-                # Past the last row it is computed again, and stored again with the same values.
-                i1, i2, i3 = min(i + 1, rows - 1), min(i + 2, rows - 1), min(i + 3, rows - 1)
-                c0, c1 = shift(c, i * columns + j), shift(c, i1 * columns + j)
-                c2, c3 = shift(c, i2 * columns + j), shift(c, i3 * columns + j)
-                s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = load(c, 0)
-                for k in range(first, min(first + _DEPTH, depth)):
-                    row, column = shift(b, k * columns + j), shift(a, k * depth_stride)
-                    u, v = load(row, left), load(shift(row, lanes), right)
-                    a0, a1 = column[i * row_stride], column[i1 * row_stride]
-                    a2, a3 = column[i2 * row_stride], column[i3 * row_stride]
-                    s0, s1, s2, s3 = s0 + a0 * u, s1 + a1 * u, s2 + a2 * u, s3 + a3 * u
-                    t0, t1, t2, t3 = t0 + a0 * v, t1 + a1 * v, t2 + a2 * v, t3 + a3 * v
-                _store_four((c0, c1, c2, c3), 0, left, (s0, s1, s2, s3), add or first > 0)
-                if right > 0:
-                    _store_four((c0, c1, c2, c3), lanes, right, (t0, t1, t2, t3), add or first > 0)
+    """C = AB or C += AB, where A[i, k] lies at i·strides[0] + k·strides[1].
+
+    `upper` says whether B is upper triangular, and whether only the upper triangle of C is wanted.
+    """
+    lanes, panel = lane_count(c), local_registers(c, _PANEL)
+    for top in range(0, rows, _HEIGHT):
+        for first in range(0, depth, _DEPTH):
+            for j in range(0, columns, 2 * lanes):
+                count = min(_DEPTH, (min(depth, j + 2 * lanes) if upper[0] else depth) - first)
+                bottom = min(top + _HEIGHT, min(rows, j + 2 * lanes) if upper[1] else rows)
+                if count <= 0 or bottom <= top:
+                    continue
+                # Left in place, rows whose distance is a power of two would evict each other from the cache.
+                for k in range(count):
+                    row = shift(b, (first + k) * columns + j)
+                    panel[2 * k] = load(row, columns - j)
+                    panel[2 * k + 1] = load(shift(row, lanes), columns - j - lanes)
+                i, adds = top, add or first > 0
+                while i < bottom:
+                    corner, band = shift(c, i * columns + j), shift(a, i * strides[0] + first * strides[1])
+                    if bottom - i >= 6 and bottom - i != 8 and columns - j >= 2 * lanes:
+                        _six_rows(corner, band, panel, count, columns, strides, adds)
+                        i += 6
+                    else:
+                        _four_rows(
+                            corner, band, panel, count, columns, strides, adds, bottom - i, columns - j
+                        )
+                        i += 4
 
 
 @piece
-def _store_four(rows: Any, offset: int, count: int, sums: Any, add: bool) -> None:
-    r0, r1, r2, r3 = (
-        shift(rows[0], offset),
-        shift(rows[1], offset),
-        shift(rows[2], offset),
-        shift(rows[3], offset),
-    )
-    s0, s1, s2, s3 = sums
-    if add:
-        s0, s1, s2, s3 = (
-            s0 + load(r0, count),
-            s1 + load(r1, count),
-            s2 + load(r2, count),
-            s3 + load(r3, count),
-        )
-    store(r0, count, s0)
-    store(r1, count, s1)
-    store(r2, count, s2)
-    store(r3, count, s3)
+def _six_rows(
+    c: Pointer, a: Pointer, panel: Pointer, depth: int, columns: int, strides: tuple[int, int], add: bool
+) -> None:
+    """Six rows by two whole registers of the product: with the operands, they fill AVX2's sixteen."""
+    lanes, step = lane_count(c), strides[0]
+    for i in range(6):
+        prefetch(shift(c, i * columns))
+        prefetch(shift(c, i * columns + 2 * lanes - 1))
+    s0 = s1 = s2 = s3 = s4 = s5 = t0 = t1 = t2 = t3 = t4 = t5 = zeros(panel)
+    for k in range(depth):
+        u, v, column = panel[2 * k], panel[2 * k + 1], shift(a, k * strides[1])
+        s0, t0 = s0 + column[0] * u, t0 + column[0] * v
+        s1, t1 = s1 + column[step] * u, t1 + column[step] * v
+        s2, t2 = s2 + column[2 * step] * u, t2 + column[2 * step] * v
+        s3, t3 = s3 + column[3 * step] * u, t3 + column[3 * step] * v
+        s4, t4 = s4 + column[4 * step] * u, t4 + column[4 * step] * v
+        s5, t5 = s5 + column[5 * step] * u, t5 + column[5 * step] * v
+    for i, (s, t) in enumerate(((s0, t0), (s1, t1), (s2, t2), (s3, t3), (s4, t4), (s5, t5))):
+        _deposit(shift(c, i * columns), lanes, s, add)
+        _deposit(shift(c, i * columns + lanes), lanes, t, add)
 
 
 @piece
+def _four_rows(
+    c: Pointer,
+    a: Pointer,
+    panel: Pointer,
+    depth: int,
+    columns: int,
+    strides: tuple[int, int],
+    add: bool,
+    height: int,
+    width: int,
+) -> None:
+    """Up to four rows by two registers, at an edge of the product. Past the last row it is computed again."""
+    lanes, step = lane_count(c), strides[0]
+    at1, at2, at3 = min(1, height - 1) * step, min(2, height - 1) * step, min(3, height - 1) * step
+    s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = zeros(panel)
+    for k in range(depth):
+        u, v, column = panel[2 * k], panel[2 * k + 1], shift(a, k * strides[1])
+        a0, a1, a2, a3 = column[0], column[at1], column[at2], column[at3]
+        s0, s1, s2, s3 = s0 + a0 * u, s1 + a1 * u, s2 + a2 * u, s3 + a3 * u
+        t0, t1, t2, t3 = t0 + a0 * v, t1 + a1 * v, t2 + a2 * v, t3 + a3 * v
+    for i, (s, t) in enumerate(((s0, t0), (s1, t1), (s2, t2), (s3, t3))):
+        if i < height:
+            _deposit(shift(c, i * columns), width, s, add)
+            _deposit(shift(c, i * columns + lanes), width - lanes, t, add)
+
+
+@piece
+def _deposit(at: Pointer, count: int, value: Any, add: bool) -> None:
+    if count > 0:
+        _put(at, count, value + load(at, count) if add else value)
+
+
+@piece
+def _put(at: Pointer, count: int, value: Any) -> None:
+    """`store`, with no mask for a whole register. On AMD's processors a masked store is many times slower."""
+    lanes = lane_count(at)
+    if count >= lanes:
+        store(at, lanes, value)
+    else:
+        store(at, count, value)
+
+
+@shorthand
 def multiply(c: Pointer, a: Pointer, b: Pointer, n: int, p: int, add: bool) -> None:
     """C = AB or C += AB, for n×p A and p×p B."""
-    _product(c, a, b, n, p, p, (p, 1), add)
+    _product(c, a, b, n, p, p, (p, 1), add, (False, False))
 
 
-@piece
+@shorthand
+def multiply_by_upper(c: Pointer, a: Pointer, b: Pointer, n: int, p: int) -> None:
+    """C = AB, for n×p A and p×p B that is zero below its diagonal."""
+    _product(c, a, b, n, p, p, (p, 1), False, (True, False))
+
+
+@shorthand
 def overlap(c: Pointer, a: Pointer, b: Pointer, n: int, p: int) -> None:
     """C = A'B, for n×p A and B."""
-    _product(c, a, b, p, n, p, (1, p), False)
+    _product(c, a, b, p, n, p, (1, p), False, (False, False))
+
+
+@shorthand
+def gram_matrix(c: Pointer, a: Pointer, n: int, p: int) -> None:
+    """C = A'A, for n×p A."""
+    _product(c, a, a, p, n, p, (1, p), False, (False, True))
+    for i in range(p):
+        for j in range(i):
+            c[i * p + j] = c[j * p + i]
 
 
 @routine
 def combine(c: Pointer, alpha: float, a: Pointer, beta: float, b: Pointer, size: int) -> None:
     """C = αA + βB."""
     for i in range(0, size, lane_count(c)):
-        store(shift(c, i), size - i, alpha * load(shift(a, i), size - i) + beta * load(shift(b, i), size - i))
+        _put(shift(c, i), size - i, alpha * load(shift(a, i), size - i) + beta * load(shift(b, i), size - i))
+
+
+@routine
+def scale_columns(c: Pointer, a: Pointer, factors: Pointer, n: int, p: int) -> None:
+    """C = A·diag(factors), for n×p A."""
+    for i in range(n):
+        for j in range(0, p, lane_count(c)):
+            at, count = i * p + j, p - j
+            _put(shift(c, at), count, load(shift(a, at), count) * load(shift(factors, j), count))
 
 
 @routine
@@ -138,7 +217,8 @@ def factorise(a: Pointer, inverse: Pointer, p: int) -> bool:
         _subtract(row, row, 0.0, scale, p)
         _subtract(other, other, 0.0, scale, k + 1)
         for i in range(k + 1, p):
-            _subtract(shift(a, i * p), row, row[i], 1.0, p)
+            left = i - i % lane_count(a)  # nothing below the diagonal is read
+            _subtract(shift(a, i * p + left), shift(row, left), row[i], 1.0, p - left)
             _subtract(shift(inverse, i * p), other, row[i], 1.0, k + 1)
     mix_with_transpose(inverse, p, 0.0, 1.0)
     return a[p * p - 1] > 0
@@ -148,4 +228,4 @@ def factorise(a: Pointer, inverse: Pointer, p: int) -> bool:
 def _subtract(row: Pointer, other: Pointer, multiple: float, scale: float, size: int) -> None:
     for j in range(0, size, lane_count(row)):
         at, count = shift(row, j), size - j
-        store(at, count, scale * load(at, count) - multiple * load(shift(other, j), count))
+        _put(at, count, scale * load(at, count) - multiple * load(shift(other, j), count))

@@ -34,6 +34,11 @@ def routine(function: Callable[..., Any]) -> Callable[..., Any]:
     return register_jitable(**COMPILER_OPTIONS)(function)
 
 
+def shorthand(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A few lines around a long routine. Compiled by themselves, they would have that routine compiled again."""
+    return register_jitable(inline="always", **COMPILER_OPTIONS)(function)
+
+
 @intrinsic
 def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
     """A pointer to numbers of this kind at an integer address."""
