@@ -7,7 +7,7 @@ long as their step. So a plan is confirmed by a few comparisons of whole lists.
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -69,7 +69,7 @@ class Plan:
             and self._blocks is self.group.blocks
             and [gradient is not None for gradient in gradients] == self._present
             and all(map(operator.eq, self._traits(gradients), self._gradient_traits))
-            and all(map(operator.is_, map(table.get, self._params), self._states))
+            and self._has_same_states(table)
             and _identical(self._state_values(), self._values)
         ):
             return False
@@ -120,6 +120,12 @@ class Plan:
         """Yield them one at a time: a list of so many tuples would wake the garbage collector."""
         return map(_TRAITS, itertools.compress(gradients, self._present))
 
+    def _has_same_states(self, table: StateTable) -> bool:
+        # A look-up hashes a tensor in Python, so the usual table, with these parameters alone, is read in order.
+        if _identical(table.keys(), self._params):
+            return _identical(table.values(), self._states)
+        return all(map(operator.is_, map(table.get, self._params), self._states))
+
     def _state_values(self) -> list[Any]:
         return functools.reduce(operator.iadd, map(dict.values, self._states), [])
 
@@ -142,5 +148,5 @@ def _rank_aliases(tasks: list[Task]) -> None:
         end = max(end, stop)
 
 
-def _identical(these: list[Any], those: list[Any]) -> bool:
+def _identical(these: Collection[Any], those: Collection[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from riemtorch.optim.engine.params.member import Member
-from riemtorch.torch_private import version_of
+from riemtorch.torch_private import plain_attributes, version_of
 
 
 class PointWatch:
@@ -21,7 +21,8 @@ class PointWatch:
         self.note_own_writes()
 
     def note_own_writes(self) -> None:
-        self._versions = list(map(version_of, self._params))
+        with plain_attributes():
+            self._versions = list(map(version_of, self._params))
 
     def flag_foreign_writes(self) -> None:
         """Have the points that were written checked again, as at their first step."""
