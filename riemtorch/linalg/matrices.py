@@ -28,6 +28,12 @@ def skew_hermitian(a: Tensor) -> Tensor:
     return (a - a.mH) / 2
 
 
+def adjoint_for_sums(a: Tensor) -> Tensor:
+    """A*, to be read entry by entry. A CPU's cache holds few rows whose distance is a large power of two."""
+    size = a.shape[-1]
+    return torch.nn.functional.pad(a, (0, 16))[..., :size].mH if a.is_cpu and size >= 256 else a.mH
+
+
 def identity_like(a: Tensor) -> Tensor:
     """The identity that can multiply A from the right."""
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.banded import BAND, qr_if_near
 from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like
 from riemtorch.linalg.newton_schulz import iterate_to_polar, nearest_rotation
-from riemtorch.linalg.precision import can_branch_on, can_read, in_full_precision
+from riemtorch.linalg.precision import can_branch_on, can_read, holds_plain_numbers, in_full_precision
 from riemtorch.linalg.spectral import finite_part
 from riemtorch.linalg.transforms import is_tracked, map_as_batch, saved_primals
 from riemtorch.linalg.triangular import solve_triangular
@@ -154,19 +155,26 @@ def _polar_by_products(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
 
 
 @in_full_precision
-def cholesky_qr(a: Tensor) -> Tensor:
+def cholesky_qr(a: Tensor, *, overwrite: bool = False) -> Tensor:
     """Q of A = QR with diag(R) > 0, in O(np²), for condition numbers up to about eps^(-1/2).
 
     One pass loses orthogonality as cond(A)², so there are two. The first is shifted so that its
     factorisation cannot fail (Fukaya et al., arXiv:1809.11085); a shift changes R, and not Q.
+    With `overwrite`, the result may take the memory of A.
     """
     wide = at_least_float32(a)
-    if can_branch_on(wide):
+    in_bands = wide.shape[-1] >= BAND and wide.is_cpu and holds_plain_numbers(wide) and not wide.requires_grad
+    if in_bands:
+        if (q := qr_if_near(wide, overwrite)) is not None:
+            return q.to(a.dtype)
+    elif can_branch_on(wide):
         gram, identity = wide.mH @ wide, identity_like(a).to(wide)
         # Near the identity one pass is enough, and a product with the inverse as good as a solve, and faster.
         if torch.linalg.matrix_norm(gram.detach() - identity).max() <= 0.5:
             return (wide @ divide_by_adjoint(identity, torch.linalg.cholesky_ex(gram).L)).to(a.dtype)
-    return _cholesky_pass(_cholesky_pass(wide, shift=8 * torch.finfo(wide.dtype).eps), shift=0).to(a.dtype)
+    rough = _cholesky_pass(wide, shift=8 * torch.finfo(wide.dtype).eps)
+    q = qr_if_near(rough, overwrite=True) if in_bands else None
+    return (_cholesky_pass(rough, shift=0) if q is None else q).to(a.dtype)
 
 
 def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:

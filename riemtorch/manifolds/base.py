@@ -321,6 +321,10 @@ class Manifold(Checks, nn.Module):
         """Whether this manifold's class replaces any of these methods of `parent`."""
         return any(getattr(type(self), name) is not getattr(parent, name) for name in methods)
 
+    def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`egrad2rgrad` for a step, with its `component_inner` if that comes cheaper than by itself."""
+        return self.egrad2rgrad(x, egrad), None
+
     def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
         if dtype is None and not self.allows_real:
             dtype = torch.get_default_dtype().to_complex()

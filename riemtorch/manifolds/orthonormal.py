@@ -12,6 +12,7 @@ from riemtorch.linalg.angles import matrix_expm1
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import (
     add_product,
+    adjoint_for_sums,
     identity_like,
     skew_hermitian,
 )
@@ -55,7 +56,14 @@ def fill_origin(zeros: Tensor) -> None:
 
 def project_tangent(x: Tensor, u: Tensor) -> Tensor:
     overlap = x.mH @ u
-    return add_product(u, x, overlap + overlap.mH, alpha=-0.5)
+    return add_product(u, x, overlap + adjoint_for_sums(overlap), alpha=-0.5)
+
+
+def scale_rotation(x: Tensor, u: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The tangent part of U with its A multiplied by `scale`, and X*U less its adjoint, which is twice the old A."""
+    overlap = x.mH @ u
+    twice = overlap - adjoint_for_sums(overlap)
+    return add_product(u, x, torch.add(overlap, twice, alpha=-scale / 2), alpha=-1), twice
 
 
 def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
@@ -69,7 +77,7 @@ def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
     if retraction == "cayley":
         return cholesky_qr(_cayley_rotation(x, u)(x))
     moved = torch.addcmul(x, u, _shortening(u, _longest_retraction(x)))
-    return cholesky_qr(moved) if retraction == "qr" else polar_factor(moved)
+    return cholesky_qr(moved, overwrite=True) if retraction == "qr" else polar_factor(moved)
 
 
 def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

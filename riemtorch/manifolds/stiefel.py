@@ -9,7 +9,7 @@ from torch import Tensor
 from riemtorch.kernels import Constants, KernelGeometry, MatrixFormulas, register_kernel
 from riemtorch.linalg.angles import rotation_log1p, squared_angles
 from riemtorch.linalg.masks import nan_where
-from riemtorch.linalg.matrices import add_product, real_trace_product
+from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds import orthonormal
@@ -180,9 +180,18 @@ class Stiefel(WithRadius):
     def _project_and_scale(self, x: Tensor, u: Tensor, rotation_scale: float) -> Tensor:
         if rotation_scale == 1:
             return orthonormal.project_tangent(x, u)
-        overlap = x.mH @ u
-        inside = torch.add(overlap * (rotation_scale / 2 - 1), overlap.mH, alpha=-rotation_scale / 2)
-        return add_product(u, x, inside)
+        return orthonormal.scale_rotation(x, u, rotation_scale)[0]
+
+    @at_radius("x")
+    def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
+        beta = self.rotation_weight
+        if beta == 1 or self.overrides(Stiefel, "egrad2rgrad", "inner", "component_inner"):
+            return super()._gradient_with_square(x, egrad)
+        gradient, twice = orthonormal.scale_rotation(x, egrad, 1 / beta)
+        ambient, turning = real_trace_product(gradient, gradient), real_trace_product(twice, twice)
+        # Where the gradient is mere rounding error, the difference could fall below its bound, and below 0.
+        square = ambient.add(turning, alpha=(beta - 1) / (2 * beta) ** 2)
+        return gradient, square.maximum(min(beta, 1) * ambient)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         orthonormal.fill_origin(zeros)

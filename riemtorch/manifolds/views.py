@@ -95,6 +95,10 @@ class View(Manifold):
     @abstractmethod
     def _store(self, viewed: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def _store_components(self, value: Tensor) -> Tensor:
+        """The base's `component_inner`, shaped to broadcast against a stored point."""
+
     def _total(self, value: Tensor) -> Tensor:
         """One number for each stored point, from one for each point of the base."""
         return value
@@ -117,6 +121,10 @@ class View(Manifold):
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         return self._inner(x, u, u if v is None else v, keepdim=keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        viewed = map(self._view, (x, u, u if v is None else v))
+        return self._store_components(self.base.component_inner(*viewed))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         y, carried = self.base.retr_transp(*map(self._view, (x, u, v)))
@@ -146,6 +154,10 @@ class View(Manifold):
 
     def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         return self.base.tangent_defect(self._view(x), self._view(u))
+
+    def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
+        gradient, square = self.base._gradient_with_square(self._view(x), self._view(egrad))
+        return self._store(gradient), None if square is None else self._store_components(square)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         viewed = self._view(zeros)
@@ -214,8 +226,7 @@ class Reshaped(View):
             return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
         return super().dist(x, y, keepdim=keepdim)
 
-    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
-        value = self.base.component_inner(*map(self._view, (x, u, u if v is None else v)))
+    def _store_components(self, value: Tensor) -> Tensor:
         leading, own = value.shape[: -self.base.ndim], value.shape[-self.base.ndim :]
         if own.numel() > 1:
             return self._store(value.expand(*leading, *self.base_shape))
@@ -262,8 +273,8 @@ class RealPairs(View):
     def shape_problem(self, shape: torch.Size) -> str | None:
         return self.base.shape_problem(shape[:-1]) if shape[-1:] == (2,) else "the last axis must have size 2"
 
-    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
-        return self.base.component_inner(*map(self._view, (x, u, u if v is None else v)))[..., None]
+    def _store_components(self, value: Tensor) -> Tensor:
+        return value[..., None]
 
     def _view(self, stored: Tensor) -> Tensor:
         return torch.complex(stored[..., 0], stored[..., 1])

@@ -52,6 +52,9 @@ def compute(
     parts[0].changed |= {
         name: value for name, value in changed.items() if block.slots[name].kind not in IN_FRAMES
     }
+    # The gradient's memory is used again by the move, which spares a large step many page faults.
+    del measured, gradient, inputs
+    parts[0].known_square = None
     if direction is not None:
         _move(spec, points, direction, state | changed, options, clock)
     sets_up = (
@@ -68,7 +71,11 @@ def _measure(
         return (part.zero_frame(),) * (3 if probed else 1)
     rule, guarded, manifold, x = spec.rule, spec.block.guarded, part.manifold, part.x
     egrad = _of_objective(rule, given.gradient, x, options)
-    gradient = manifold.egrad2frame(x, egrad) if rule.uses_frames else manifold.egrad2rgrad(x, egrad)
+    if rule.uses_frames:
+        gradient = manifold.egrad2frame(x, egrad)
+    else:
+        gradient, square = manifold._gradient_with_square(x, egrad)
+        part.known_square = None if square is None else (gradient, square)
     gradient = faults.moderate_only(part, gradient, rule.uses_frames) if guarded else gradient
     if given.probe is None:
         return (gradient,)

@@ -26,7 +26,7 @@ def moderate_only(part: Part, gradient: Tensor, in_frames: bool) -> Tensor:
         )
         _require_below(part, lengths, LONGEST_GRADIENT)
         return _cleared(part.sound, gradient)[0]
-    square = part.manifold.component_inner(part.x, gradient)
+    square = part.square(gradient)
     _require_below(part, square, LONGEST_GRADIENT**2, signed=False)
     gradient, square = _cleared(part.sound, gradient, square)
     part.known_square = gradient, square

@@ -31,6 +31,11 @@ class Part:
         self.known_square: tuple[Tensor, Tensor] | None = None
         """A tangent with its `component_inner`."""
 
+    def square(self, tangent: Tensor) -> Tensor:
+        if self.known_square is not None and self.known_square[0] is tangent:
+            return self.known_square[1]
+        return self.manifold.component_inner(self.x, tangent)
+
     def zero_frame(self) -> Tensor:
         return self.x.new_zeros(len(self.x), *self.member.frame_shape)
 
@@ -80,9 +85,7 @@ class Points:
 
     def square(self, tangent: Tensor) -> Tensor:
         (part,) = self.parts
-        if part.known_square is not None and part.known_square[0] is tangent:
-            return part.known_square[1]
-        return part.manifold.component_inner(part.x, tangent)
+        return part.square(tangent)
 
     def project(self, frame: Tensor) -> Tensor:
         if self.flat:
