@@ -15,15 +15,26 @@ class Workload(NamedTuple):
     manifold: str
     count: int
     shape: tuple[int, ...]
-    target: float
+    target: float | None
+    lr: float = 1e-3
+    pogo: bool = True
+    """Whether POGO runs too. It has no choice of metric, so its one step is the bar for both."""
 
 
 WORKLOADS = [
-    Workload("EuclideanStiefel", 1024, (16, 4), 20),
+    Workload("EuclideanStiefel", 1024, (16, 4), 30),
     Workload("EuclideanStiefel", 64, (128, 32), 4),
-    Workload("EuclideanStiefel", 4, (1024, 256), 1.2),
-    Workload("CanonicalStiefel", 1, (2048, 32), 100),
-    Workload("SymmetricPositiveDefinite", 1, (2048, 8, 8), 5),
+    Workload("EuclideanStiefel", 4, (1024, 256), 1.7),
+    Workload("EuclideanStiefel", 1, (4096, 512), 1.7),
+    Workload("EuclideanStiefel", 1, (1024, 1024), 1.4),
+    Workload("CanonicalStiefel", 4, (1024, 256), 1.7),
+    Workload("CanonicalStiefel", 1, (4096, 512), 1.7),
+    Workload("CanonicalStiefel", 1, (1024, 1024), 1.4),
+    # The longer a step, the more work its retraction takes.
+    Workload("EuclideanStiefel", 4, (1024, 256), None, lr=1.0),
+    Workload("EuclideanStiefel", 1, (1024, 1024), None, lr=1.0),
+    Workload("CanonicalStiefel", 1, (2048, 32), 100, pogo=False),
+    Workload("SymmetricPositiveDefinite", 1, (2048, 8, 8), 5, pogo=False),
 ]
 
 
@@ -35,11 +46,11 @@ def measure(workload: Workload) -> dict[str, float]:
         own = [library.ManifoldParameter(start.contiguous().clone(), manifold=manifold) for start in starts]
         params[library.__name__], steps[library.__name__] = (
             own,
-            library.optim.RiemannianAdam(own, lr=1e-3).step,
+            library.optim.RiemannianAdam(own, lr=workload.lr).step,
         )
-    if workload.manifold == "EuclideanStiefel":  # POGO has no other metric
+    if workload.pogo:
         params["POGO"] = [torch.nn.Parameter(start.contiguous().clone()[None]) for start in starts]
-        steps["POGO"] = pogo.POGO(params["POGO"], VectorAdam(), 1e-3, rows=False).step
+        steps["POGO"] = pogo.POGO(params["POGO"], VectorAdam(), workload.lr, rows=False).step
 
     def next_gradient(name: str) -> None:
         for param in params[name]:
@@ -48,6 +59,9 @@ def measure(workload: Workload) -> dict[str, float]:
     times = interleaved_medians(steps, next_gradient, rounds=7, calls=4)
     for param in params["riemtorch"]:
         param.manifold.assert_check_point_on_manifold(param)
+        if workload.manifold.endswith("Stiefel"):
+            x = param.detach().double()
+            assert (x.mT @ x - torch.eye(x.shape[-1])).abs().max() < 1e-5
     return times
 
 
@@ -56,6 +70,7 @@ def main() -> None:
     for workload in WORKLOADS:
         times = measure(workload)
         name = f"{workload.manifold}, {workload.count:,} of {'×'.join(map(str, workload.shape))}"
+        name += f", lr {workload.lr}" if workload.lr != 1e-3 else ""
         table_row(name, times, ("geoopt", "POGO"), workload.target)
 
 
