@@ -1,7 +1,7 @@
 """Convergence curves of every optimizer, and its steps to a target on three seeds.
 
 Each has its default options and no weight decay. Its lr, on a grid of half decades, and whether that
-decays a hundredfold over the budget, are tuned on a fourth seed.
+decays a hundredfold over the budget, are tuned on the worse of two other seeds.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,10 @@ from matplotlib import pyplot
 
 import riemtorch as rt
 
-SEEDS, TUNING_SEED = (0, 1, 2), 3
+SEEDS, TUNING_SEEDS = (0, 1, 2), (3, 4)
+DECAY = 0.01
+REACH = 12  # half decades from the lr that a walk starts at
+PLATEAU = 1.25  # errors within this factor say nothing of the way to go
 
 
 class Case(NamedTuple):
@@ -48,11 +52,11 @@ CASES = {
 OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
     "SGD": (partial(rt.optim.RiemannianSGD, momentum=0.9), 1e-3),
     "Adam": (rt.optim.RiemannianAdam, 0.1),
-    "LAMB": (rt.optim.LAMB, 0.01),
+    "LAMB": (rt.optim.LAMB, 10**-1.5),
     "Muon": (rt.optim.Muon, 0.1),
     "Shampoo": (rt.optim.Shampoo, 0.1),
-    "SOAP": (partial(rt.optim.SOAP, precondition_vectors=True), 0.01),
-    "PSGD": (rt.optim.PSGD, 0.01),
+    "SOAP": (partial(rt.optim.SOAP, precondition_vectors=True), 10**-1.5),
+    "PSGD": (rt.optim.PSGD, 10**-1.5),
     "PSGD Newton": (partial(rt.optim.PSGD, fit="newton"), 1.0),
     "KFAC": (rt.optim.KFAC, 0.1),
 }
@@ -63,9 +67,11 @@ class Run(NamedTuple):
     """Infinite if the target was missed."""
     best: float
     errors: list[float]
+    """The last is infinite if the run diverged."""
 
 
 def run(case: Case, name: str, lr: float, decay: float, seed: int, limit: float = math.inf) -> Run:
+    torch.manual_seed(seed)
     problem = case.make(seed)
     optimizer = OPTIMIZERS[name][0](
         problem.model if name == "KFAC" else problem.params, lr=lr, weight_decay=0.0
@@ -81,31 +87,71 @@ def run(case: Case, name: str, lr: float, decay: float, seed: int, limit: float 
     while len(errors) <= min(case.budget, limit):
         try:
             loss = optimizer.step(problem.loss if "Newton" in name else with_backward)
+            with torch.no_grad():
+                error = problem.error(loss.item())
         except RuntimeError:  # a factorisation met a diverged point
-            break
-        error = problem.error(loss.item())
+            error = math.inf
         if not math.isfinite(error):
+            errors.append(math.inf)
             break
         errors.append(error)
         if error <= case.target:
             return Run(len(errors) - 1, error, errors)
         optimizer.param_groups[0]["lr"] *= decay ** (1 / case.budget)
-    return Run(math.inf, min(errors, default=math.inf), errors)
+    return Run(math.inf, min(errors), errors)
+
+
+class Score(NamedTuple):
+    """Of a setting, on its worse seed. Less is better."""
+
+    steps: float = math.inf
+    error: float = math.inf
+    """The least reached, or infinite if the run diverged."""
+
+
+def walk(score: Callable[[float], Score], start: float) -> float:
+    """The best lr on the grid. It goes up, or if that brings nothing down, until a rate is clearly worse."""
+    best = first = score(start)
+    choice = start
+    for sign in (1, -1):
+        ties = 0
+        for distance in range(1, REACH):
+            if sign == 1 and best == Score():  # it diverges already
+                break
+            lr = start * 10 ** (sign * distance / 2)
+            trial = score(lr)
+            tied = best.steps == math.inf and trial.error < PLATEAU * best.error
+            if trial < best:
+                best, choice, ties = trial, lr, 0
+            elif best != Score() and (not tied or (ties := ties + 1) == 2):
+                break
+        if best < Score(first.steps, first.error / PLATEAU):
+            break
+    return choice
 
 
 def tune(case: Case, name: str) -> tuple[float, float]:
-    """Walk the grid up and then down, each until two rates in a row bring no gain."""
-    best, choice = Run(math.inf, math.inf, []), (OPTIMIZERS[name][1], 1.0)
-    for exponents in (itertools.count(0), itertools.count(-1, -1)):
-        misses = 0
-        for exponent in exponents:
-            misses += 1
-            for decay in (1.0, 0.01):
-                lr = OPTIMIZERS[name][1] * 10 ** (exponent / 2)
-                if (trial := run(case, name, lr, decay, TUNING_SEED, best.steps)) < best:
-                    best, choice, misses = trial, (lr, decay), 0
-            if misses == 2:
-                break
+    """The lr and its decay. A run stops once it has taken more steps than the best setting so far.
+
+    Each schedule has its own walk: a constant lr that just misses the target would otherwise hide
+    that decaying ones get better as they grow.
+    """
+    best, choice, seeds = Score(), (OPTIMIZERS[name][1], DECAY), list(TUNING_SEEDS)
+
+    def score(lr: float, decay: float) -> Score:
+        nonlocal best, choice
+        scores = {}
+        for seed in seeds:
+            trial = run(case, name, lr, decay, seed, best.steps)
+            scores[seed] = Score(trial.steps, trial.best) if trial.errors[-1] < math.inf else Score()
+            if scores[seed] >= best:  # the other seed cannot save it
+                return scores[seed]
+        seeds.sort(key=scores.__getitem__, reverse=True)  # the harder seed refuses a rival sooner
+        best, choice = scores[seeds[0]], (lr, decay)
+        return best
+
+    decaying = walk(partial(score, decay=DECAY), OPTIMIZERS[name][1])
+    walk(partial(score, decay=1.0), decaying / 10**0.5)
     return choice
 
 
@@ -114,11 +160,13 @@ def tuned_runs(title: str, name: str, folder: Path | None) -> list[Run]:
     file = None if folder is None else folder / f"{title}, {name}.json"
     if file is not None and file.exists():
         return [Run(*fields) for fields in json.loads(file.read_text())["runs"]]
+    start = time.process_time()
     lr, decay = tune(CASES[title], name)
     runs = sorted(run(CASES[title], name, lr, decay, seed) for seed in SEEDS)
     if file is not None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"lr": lr, "decay": decay, "runs": runs}))
+        seconds = time.process_time() - start
+        file.write_text(json.dumps({"lr": lr, "decay": decay, "seconds": seconds, "runs": runs}))
     return runs
 
 
@@ -133,6 +181,7 @@ def summary(runs: list[Run]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="problems to run")
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--out", default="convergence.png", help="where to draw the median runs")
     parser.add_argument("--keep", type=Path, help="a folder that keeps finished runs, to go on from later")
     arguments = parser.parse_args()
@@ -145,11 +194,12 @@ def main() -> None:
         figsize=(10, 1 + 1.3 * len(arguments.only)),
         layout="constrained",
     )
-    print(f"| Problem, target, budget | {' | '.join(OPTIMIZERS)} |\n{'|---' * (len(OPTIMIZERS) + 1)}|")
+    names = arguments.optimizers
+    print(f"| Problem, target, budget | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
     lines = {}
     for title, panel in zip(arguments.only, panels.flat, strict=False):
         case, cells = CASES[title], []
-        for index, name in enumerate(OPTIMIZERS):
+        for index, name in enumerate(names):
             if name in case.left_out or (name == "KFAC" and case.make(0).model is None):  # it needs layers
                 cells.append("")
                 continue
