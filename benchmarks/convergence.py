@@ -25,7 +25,7 @@ import riemtorch as rt
 SEEDS, TUNING_SEEDS = (0, 1, 2), (3, 4)
 DECAY = 0.01
 REACH = 12  # half decades from the lr that a walk starts at
-PLATEAU = 1.25  # errors within this factor say nothing of the way to go
+PLATEAU = 1.25  # errors within this factor are a tie
 
 
 class Case(NamedTuple):
@@ -50,9 +50,9 @@ CASES = {
 }
 # Each with the lr that its search starts from.
 OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
-    "SGD": (partial(rt.optim.RiemannianSGD, momentum=0.9), 1e-3),
+    "SGD": (partial(rt.optim.RiemannianSGD, momentum=0.9), 10**-3.5),
     "Adam": (rt.optim.RiemannianAdam, 0.1),
-    "LAMB": (rt.optim.LAMB, 10**-1.5),
+    "LAMB": (rt.optim.LAMB, 0.1),
     "Muon": (rt.optim.Muon, 0.1),
     "Shampoo": (rt.optim.Shampoo, 0.1),
     "SOAP": (partial(rt.optim.SOAP, precondition_vectors=True), 10**-1.5),
@@ -102,56 +102,64 @@ def run(case: Case, name: str, lr: float, decay: float, seed: int, limit: float 
 
 
 class Score(NamedTuple):
-    """Of a setting, on its worse seed. Less is better."""
+    """Less is better."""
 
     steps: float = math.inf
     error: float = math.inf
     """The least reached, or infinite if the run diverged."""
 
+    def clearly_beats(self, other: "Score") -> bool:
+        return self < Score(other.steps, other.error / PLATEAU)
+
 
 def walk(score: Callable[[float], Score], start: float) -> float:
-    """The best lr on the grid. It goes up, or if that brings nothing down, until a rate is clearly worse."""
-    best = first = score(start)
-    choice = start
-    for sign in (1, -1):
+    """The best lr on the grid. It goes up, or if that brings nothing down, until a loss or two ties."""
+    scores = {start: score(start)}
+    for sign in (1, -1) if scores[start] < Score() else (-1,):
         ties = 0
         for distance in range(1, REACH):
-            if sign == 1 and best == Score():  # it diverges already
+            best, lr = min(scores.values()), start * 10 ** (sign * distance / 2)
+            scores[lr] = score(lr)
+            ties = 0 if best == Score() or scores[lr].clearly_beats(best) else ties + 1
+            if ties == 2 or (ties and (best.steps < math.inf or best.clearly_beats(scores[lr]))):
                 break
-            lr = start * 10 ** (sign * distance / 2)
-            trial = score(lr)
-            tied = best.steps == math.inf and trial.error < PLATEAU * best.error
-            if trial < best:
-                best, choice, ties = trial, lr, 0
-            elif best != Score() and (not tied or (ties := ties + 1) == 2):
-                break
-        if best < Score(first.steps, first.error / PLATEAU):
+        if min(scores.values()).clearly_beats(scores[start]):
             break
-    return choice
+    return min(scores, key=scores.__getitem__)
 
 
 def tune(case: Case, name: str) -> tuple[float, float]:
-    """The lr and its decay. A run stops once it has taken more steps than the best setting so far.
+    """The lr and decay that do best on the worse seed. A run stops once it has more steps than the best.
 
     Each schedule has its own walk: a constant lr that just misses the target would otherwise hide
     that decaying ones get better as they grow.
     """
-    best, choice, seeds = Score(), (OPTIMIZERS[name][1], DECAY), list(TUNING_SEEDS)
+    best, choice = Score(), (OPTIMIZERS[name][1], DECAY)
+    missed: list[tuple[Score, float, float]] = []
+
+    def on_seed(lr: float, decay: float, seed: int) -> Score:
+        trial = run(case, name, lr, decay, seed, best.steps)
+        return Score(trial.steps, trial.best) if trial.errors[-1] < math.inf else Score()
+
+    def confirmed(first: Score, lr: float, decay: float) -> Score:
+        nonlocal best, choice
+        worse = max(first, on_seed(lr, decay, TUNING_SEEDS[1]))
+        if worse < best:
+            best, choice = worse, (lr, decay)
+        return worse
 
     def score(lr: float, decay: float) -> Score:
-        nonlocal best, choice
-        scores = {}
-        for seed in seeds:
-            trial = run(case, name, lr, decay, seed, best.steps)
-            scores[seed] = Score(trial.steps, trial.best) if trial.errors[-1] < math.inf else Score()
-            if scores[seed] >= best:  # the other seed cannot save it
-                return scores[seed]
-        seeds.sort(key=scores.__getitem__, reverse=True)  # the harder seed refuses a rival sooner
-        best, choice = scores[seeds[0]], (lr, decay)
-        return best
+        first = on_seed(lr, decay, TUNING_SEEDS[0])
+        if first.steps < best.steps:
+            return confirmed(first, lr, decay)
+        missed.append((first, lr, decay))
+        return first
 
     decaying = walk(partial(score, decay=DECAY), OPTIMIZERS[name][1])
     walk(partial(score, decay=1.0), decaying / 10**0.5)
+    for first, lr, decay in sorted(missed):  # a miss needs its second seed only if nothing did better
+        if best.steps == math.inf and first.clearly_beats(best):
+            confirmed(first, lr, decay)
     return choice
 
 
