@@ -42,7 +42,14 @@ hidden = [rt.constrain(nn.Linear(64, 64), "weight", rt.Stiefel()) for _ in range
 network = nn.Sequential(hidden[0], nn.GELU(), hidden[1], nn.GELU(), nn.Linear(64, 10)).to(device)
 model = nn.parallel.DistributedDataParallel(network) if launched else network
 # With a smaller matrix_eps, rounding grows until runs on different numbers of processes differ by percents.
-optimizer = rt.optim.Shampoo(model.parameters(), lr=0.2, matrix_eps=1e-6, distributed=launched)
+optimizer = rt.optim.Shampoo(
+    model.parameters(),
+    lr=0.2,
+    statistics_beta=1.0,
+    precondition_frequency=1,
+    matrix_eps=1e-6,
+    distributed=launched,
+)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
 losses = torch.zeros(STEPS, device=device)

@@ -165,7 +165,7 @@ OPTIMIZERS = {
     "psgd-triangular": partial(rt.optim.PSGD, lr=0.03, update="triangular", momentum=0.5),
     "lamb": partial(rt.optim.LAMB, lr=0.01),
     "muon": partial(rt.optim.Muon, lr=0.03, weight_decay=0.0),
-    "shampoo": partial(rt.optim.Shampoo, lr=0.1),
+    "shampoo": partial(rt.optim.Shampoo, lr=0.1, precondition_frequency=1, statistics_beta=1.0),
     "soap": partial(rt.optim.SOAP, lr=0.03, weight_decay=0.0),
     "kfac": partial(kfac, lr=0.03, adam_lr_ratio=1.0),
 }

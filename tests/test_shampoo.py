@@ -22,8 +22,11 @@ from catalogue import (
 from torch import nn
 from transcriptions import problem, trajectory
 
+from riemtorch import optim
 from riemtorch.linalg import roots
-from riemtorch.optim import Shampoo
+
+# As the paper has it, and the transcription by default: sums, and fresh roots at every step.
+Shampoo = partial(optim.Shampoo, lr=0.01, statistics_beta=1.0, precondition_frequency=1)
 
 
 def assert_follows(options, shape=(4, 3), viewed=None, diagonal_axes=(), **others):
@@ -56,6 +59,25 @@ def test_a_4_by_2_gradient_step_by_step(root_method):
             [*found, before - param.detach()], [left, right, left_root, right_root, update], strict=True
         ):
             np.testing.assert_allclose(value, expected, rtol=0, atol=1e-6)
+
+
+def test_the_defaults_average_the_statistics_and_take_roots_every_20_steps():
+    start, gradients = problem((4, 4), 42)
+    expected = transcriptions.shampoo(
+        start, gradients, lr=0.03, statistics_beta=0.95, precondition_frequency=20
+    )
+    np.testing.assert_allclose(trajectory(optim.Shampoo, start, gradients), list(expected), atol=1e-9)
+
+
+def test_a_checkpoint_keeps_its_settings_under_other_defaults():
+    start, gradients = problem((4, 4), 6)
+    param = nn.Parameter(torch.tensor(start))
+    optimizer = Shampoo([param])
+    for gradient in gradients:
+        step_with(optimizer, [param], [torch.tensor(gradient)])
+        checkpoint, optimizer = optimizer.state_dict(), optim.Shampoo([param])
+        optimizer.load_state_dict(checkpoint)
+    np.testing.assert_allclose(param.detach(), list(transcriptions.shampoo(start, gradients))[-1], atol=1e-9)
 
 
 def test_one_gradient_gives_its_polar_factor():

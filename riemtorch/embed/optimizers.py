@@ -21,6 +21,6 @@ OPTIMIZERS = {
     "psgd": Choice(partial(optim.PSGD, momentum=0.5), 0.03),
     "lamb": Choice(partial(optim.LAMB, betas=(0.5, 0.99), weight_decay=0.0), 0.01),
     "muon": Choice(partial(optim.Muon, momentum=0.5, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"), 0.1),
-    "shampoo": Choice(optim.Shampoo, 0.1),
+    "shampoo": Choice(partial(optim.Shampoo, precondition_frequency=1, statistics_beta=1.0), 0.1),
     "soap": Choice(partial(optim.SOAP, betas=(0.5, 0.99), weight_decay=0.0), 0.03),
 }

@@ -16,7 +16,7 @@ class Shampoo(RuleOptimizer):
 
     With G the Riemannian gradient in frame coordinates, for each block of it and each of its k axes:
 
-        Sᵢ ← Sᵢ + gramᵢ(G),   or if statistics_beta < 1 its bias-corrected moving average
+        Sᵢ = the bias-corrected moving average of gramᵢ(G), or its sum if statistics_beta = 1
         U = G multiplied along each axis by (Sᵢ + matrix_eps·I)^(-exponent_multiplier/2k)
         M ← momentum·M + (1 - momentum)·U,   D = the graft's direction, averaged in the same way
         d = w·M·|D|/|M| + (1 - w)·D,   w = clamp((t - start_preconditioning_step)/warmup_steps, 0, 1)
@@ -55,7 +55,7 @@ class Shampoo(RuleOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 0.01,
+        lr: float | Tensor = 0.03,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         *,
@@ -63,9 +63,9 @@ class Shampoo(RuleOptimizer):
         graft_beta: float = GRAFT_BETA,
         graft_eps: float | None = None,
         initial_accumulator_value: float = 0.0,
-        statistics_beta: float = 1.0,
+        statistics_beta: float = 0.95,
         statistics_frequency: int = 1,
-        precondition_frequency: int = 1,
+        precondition_frequency: int = 20,
         async_delay: int = 0,
         start_preconditioning_step: int = 0,
         warmup_steps: int | None = None,
