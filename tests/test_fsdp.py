@@ -1,6 +1,8 @@
 """Two shards against one process. Each test's body runs in both, and compares there."""
 
+import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -34,9 +36,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import riemtorch as rt
 from riemtorch.tensors.shards import whole
+from riemtorch.tensors.table import label
 
 
-def curvature_is_shared(apart):
+def curvature_is_shared(make, apart):
     def run(share):
         model = rt.constrain(Model(), "table.weight", rt.Lorentz(learnable=True).double())
         (curvature,) = model.table.weight_manifold.parameters()
@@ -44,7 +47,7 @@ def curvature_is_shared(apart):
             fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)), ignored_params={curvature})
         others = [param for param in model.parameters() if param is not curvature]
         groups = [[curvature], others] if apart else [[curvature, *others]]
-        optimizers = [torch.optim.AdamW(group, lr=0.03) for group in groups[::-1]]
+        optimizers = [make(group) for group in groups[::-1]]
         model.table.register_forward_hook(lambda table, _, rows: rows * table.weight_manifold.k)
         for step in range(3):
             model.zero_grad()
@@ -58,7 +61,12 @@ def curvature_is_shared(apart):
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one-optimizer", "its-own-optimizer"])
 def test_torchs_optimizers_average_a_curvature_that_fsdp_ignores(processes, apart):
-    processes.run(curvature_is_shared, apart)
+    processes.run(curvature_is_shared, FOREIGN["torch-adamw"], apart)
+
+
+@each("make", {"muon": OPTIMIZERS["muon"], "one-block": DENSE_ONLY["psgd-dense"]})
+def test_owners_step_their_points_before_a_learned_curvature_moves(processes, make):
+    processes.run(curvature_is_shared, make, False)
 
 
 def shards_reach(expected, make):
@@ -74,6 +82,20 @@ def test_fsdp2(processes, make):
     processes.run(shards_reach, alone(make), make)
 
 
+def copies_go_on(expected, make):
+    model = sharded(Model())
+    optimizer = optimizer_of(make, model)
+    train(model, optimizer, range(3), own_half())
+    # Of the optimizer alone: FSDP2 refuses to copy a model.
+    twin = copy.deepcopy(optimizer, {id(param): param for param in model.parameters()})
+    assert_close(train(model, twin, range(3, 6), own_half()), expected, ROUNDING)
+
+
+@each("make", {"capturable": partial(OPTIMIZERS["muon"], capturable=True), "shampoo": OPTIMIZERS["shampoo"]})
+def test_a_copy_of_an_optimizer_has_the_same_owners(processes, make):
+    processes.run(copies_go_on, alone(make, 6), make)
+
+
 def placements_change_nothing(make):
     mesh = init_device_mesh("cpu", (RANKS,))
     for manifold, dtype in [
@@ -84,7 +106,8 @@ def placements_change_nothing(make):
         for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
             single = nn.Parameter((manifold or rt.Euclidean()).random(3, 5, 3, dtype=dtype).detach())
             spread = nn.Parameter(distribute_tensor(single.detach().clone(), mesh, [placement]))
-            single.manifold = spread.manifold = manifold
+            for param in (single, spread) if manifold else ():
+                label(param, manifold)
             optimizers = make([single]), make([spread])
             for _ in range(3):
                 single.grad = torch.randn_like(single)

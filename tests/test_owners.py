@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -21,8 +22,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import riemtorch as rt
 from benchmarks.fsdp import measure
+from riemtorch.optim.engine import RuleOptimizer
 from riemtorch.optim.engine.distributed import backend
 from riemtorch.tensors.shards import is_sharded, whole
+from riemtorch.tensors.table import label
 
 LAYOUTS = [
     [Shard(0)],
@@ -77,11 +80,12 @@ def step_alike(make, singles, spreads):
                     layout = other.device_mesh, other.placements
                     other_grad = distribute_tensor(one.grad, *layout, src_data_rank=None)
                 other.grad = other_grad.clone()
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            single.step()
-            spread.step()
+        for optimizer in (single, spread):
+            with pytest.warns(RuntimeWarning, match="skipped at 1") if step == 2 else nullcontext():
+                optimizer.step()
     assert_close(list(map(whole, spreads)), singles, 1e-12)
-    assert [spread.skipped_steps(param) for param in spreads] == [1] + [0] * (len(spreads) - 1)
+    if isinstance(spread, RuleOptimizer):
+        assert [spread.skipped_steps(param) for param in spreads] == [1] + [0] * (len(spreads) - 1)
     return single, spread
 
 
@@ -110,6 +114,24 @@ def layouts_change_nothing(make, round_size):
 )
 def test_any_layout_takes_the_steps_of_one_process(four, make, round_size):
     four.run(layouts_change_nothing, make, round_size)
+
+
+def foreign_layouts_change_nothing(make):
+    """More matrices than ranks, and stacks that leave some ranks with none."""
+    spaces = [*[(rt.Stiefel(), (5, 3))] * 5, (rt.Lorentz(), (1, 6)), (rt.SymmetricPositiveDefinite(), (3, 3))]
+    for placements in LAYOUTS[:5]:
+        singles, spreads, mesh = [], [], mesh_of(len(placements))
+        for manifold, shape in spaces:
+            value = manifold.random(shape, dtype=torch.float64).detach()
+            singles.append(nn.Parameter(value.clone()))
+            spreads.append(nn.Parameter(distribute_tensor(value, mesh, placements, src_data_rank=None)))
+            label(singles[-1], manifold)
+            label(spreads[-1], manifold)
+        step_alike(make, singles, spreads)
+
+
+def test_torchs_optimizers_send_a_cut_point_to_one_owner(four):
+    four.run(foreign_layouts_change_nothing, partial(torch.optim.AdamW, lr=0.03, weight_decay=0.1))
 
 
 def beside_tensor_parallelism(make):
@@ -162,15 +184,16 @@ def test_hsdp_trains_as_one_process_and_resumes_on_another_mesh(four, tmp_path, 
     four.run(hybrid_run, make, tmp_path, alone(make, 6))
 
 
-def bytes_fall(case):
+def bytes_fall(case, trips):
     (two, _), (four, difference) = (measure(case, mesh, 8, 16) for mesh in (mesh_of(2)["tp"], mesh_of(1)))
     assert difference < 1e-9
-    for counts, ranks in [(two, 2), (four, 4)]:  # a point and a gradient come in, and a point goes back
-        assert counts.traffic == pytest.approx(3 * (ranks - 1) / ranks**2, rel=0.02)
-    assert four.state == two.state / 2
+    for counts, ranks in [(two, 2), (four, 4)]:
+        assert counts.traffic == pytest.approx(trips * (ranks - 1) / ranks**2, rel=0.02)
+    assert four.state == pytest.approx(two.state / 2, rel=0.01)  # torch's step counts are everywhere
     assert four.temporary < 0.7 * two.temporary
 
 
-@pytest.mark.parametrize("case", ["Muon", "SOAP", "Adam on Stiefel"])
-def test_traffic_state_and_memory_fall_with_the_ranks(four, case):
-    four.run(bytes_fall, case)
+@each("case, trips", {"muon": ("Muon", 3), "soap": ("SOAP", 3), "torch": ("torch's AdamW on Stiefel", 6)})
+def test_traffic_state_and_memory_fall_with_the_ranks(four, case, trips):
+    """A point and a gradient go to the owner, and a point comes back. torch's optimizers need that twice."""
+    four.run(bytes_fall, case, trips)

@@ -1,6 +1,6 @@
 """Equal constrained parameters during a foreign step: what the optimizer finds in them, and where they land."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from riemtorch.manifolds.stored_frames import read_frame, store_frame
 from riemtorch.optim.engine.backends.stacked import faults
 from riemtorch.optim.engine.backends.stacked.access import WHOLE, SelectedRows, Whole
 from riemtorch.optim.engine.backends.stacked.points import Part
+from riemtorch.optim.engine.distributed.stacks import DealtStack
 from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.optim.foreign.traits import Needs
 from riemtorch.tensors import shards
@@ -25,14 +26,16 @@ class PointStack:
     frame of -toward_origin(x), plus, where there is no origin, the part of x that no step follows. What the
     optimizer does not need of that is left out, since the sum v + z loses digits of z.
 
-    What is kept meanwhile is this process's part of each parameter. Points that a shard cuts are gathered.
+    What is kept meanwhile is this process's part of each parameter. Points that a shard cuts go to one owner.
     """
 
-    def __init__(self, members: list[Member], needs: Needs) -> None:
+    def __init__(self, members: list[Member], needs: Needs, first: int) -> None:
+        """`first` counts the members of earlier stacks, so that owners take turns across them."""
         self.members, self._lead, self._manifold = members, members[0], members[0].manifold
         self._params: list[Any] = [member.param for member in members]
         self._needs, self._labels = needs, Labels(self._params)
         self._gradients: list[Any] = [param.grad for param in self._params]
+        self._dealt = DealtStack(self._params, first) if self._lead.placement.gathered else None
         self._access: Whole = WHOLE
         if needs.by_rows:
             gradient = at_least_float32(self._gradients[0].detach()).coalesce()
@@ -50,7 +53,7 @@ class PointStack:
         with self._lead.precise():
             x = self._whole(self._points)
             self._show_gradients(x)
-            self._shown = self._value(Part(self._lead, x, None, True))
+            self._shown = self._value(x)
         self._write(
             self._points.new_zeros(()).expand_as(self._points) if self._shown is None else self._shown
         )
@@ -63,7 +66,8 @@ class PointStack:
     def retract(self) -> Tensor | None:
         """Make the landing final. Return which members had points skipped, unless it is known that none had."""
         self._points, sound = self._land()
-        return None if sound is None else WHOLE.any(~sound)
+        skipped = None if sound is None else WHOLE.any(~sound)
+        return skipped if self._dealt is None else self._dealt.spread(skipped, self._lead.device)
 
     def restore(self) -> None:
         """Give the parameters their points and labels, and the user's gradients."""
@@ -75,7 +79,7 @@ class PointStack:
             return
         self._suspended = self._copy()
         if self._lead.learnable:
-            points = self._own(self._manifold.refit(self._whole(points)))
+            points = self._by_owners(self._manifold.refit, self._whole(points))
         self._put(points)
 
     def resume(self) -> None:
@@ -94,21 +98,28 @@ class PointStack:
         for param, gradient in zip(self._params, self._gradients, strict=True):
             param.grad = gradient
 
-    def _value(self, part: Part) -> Tensor | None:
+    def _value(self, x: Tensor) -> Tensor | None:
         """v, or None for zero."""
-        manifold, x, needs, value = self._manifold, part.x, self._needs, None
-        if (needs.decay or needs.norm) and not manifold.compact:
-            value = manifold.to_frame(x, -manifold.toward_origin(x))
-        if needs.norm and not manifold.has_origin:
-            entries = read_frame(manifold, x, self._frame_like(x))
-            normal = entries - part.project_direction(x, entries)
-            value = normal if value is None else value + normal
-        return None if value is None else self._own(store_frame(manifold, value, x))
+        manifold, needs = self._manifold, self._needs
+        outward = (needs.decay or needs.norm) and not manifold.compact
+        across = needs.norm and not manifold.has_origin
+
+        def value(x: Tensor) -> Tensor:
+            terms = [manifold.to_frame(x, -manifold.toward_origin(x))] if outward else []
+            if across:
+                entries = read_frame(manifold, x, self._frame_like(x))
+                terms.append(entries - Part(self._lead, x, None, True).project_direction(x, entries))
+            return store_frame(manifold, sum(terms[1:], terms[0]), x)
+
+        return self._by_owners(value, x) if outward or across else None
 
     def _show_gradients(self, x: Tensor) -> None:
         if all(gradient is None for gradient in self._gradients):
             return
-        manifold, part, egrad = self._manifold, Part(self._lead, x, None, True), self._euclidean_gradients()
+        self._set_gradients(self._by_owners(self._frames, x, self._euclidean_gradients()))
+
+    def _frames(self, x: Tensor, egrad: Tensor) -> Tensor:
+        manifold, part = self._manifold, Part(self._lead, x, None, True)
         # Without a frame, a linear optimizer can still follow the metric. Any other might then ascend.
         by_metric = self._needs.linear and not manifold.has_frame
         frames = (manifold.egrad2rgrad if by_metric else manifold.egrad2frame)(x, egrad.to(x.dtype))
@@ -116,7 +127,7 @@ class PointStack:
             frames = frames.to(self._points.dtype.to_real()).to(x.dtype)
         frames = store_frame(manifold, faults.moderate_only(part, frames, in_frames=True), x)
         self._sound = part.sound
-        self._set_gradients(self._own(frames))
+        return frames
 
     def _euclidean_gradients(self) -> Tensor:
         if isinstance(self._access, SelectedRows):
@@ -150,10 +161,12 @@ class PointStack:
         manifold, change = self._manifold, at_least_float32(self._access.read(self._local(self._params)))
         with self._lead.precise():
             stored = self._gathered(self._points)
+            change = self._gathered(change if self._shown is None else change - self._shown)
+            if not len(stored):
+                return self._own(stored), None
             x = at_least_float32(stored)
             part = Part(self._lead, x, None, True)
             part.sound = self._sound
-            change = self._gathered(change if self._shown is None else change - self._shown)
             z = faults.moderate_only(part, read_frame(manifold, change, self._frame_like(x)), in_frames=True)
             y = manifold.retr(x, manifold.from_frame(x, z))
             faults.skip_unlanded(part, y, [])
@@ -189,9 +202,11 @@ class PointStack:
 
     def _gathered(self, own: Tensor) -> Tensor:
         """Whole points with real entries, from this process's part of them."""
-        if self._lead.placement.gathered:
-            own = shards.whole(shards.joined(own[0].contiguous(), self._params[0]))[None]
-        return as_real(own)
+        return as_real(own if self._dealt is None else self._dealt.gather(own))
+
+    def _by_owners(self, function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+        """This process's part of a function of whole points. One that owns none only takes its part."""
+        return self._own(function(x, *others) if len(x) else x)
 
     def _whole(self, own: Tensor) -> Tensor:
         return at_least_float32(self._gathered(own))
@@ -200,6 +215,5 @@ class PointStack:
         """The inverse of `_whole`."""
         if self._points.is_complex():
             whole = torch.view_as_complex(whole.contiguous())
-        if self._lead.placement.gathered:
-            whole = shards.own_part(whole[0], self._params[0])[None]
-        return whole.to(self._points.dtype)
+        whole = whole.to(self._points.dtype)
+        return whole if self._dealt is None else self._dealt.scatter(whole, torch.empty_like(self._points))

@@ -1,5 +1,6 @@
 """One step of a foreign optimizer, for all its constrained parameters."""
 
+import itertools
 import warnings
 import weakref
 from collections import defaultdict
@@ -38,9 +39,7 @@ class _Record:
         self.members = [Member(param, name, False) for param, name in zip(params, names, strict=True)]
         self.watch = PointWatch(self.members)
         self.kinds = [
-            member
-            if member.placement.gathered
-            else (member.manifold.geometry, member.shape, param.dtype, param.device)
+            (member.manifold.geometry, member.shape, param.dtype, param.device, member.placement.spread)
             for member, param in zip(self.members, params, strict=True)
         ]
         """Equal for members that can be stacked."""
@@ -112,7 +111,8 @@ class ForeignStep:
         settle_on_manifolds([m for members, _ in stacks for m in members if m.needs_point_check])
         self._old_curvatures = [own.clone() for own in record.curvatures]
         # All are read before any is written, since parameters may share memory.
-        self._stacks = [PointStack(*stack) for stack in stacks]
+        firsts = itertools.accumulate((len(members) for members, _ in stacks), initial=0)
+        self._stacks = [PointStack(*stack, first) for stack, first in zip(stacks, firsts, strict=False)]
         for stack in self._stacks:
             stack.show()
 
@@ -170,6 +170,8 @@ class ForeignStep:
         for (_, needs), members in alike.items():
             limit = _CPU_STACK_SIZE if members[0].param.is_cpu else _ACCELERATOR_STACK_SIZE
             count = max(1, limit // max(1, members[0].shape.numel()))
+            if spread := members[0].placement.spread:  # each process retracts that many
+                count *= spread[0].size()
             for start in range(0, len(members), count):
                 yield members[start : start + count], needs
 

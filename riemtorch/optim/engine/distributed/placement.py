@@ -24,6 +24,12 @@ class Placement:
         self.values = shards.own_part(param, param) if self.on_shard else param
         """What this process steps."""
 
+    @property
+    def spread(self) -> tuple[Any, ...]:
+        """The mesh and placements of one that is gathered, and nothing for any other."""
+        param: Any = self._param
+        return (param.device_mesh, param.placements) if self.gathered else ()
+
     def read(self, tensor: Tensor | None = None) -> Tensor:
         """Return `values`, or the given tensor, as an ordinary one. All processes must call this together."""
         return shards.whole(self.values if tensor is None else tensor)
