@@ -1,4 +1,4 @@
-"""A small character-level transformer on the sources of Python's standard library."""
+"""Small character-level models on the sources of Python's standard library."""
 
 import functools
 import sysconfig
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-WIDTH, LAYERS, HEADS, CONTEXT, BATCH = 64, 2, 4, 64, 16
+HEADS, CONTEXT = 4, 64
 
 
 @functools.cache
@@ -24,33 +24,50 @@ def corpus() -> tuple[Tensor, Tensor]:
     return training, validation
 
 
-class Transformer(nn.Module):
-    def __init__(self) -> None:
+class LanguageModel(nn.Module):
+    """`forward` gives the loss of predicting each window's next characters, in nats."""
+
+    batch = 16
+
+    def training_loss(self) -> Tensor:
+        text = corpus()[0]
+        return self(text.unfold(0, CONTEXT + 1, 1)[torch.randint(len(text) - CONTEXT, (self.batch,))])
+
+    @torch.no_grad()
+    def validation_loss(self) -> float:
+        text = corpus()[1]
+        return self(text.unfold(0, CONTEXT + 1, len(text) // 256)).item()
+
+
+class Transformer(LanguageModel):
+    def __init__(self, width: int = 64, layers: int = 2, batch: int = 16) -> None:
         super().__init__()
-        self.characters, self.positions = nn.Embedding(128, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.batch = batch
+        self.characters, self.positions = nn.Embedding(128, width), nn.Embedding(CONTEXT, width)
         for table in (self.characters, self.positions):
             nn.init.normal_(table.weight, std=0.02)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                WIDTH, HEADS, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True
+                width, HEADS, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
             )
-            for _ in range(LAYERS)
+            for _ in range(layers)
         )
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 128))
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The loss of predicting each window's next characters, in nats."""
         mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
         hidden = self.characters(windows[:, :-1]) + self.positions.weight
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())
 
-    def training_loss(self) -> Tensor:
-        text = corpus()[0]
-        return self(text.unfold(0, CONTEXT + 1, 1)[torch.randint(len(text) - CONTEXT, (BATCH,))])
 
-    @torch.no_grad()
-    def validation_loss(self) -> float:
-        text = corpus()[1]
-        return self(text.unfold(0, CONTEXT + 1, len(text) // 256)).item()
+class Recurrent(LanguageModel):
+    def __init__(self) -> None:
+        super().__init__()
+        self.characters, self.gru = nn.Embedding(128, 64), nn.GRU(64, 128, batch_first=True)
+        self.head = nn.Linear(128, 128)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        hidden = self.gru(self.characters(windows[:, :-1]))[0]
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())

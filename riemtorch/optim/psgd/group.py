@@ -89,7 +89,7 @@ SETTING_CHECKS = {
         lambda name: isinstance(name, str) and name in GROUPS,
         "'kron', 'diag', 'dense', 'lra', 'xmat', or a name given to register_group",
     ),
-    "update": one_of("inverse_free", "triangular"),
+    "update": one_of("symmetric", "inverse_free", "triangular"),
     "max_dense_size": whole_number(0),
     "max_dense_bytes": whole_number(0),
     "rank": whole_number(1),

@@ -1,6 +1,7 @@
 """Kronecker products."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import fibres, from_fibres, multiply, per_array
 from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
+from riemtorch.optim.psgd import symmetric
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
 
@@ -26,6 +28,7 @@ class Kronecker(LieGroup):
     the one along the rows of a sparse gradient. With Aᵢ and Bᵢ the Gram matrices of a and b along
     axis i, and E = (Aᵢ - Bᵢ)·rate/|Aᵢ + Bᵢ|:
 
+        symmetric:     a = Ph, b = v,      Qᵢ ← the symmetric part of Qᵢ - E·Qᵢ
         inverse_free:  a = Ph, b = v,      Qᵢ ← rotate(Qᵢ - E·Qᵢ)
         triangular:    a = Qh, b = Q'⁻¹v,  Qᵢ ← Qᵢ - triu(E)·Qᵢ
 
@@ -63,20 +66,24 @@ class Kronecker(LieGroup):
                 a, b = multiply(q, a, axis), _divide_by_transpose(q, b, axis)
         else:
             a = _precondition(factors, a)
-        fitted, has_long = (
-            {},
-            any(q.ndim == 3 and q.shape[1] > _LONG for q in factors) and not self.triangular,
-        )
-        rotates_long = has_long and step.randomness.coin(_ROTATION_PROBABILITY)
-        for axis, q in enumerate(factors):
-            fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
-            rows = fibres(a, axis), None if b is None else fibres(b, axis)
-            fitted[f"q{axis}"], fitted[f"bound{axis}"] = fit_factor(q, state[f"bound{axis}"], *rows, step)
-            if self.dense[axis] and not self.triangular and (rotates_long or q.shape[1] <= _LONG):
-                fitted[f"q{axis}"] = turn_toward_symmetry(fitted[f"q{axis}"], step.randomness)
+        fit_all = symmetric.fit_factors if self.settings.update == "symmetric" else self._fit_factors
+        bounds, fitted = [state[f"bound{axis}"] for axis in range(len(factors))], {}
+        for axis, pair in enumerate(fit_all(factors, bounds, a, b, step)):
+            fitted[f"q{axis}"], fitted[f"bound{axis}"] = pair
         if step.randomness.coin(_BALANCE_PROBABILITY):
             fitted |= _balanced({f"q{i}": fitted[f"q{i}"] for i in range(len(self.row_state), len(factors))})
         return fitted
+
+    def _fit_factors(
+        self, factors: list[Tensor], bounds: list[Tensor], a: Tensor, b: Tensor | None, step: Step
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        has_long = any(q.ndim == 3 and q.shape[1] > _LONG for q in factors) and not self.triangular
+        rotates_long = has_long and step.randomness.coin(_ROTATION_PROBABILITY)
+        for axis, (q, bound) in enumerate(zip(factors, bounds, strict=True)):
+            fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
+            q, bound = fit_factor(q, bound, fibres(a, axis), None if b is None else fibres(b, axis), step)
+            rotates = self.dense[axis] and not self.triangular and (rotates_long or q.shape[1] <= _LONG)
+            yield turn_toward_symmetry(q, step.randomness) if rotates else q, bound
 
     def _fit_dense(
         self, q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
@@ -128,7 +135,7 @@ def _precondition(factors: list[Tensor], array: Tensor) -> Tensor:
         if q.ndim == 2:
             array = multiply(q.square(), array, axis)
         elif q.shape[1] ** 2 < array.shape[1:].numel():
-            array = multiply(q.mT @ q, array, axis)
+            array = multiply(q.mT.bmm(q), array, axis)
         else:
             array = multiply(q.mT, multiply(q, array, axis), axis)
     return array

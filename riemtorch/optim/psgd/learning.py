@@ -50,8 +50,11 @@ def fit(
     project: Callable[[Tensor], Tensor] | None = None,
 ) -> State:
     """One step on (v, h), or with v=None toward whitening h. `project` confines noise to where h can lie."""
-    noise = randomness.normal(h) if project is None else project(randomness.normal(h))
-    if v is None and (group.needs_probe or project is not None):
+    is_probe = v is None and (group.needs_probe or project is not None)
+    only_damps = not is_probe and group.settings.update == "symmetric"
+    noise = _cheap_noise(h, randomness) if only_damps else randomness.normal(h)
+    noise = noise if project is None else project(noise)
+    if is_probe:
         v = noise  # whitening against the identity would blow P up where h is always zero
     magnitude = h.abs()
     peak = magnitude.reshape(len(h), -1).amax(1)
@@ -73,6 +76,15 @@ def fit(
         name: torch.where(per_array(accepted, new.ndim), new, state[name]) for name, new in fitted.items()
     }
     return state | kept | {GAIN: torch.where(informative & ~finite, gain * _RETREAT, gain)}
+
+
+def _cheap_noise(like: Tensor, randomness: Randomness) -> Tensor:
+    """An outer product of normal vectors, whose entries are as uncorrelated as those of a full draw."""
+    if like.ndim < 3:
+        return randomness.normal(like)
+    rows = like.shape[1]
+    numbers = randomness.normal(like, (len(like), rows + like.shape[2:].numel()))
+    return (numbers[:, :rows, None] * numbers[:, None, rows:]).view(like.shape)
 
 
 def _starting_gain(v: Tensor | None, h: Tensor, peak: Tensor, damping: float) -> Tensor:
