@@ -89,16 +89,25 @@ SETTING_CHECKS = {
         lambda name: isinstance(name, str) and name in GROUPS,
         "'kron', 'diag', 'dense', 'lra', 'xmat', or a name given to register_group",
     ),
-    "update": one_of("symmetric", "inverse_free", "triangular"),
+    "update": one_of("symmetric", "inverse_free", "triangular").or_none(),
     "max_dense_size": whole_number(0),
     "max_dense_bytes": whole_number(0),
     "rank": whole_number(1),
 }
 
 
+def update_of(options: Options) -> str:
+    """By default whitening takes the cheapest update, and a Hessian, whose condition is far larger, the next."""
+    update, is_kronecker = options["update"], options["preconditioner"] == "kron"
+    if update is None:
+        update = "symmetric" if options.get("fit") == "whiten" else "inverse_free"
+    return "inverse_free" if update == "symmetric" and not is_kronecker else update
+
+
 def make_group(layout: Layout, options: Options) -> LieGroup:
     name = options["preconditioner"]
-    group = GROUPS[name](layout, Settings(*(options[field] for field in Settings._fields)))
+    settings = Settings(*(options[field] for field in Settings._fields))
+    group = GROUPS[name](layout, settings._replace(update=update_of(options)))
     if layout.sparse and not group.row_state:
         raise ValueError(
             f"preconditioner={name!r} couples all rows, so it cannot take a sparse gradient: "
@@ -113,5 +122,9 @@ def unused_settings(options: Options) -> dict[str, str]:
     return {
         field: f"preconditioner={name!r} has no use for {field}={options[field]!r}: leave it out"
         for field, default in Settings._field_defaults.items()
-        if options[field] != default and field not in GROUPS[name].settings_used
+        if options[field] not in (default, None)
+        and (
+            field not in GROUPS[name].settings_used
+            or (field == "update" and update_of(options) != options[field])
+        )
     }

@@ -14,7 +14,7 @@ from riemtorch.optim.psgd import symmetric
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
 
-_BALANCE_PROBABILITY = 0.01
+BALANCE_PROBABILITY = 0.01
 # A longer factor is fitted without forming n×n Gram matrices where that is cheaper, and rotated only sometimes.
 _LONG = 256
 _ROTATION_PROBABILITY = 0.1
@@ -70,7 +70,7 @@ class Kronecker(LieGroup):
         bounds, fitted = [state[f"bound{axis}"] for axis in range(len(factors))], {}
         for axis, pair in enumerate(fit_all(factors, bounds, a, b, step)):
             fitted[f"q{axis}"], fitted[f"bound{axis}"] = pair
-        if step.randomness.coin(_BALANCE_PROBABILITY):
+        if step.randomness.coin(BALANCE_PROBABILITY):
             fitted |= _balanced({f"q{i}": fitted[f"q{i}"] for i in range(len(self.row_state), len(factors))})
         return fitted
 

@@ -7,6 +7,7 @@ not yet touched need no initialising. A gain of 0 means that no h so far was non
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ from torch import Tensor
 from riemtorch.linalg.masks import may_hold
 from riemtorch.linalg.modes import per_array
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.optim.engine import Options, Randomness, State
+from riemtorch.optim.engine import Clock, Options, Randomness, State
 from riemtorch.optim.engine.options import DECAY_RATE, FRACTION, NON_NEGATIVE, POSITIVE
 from riemtorch.optim.psgd.group import SETTING_CHECKS, LieGroup, Step
 
 GAIN, MOMENTUM = "gain", "momentum_buffer"
-_RETREAT = 1e-3
+RETREAT = 1e-3
+_TURNS = (5**0.5 - 1) / 2, 2**0.5 - 1
 LEARNING_CHECKS = SETTING_CHECKS | {
     "preconditioner_lr": FRACTION,
     "bound_decay": DECAY_RATE,
@@ -46,13 +48,14 @@ def fit(
     v: Tensor | None,
     h: Tensor,
     options: Options,
+    clock: Clock,
     randomness: Randomness,
     project: Callable[[Tensor], Tensor] | None = None,
 ) -> State:
     """One step on (v, h), or with v=None toward whitening h. `project` confines noise to where h can lie."""
     is_probe = v is None and (group.needs_probe or project is not None)
     only_damps = not is_probe and group.settings.update == "symmetric"
-    noise = _cheap_noise(h, randomness) if only_damps else randomness.normal(h)
+    noise = _waves(h, clock) if only_damps else randomness.normal(h)
     noise = noise if project is None else project(noise)
     if is_probe:
         v = noise  # whitening against the identity would blow P up where h is always zero
@@ -75,16 +78,23 @@ def fit(
     kept = {
         name: torch.where(per_array(accepted, new.ndim), new, state[name]) for name, new in fitted.items()
     }
-    return state | kept | {GAIN: torch.where(informative & ~finite, gain * _RETREAT, gain)}
+    return state | kept | {GAIN: torch.where(informative & ~finite, gain * RETREAT, gain)}
 
 
-def _cheap_noise(like: Tensor, randomness: Randomness) -> Tensor:
-    """An outer product of normal vectors, whose entries are as uncorrelated as those of a full draw."""
-    if like.ndim < 3:
-        return randomness.normal(like)
-    rows = like.shape[1]
-    numbers = randomness.normal(like, (len(like), rows + like.shape[2:].numel()))
-    return (numbers[:, :rows, None] * numbers[:, None, rows:]).view(like.shape)
+def phases(clock: Clock) -> tuple[Any, Any]:
+    """Two angles for each step. Over the steps they cover all pairs evenly."""
+    first, second = (clock.number(lambda step, turn=turn: step * turn % 1 * math.tau) for turn in _TURNS)  # type: ignore[misc]
+    return first, second
+
+
+def _waves(like: Tensor, clock: Clock) -> Tensor:
+    """Damping needs only entries that are uncorrelated over the steps, and a draw would cost a tenth of the fit."""
+    sizes = like.shape[1:2].numel(), like.shape[2:].numel()
+    rows, columns = (
+        (torch.arange(1, size + 1, dtype=like.dtype, device=like.device) * phase).cos()
+        for size, phase in zip(sizes, phases(clock), strict=True)
+    )
+    return rows.outer(2 * columns).view(like.shape[1:]).expand_as(like)
 
 
 def _starting_gain(v: Tensor | None, h: Tensor, peak: Tensor, damping: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from riemtorch.optim.engine import RuleOptimizer
 from riemtorch.optim.engine.options import given_options
 from riemtorch.optim.psgd.affine import as_pairs, positions_of
+from riemtorch.optim.psgd.backend import KroneckerBackend
 from riemtorch.optim.psgd.group import Settings
 from riemtorch.optim.psgd.rule import DEFAULTS_BY_FIT, PSGDRule
 
@@ -55,6 +56,7 @@ class PSGD(RuleOptimizer):
     """
 
     rule = PSGDRule()
+    backends = (*RuleOptimizer.backends[:-1], KroneckerBackend(), RuleOptimizer.backends[-1])
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class PSGD(RuleOptimizer):
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = True,
         preconditioner_lr: float | None = None,
-        update: str = _SETTINGS.update,
+        update: str | None = None,
         max_dense_size: int = _SETTINGS.max_dense_size,
         max_dense_bytes: int = _SETTINGS.max_dense_bytes,
         rank: int = _SETTINGS.rank,
@@ -85,6 +87,7 @@ class PSGD(RuleOptimizer):
         seed: int = 0,
         maximize: bool = False,
         stabilize: int | None = None,
+        fused: bool | None = None,
         compile: bool = False,
         nonfinite: str | None = None,
         distributed: "bool | torch.distributed.ProcessGroup" = False,

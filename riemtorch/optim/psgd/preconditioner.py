@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine import Layout, Randomness
+from riemtorch.optim.engine import Clock, Layout, Randomness
 from riemtorch.optim.engine.options import check_values, whole_number
 from riemtorch.optim.psgd import learning
 from riemtorch.optim.psgd.group import Settings, make_group, unused_settings
@@ -72,7 +72,10 @@ class Preconditioner:
     @torch.no_grad()
     def _fit(self, v: Tensor | None, h: Tensor, lr: float) -> None:
         options, randomness = self._checked_options(lr), Randomness(self._options["seed"], self.steps)
-        self.state = learning.fit(self.group, self.state, v, self._checked("h", h), options, randomness)
+        clock = Clock(self.steps + 1, False, 0.0)
+        self.state = learning.fit(
+            self.group, self.state, v, self._checked("h", h), options, clock, randomness
+        )
         self.steps += 1
 
     def _checked_options(self, lr: float) -> dict[str, Any]:

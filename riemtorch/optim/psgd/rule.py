@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.modes import per_array
-from riemtorch.optim.engine import Inputs, Joint, Kind, Layout, Options, Randomness, Rule, Slot, State
+from riemtorch.optim.engine import Clock, Inputs, Joint, Kind, Layout, Options, Randomness, Rule, Slot, State
 from riemtorch.optim.engine.options import (
     BOUND,
     DECAY_RATE,
@@ -25,12 +25,12 @@ from riemtorch.optim.psgd import learning
 from riemtorch.optim.psgd.group import GROUPS, SETTING_CHECKS, make_group, unused_settings
 from riemtorch.optim.psgd.learning import MOMENTUM
 
-_PEAK_OVER_RMS = 5
+PEAK_OVER_RMS = 5
 _POSITIONS = pair_of(whole_number(0))
 DEFAULTS_BY_FIT: dict[str, dict[str, Any]] = {
     "whiten": {
-        "lr": 3e-3,
-        "momentum": 0.9,
+        "lr": 0.01,
+        "momentum": 0.8,
         "preconditioner_lr": 0.5,
         "whiten": "gradient",
         "max_rms": 2.0,
@@ -94,30 +94,43 @@ class PSGDRule(Rule):
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         group, gradient = make_group(inputs.layout, options), inputs.gradient
         clock, fresh = inputs.clock, inputs.clock.fresh()
-        beta = clock.number(lambda step: min(1 - 1 / step, options["momentum"]))
+        beta = momentum_at(clock, options)
         mean = gradient.lerp(state[MOMENTUM], beta) if options["momentum"] else gradient
         learned = {name: value for name, value in state.items() if name != MOMENTUM}
         if fresh:
             start = learning.initialize(group, gradient, options, inputs.randomness)
             learned |= {name: value for name, value in start.items() if name not in group.row_state}
 
-        whitens = _option("whiten", options) if options["fit"] == "whiten" else None
+        whitens = option("whiten", options) if options["fit"] == "whiten" else None
         pair: tuple[Tensor | None, Tensor] | None = inputs.curvature
-        if whitens and (fresh or clock.when(lambda step: _fits_at(step, options))):
+        if whitens and whitens_now(clock, options):
             pair = None, mean if whitens == "momentum" else gradient
         if pair is not None:
             project = None if inputs.geometry.flat else inputs.geometry.project
-            learned = learning.fit(group, learned, *pair, options, inputs.randomness, project)
+            learned = learning.fit(group, learned, *pair, options, clock, inputs.randomness, project)
 
         direction = inputs.geometry.without_idle_rows(learning.apply(group, learned, mean), mean)
-        direction = _limit_rms(direction, _option("max_rms", options))
+        direction = _limit_rms(direction, option("max_rms", options))
         if whitens == "momentum":
-            # Averaging shrinks noise by this much and whitening undoes that, so lr keeps its meaning.
-            direction = direction * math.sqrt((1 - options["momentum"]) / (1 + options["momentum"]))
-        if (longest := _option("max_step", options)) < math.inf:
+            direction = direction * step_factor(options)
+        if (longest := option("max_step", options)) < math.inf:
             direction = _limit_norm(direction, longest, clock.lr)
         changed = {name: value for name, value in learned.items() if value is not state[name]}
         return direction, changed | {MOMENTUM: mean} if options["momentum"] else changed
+
+
+def momentum_at(clock: Clock, options: Options) -> Any:
+    return clock.number(lambda step: min(1 - 1 / step, options["momentum"]))
+
+
+def whitens_now(clock: Clock, options: Options) -> bool:
+    return clock.fresh() or clock.when(lambda step: _fits_at(step, options))
+
+
+def step_factor(options: Options) -> float:
+    """Averaging shrinks noise by this much. Whitening the momentum undoes that, so its step is scaled by it."""
+    momentum = options["momentum"] if option("whiten", options) == "momentum" else 0
+    return math.sqrt((1 - momentum) / (1 + momentum))
 
 
 def update_probability(step: int, options: Options) -> float:
@@ -130,7 +143,7 @@ def _fits_at(step: int, options: Options) -> bool:
     return Randomness(options["seed"], step).coin(update_probability(step, options))
 
 
-def _option(name: str, options: Options) -> Any:
+def option(name: str, options: Options) -> Any:
     return DEFAULTS_BY_FIT[options["fit"]][name] if options[name] is None else options[name]
 
 
@@ -177,4 +190,4 @@ def _limit_rms(direction: Tensor, limit: float) -> Tensor:
     if limit == math.inf:
         return direction
     shrunk = _limit_norm(direction, limit * math.sqrt(direction.shape[1:].numel()))
-    return shrunk.clamp_(-_PEAK_OVER_RMS * limit, _PEAK_OVER_RMS * limit)
+    return shrunk.clamp_(-PEAK_OVER_RMS * limit, PEAK_OVER_RMS * limit)

@@ -7,10 +7,8 @@ from riemtorch.linalg.modes import fibres, per_array
 from riemtorch.optim.psgd.group import Step
 
 # A whitened sample has a mean square of 1, give or take the more, the fewer its entries.
-_LARGEST_MEAN_SQUARE, _ALLOWANCE = 3, 16
-_MOST_SHRINKING = 0.5  # in one fit, so that a single outlier undoes little
-# Transposing a longer factor takes about as long as the products of its fit.
-_LONG, _SYMMETRY_PROBABILITY = 128, 0.25
+LARGEST_MEAN_SQUARE, ALLOWANCE = 3, 16
+MOST_SHRINKING = 0.5  # in one fit, so that a single outlier undoes little
 
 
 def fit_factors(
@@ -23,11 +21,9 @@ def fit_factors(
     """
     count = a.shape[1:].numel()
     length = torch.linalg.vector_norm(a.reshape(len(a), -1), dim=1)
-    shrink = ((_LARGEST_MEAN_SQUARE * count + _ALLOWANCE) ** 0.5 / length).clamp_(_MOST_SHRINKING, 1)
+    shrink = ((LARGEST_MEAN_SQUARE * count + ALLOWANCE) ** 0.5 / length).clamp_(MOST_SHRINKING, 1)
     of_a, of_b = _Grams(a * per_array(shrink, a.ndim)), None if b is None else _Grams(b)
     scale = shrink ** (0.5 / len(factors))
-    has_long = any(q.ndim == 3 and q.shape[1] > _LONG for q in factors)
-    symmetrizes_long = has_long and step.randomness.coin(_SYMMETRY_PROBABILITY)
     fitted = []
     for axis, (q, bound) in enumerate(zip(factors, bounds, strict=True)):
         samples = count // q.shape[1]
@@ -42,7 +38,7 @@ def fit_factors(
         of_a.add_product_(new, axis, q, size.view(-1, 1, 1), -1)
         if of_b is not None:
             of_b.add_product_(new, axis, q, size.view(-1, 1, 1), 1)
-        fitted.append((new.lerp(new.mT, 0.5) if symmetrizes_long or q.shape[1] <= _LONG else new, bound))
+        fitted.append((new.lerp(new.mT, 0.5), bound))
     return fitted
 
 

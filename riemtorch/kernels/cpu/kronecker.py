@@ -1,0 +1,342 @@
+"""The whole step of whitening PSGD with symmetric Kronecker factors. A thread takes one parameter at a time.
+
+`optim/psgd/` defines the result. For a small network its hundred operations a parameter cost several times the
+arithmetic. Here an array is always a matrix, with the axis in hand as its rows. Transposing it brings up the next.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from riemtorch.kernels.cpu.blas import gemm
+from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.lanes import lane_count, load, store, total
+from riemtorch.kernels.cpu.matrices import combine, transpose
+from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, routine, shift, take_ticket
+from riemtorch.kernels.cpu.records import Int64s, reader
+
+_TILE, _RUN = 8, 1024
+_ALIGNMENT = 64  # of the scratch arrays, since a BLAS may round differently at another
+
+
+class Parameter(NamedTuple):
+    entries: int
+    rows: int
+    axes: int
+    # Addresses.
+    factors: int
+    """Of a `Factor` for each axis."""
+    x: int
+    momentum: int
+    gain: int
+
+
+class Factor(NamedTuple):
+    size: int
+    dense: int
+    # Addresses.
+    q: int
+    bound: int
+
+
+class Fit(NamedTuple):
+    happens: int
+    of_momentum: int
+    balances: int
+    rate: float
+    bound_decay: float
+    damping: float
+    row_phase: float
+    column_phase: float
+    largest_mean_square: float
+    allowance: float
+    most_shrinking: float
+    retreat: float
+
+
+class Move(NamedTuple):
+    sign: float
+    coupled_decay: float
+    beta: float
+    lr: float
+    kept: float
+    """The share of the parameter that decoupled weight decay leaves."""
+    max_rms: float
+    max_entry: float
+    factor: float
+    max_step: float
+
+
+class Job(NamedTuple):
+    ticket: int
+    parameter_count: int
+    longest: int
+    """The most entries of a parameter."""
+    gemm: int
+    parameters: Int64s
+    """The address of each `Parameter`."""
+    gradients: Int64s
+    fit: Fit
+    move: Move
+
+
+_read_job, _read_parameter, _read_factor = reader(Job), reader(Parameter), reader(Factor)
+_FACTOR_BYTES = 8 * len(Factor._fields)
+
+
+@functools.cache
+def kernel(double: bool) -> Any:
+    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    real = np.float64 if double else np.float32
+    info, size = np.finfo(real), np.dtype(real).itemsize
+    limits = float(info.eps), float(info.tiny), float(info.max)
+
+    def run(address: int) -> None:
+        job, index = _read_job(address, np.float64), take_ticket(pointer(address, np.int64))
+        if index >= job.parameter_count:
+            return
+        room = (job.longest // _ALIGNMENT + 1) * _ALIGNMENT
+        memory, integers = np.empty(6 * room + 2 * _ALIGNMENT, real), np.empty(8, np.int32)
+        start = shift(pointer(memory.ctypes.data, real), (-np.int64(memory.ctypes.data) % _ALIGNMENT) // size)
+        g, a, b = start, shift(start, room), shift(start, 2 * room)
+        gram, c, d = shift(start, 3 * room), shift(start, 4 * room), shift(start, 5 * room)
+        blas = job.gemm, pointer(integers.ctypes.data, np.int32), shift(start, 6 * room)
+        while index < job.parameter_count:
+            param = _read_parameter(job.parameters[index], real)
+            x, gain, mean = pointer(param.x, real), pointer(param.gain, real), g
+            move, entries = job.move, param.entries
+            gradient = pointer(job.gradients[index], real)
+            combine(
+                g,
+                real(move.sign),
+                gradient,
+                real(move.coupled_decay),
+                x if move.coupled_decay else gradient,
+                entries,
+            )
+            if param.momentum:
+                mean = pointer(param.momentum, real)
+                combine(mean, real(move.beta), mean, real(1 - move.beta), g, entries)
+            if job.fit.happens and _damp(
+                a, mean if job.fit.of_momentum else g, c, gain, param, job.fit, limits, real
+            ):
+                _precondition(blas, a, b, param, real)
+                if not _fit(blas, a, (b, gram, c, d), param, job.fit, limits, real):
+                    gain[0] *= job.fit.retreat
+            combine(a, gain[0] if gain[0] != 0 else real(1), mean, real(0), mean, entries)
+            _precondition(blas, a, b, param, real)
+            _move(x, a, mean, param, move, real)
+            index = take_ticket(pointer(address, np.int64))
+        memory[0] = integers[0] = 0  # keeps the arrays alive while pointers into them are used
+
+    return compile_cached(run, f"kronecker_{real.__name__}", types.void(types.int64))
+
+
+@piece
+def _factor(param: Parameter, axis: int, real: Any) -> Factor:
+    return _read_factor(param.factors + axis * _FACTOR_BYTES, real)
+
+
+@routine
+def _square_sum(a: Pointer, size: int) -> float:
+    """In runs, whose sums are added in double precision. As in torch, a square may overflow."""
+    result = 0.0
+    for first in range(0, size, _RUN):
+        sums, stop = load(a, 0), min(first + _RUN, size)
+        for i in range(first, stop, lane_count(a)):
+            values = load(shift(a, i), stop - i)
+            sums += values * values
+        result += total(sums)
+    return result
+
+
+@routine
+def _damp(
+    out: Pointer,
+    h: Pointer,
+    waves: Pointer,
+    gain: Pointer,
+    param: Parameter,
+    fit: Fit,
+    limits: Any,
+    real: Any,
+) -> bool:
+    """out ← gain·(h + noise), which sets a gain that is still 0. Return False if h holds no information."""
+    entries, columns = param.entries, param.entries // param.rows
+    peaks = faults = load(h, 0)
+    for i in range(0, entries, lane_count(h)):
+        values = load(shift(h, i), entries - i)
+        peaks, faults = max(max(peaks, values), real(0) - values), faults + real(0) * values
+    if not total(peaks) > 0 or math.isnan(total(faults)):
+        return False
+    if gain[0] == 0:
+        unit, power = fit.damping, 0.0
+        for i in range(entries):
+            unit = max(unit, abs(h[i]))
+        for i in range(entries):
+            power += (h[i] / unit) ** 4
+        gain[0] = 1 / ((power / entries + (fit.damping / unit) ** 4) ** 0.25 * unit)
+    for j in range(columns):
+        waves[j] = 2 * math.cos(real(j + 1) * real(fit.column_phase))
+    eps, damping, scale = real(limits[0]), real(fit.damping), gain[0]
+    for i in range(param.rows):
+        wave, first = real(math.cos(real(i + 1) * real(fit.row_phase))), i * columns
+        for j in range(0, columns, lane_count(h)):
+            values, noise = load(shift(h, first + j), columns - j), wave * load(shift(waves, j), columns - j)
+            size = eps * max(values, real(0) - values) + damping
+            store(shift(out, first + j), columns - j, scale * (values + noise * size))
+    return True
+
+
+@routine
+def _precondition(blas: Any, a: Pointer, spare: Pointer, param: Parameter, real: Any) -> None:
+    """a ← Pa."""
+    for axis in range(param.axes):
+        factor = _factor(param, axis, real)
+        q, n, k = pointer(factor.q, real), factor.size, param.entries // factor.size
+        if factor.dense:
+            gemm(blas, spare, 0.0, 1.0, (q, False), (a, False), n, n, k)
+            gemm(blas, a, 0.0, 1.0, (spare, True), (q, False), k, n, n)
+        else:
+            for i in range(n):
+                row = shift(a, i * k)
+                combine(shift(spare, i * k), q[i] * q[i], row, real(0), row, k)
+            transpose(a, spare, n, k)
+
+
+@routine
+def _fit(blas: Any, a: Pointer, scratch: Any, param: Parameter, fit: Fit, limits: Any, real: Any) -> bool:
+    """Step all factors on a = Ph, which is overwritten. Return False, and change none, if that would overflow."""
+    spare, gram, c, d = scratch
+    entries, square = param.entries, _square_sum(a, param.entries)
+    if not square < limits[2] / 4:
+        return False
+    shrink = min(
+        max(math.sqrt((fit.largest_mean_square * entries + fit.allowance) / square), fit.most_shrinking), 1.0
+    )
+    if shrink < 1:
+        combine(a, real(shrink), a, real(0), a, entries)
+    scale, norm, has_gram = shrink ** (0.5 / param.axes), 0.0, False
+    for axis in range(param.axes):
+        factor = _factor(param, axis, real)
+        q, n, k = pointer(factor.q, real), factor.size, entries // factor.size
+        if not factor.dense:
+            largest = 0.0
+            for i in range(n):
+                c[i] = _square_sum(shift(a, i * k), k)
+                largest = max(largest, c[i])
+            size = _step_size(pointer(factor.bound, real), largest + k, fit)
+            for i in range(n):
+                q[i] *= scale * (1 - size * (c[i] - k))
+        else:
+            # The second axis of a matrix has the first one's norm, and unless it is square its small Gram matrix.
+            if not has_gram or n == k:
+                if k < n:
+                    gemm(blas, gram, 0.0, 1.0, (a, True), (a, False), k, n, k)
+                else:
+                    gemm(blas, gram, 0.0, 1.0, (a, False), (a, True), n, k, n)
+            if not has_gram:
+                norm, has_gram = (
+                    _norm_from_above(blas, gram, c, d, min(n, k), limits[1], real),
+                    param.axes == 2,
+                )
+            size = scale * _step_size(pointer(factor.bound, real), norm + k, fit)
+            if k < n:
+                gemm(blas, c, 0.0, 1.0, (a, True), (q, False), k, n, n)
+                gemm(blas, q, scale + size * k, -size, (a, False), (c, False), n, k, n)
+            else:
+                combine(c, real(1), q, real(0), q, n * n)
+                gemm(blas, q, scale + size * k, -size, (gram, False), (c, False), n, n, n)
+            _symmetrize(q, n, real)
+        if axis + 1 < param.axes:
+            transpose(spare, a, n, k)
+            a, spare = spare, a
+    if fit.balances:
+        _balance(param, real)
+    return True
+
+
+@piece
+def _step_size(remembered: Pointer, bound: float, fit: Fit) -> float:
+    remembered[0] = max(bound, bound + fit.bound_decay * (remembered[0] - bound))
+    return fit.rate / remembered[0]
+
+
+@routine
+def _norm_from_above(
+    blas: Any, gram: Pointer, c: Pointer, d: Pointer, n: int, tiny: float, real: Any
+) -> float:
+    largest = tiny
+    for i in range(n):
+        largest = max(largest, gram[i * n + i])
+    combine(c, real(1 / largest), gram, real(0), gram, n * n)
+    gemm(blas, d, 0.0, 1.0, (c, False), (c, False), n, n, n)
+    gemm(blas, c, 0.0, 1.0, (d, False), (d, False), n, n, n)
+    return _square_sum(c, n * n) ** 0.125 * largest
+
+
+@routine
+def _symmetrize(q: Pointer, n: int, real: Any) -> None:
+    """In tiles, since the entries of a long column evict each other from the cache."""
+    half = real(0.5)
+    for first in range(0, n, _TILE):
+        for other in range(0, first + 1, _TILE):
+            for i in range(first, min(first + _TILE, n)):
+                row, column = shift(q, i * n), shift(q, i)
+                for j in range(other, min(other + _TILE, i)):
+                    row[j] = column[j * n] = half * (row[j] + column[j * n])
+
+
+@routine
+def _balance(param: Parameter, real: Any) -> None:
+    """Give all factors one magnitude, and keep their product."""
+    mean = 0.0
+    for axis in range(param.axes):
+        mean += math.log(_peak(_factor(param, axis, real), real)) / param.axes
+    for axis in range(param.axes):
+        factor = _factor(param, axis, real)
+        q = pointer(factor.q, real)
+        combine(
+            q, real(math.exp(mean) / _peak(factor, real)), q, real(0), q, factor.size ** (1 + factor.dense)
+        )
+
+
+@piece
+def _peak(factor: Factor, real: Any) -> float:
+    q, peak = pointer(factor.q, real), 0.0
+    for i in range(factor.size ** (1 + factor.dense)):
+        peak = max(peak, abs(q[i]))
+    return peak
+
+
+@routine
+def _move(x: Pointer, direction: Pointer, mean: Pointer, param: Parameter, move: Move, real: Any) -> None:
+    """Hold the rows that have no momentum, clip the direction, and step along it."""
+    entries, columns = param.entries, param.entries // param.rows
+    for i in range(param.rows):
+        first = i * columns
+        if mean[first] == 0 and _square_sum(shift(mean, first), columns) == 0:
+            combine(
+                shift(direction, first),
+                real(0),
+                shift(direction, first),
+                real(0),
+                shift(mean, first),
+                columns,
+            )
+    if move.max_rms < math.inf:
+        shrink = real(min(move.max_rms * math.sqrt(entries / _square_sum(direction, entries)), 1.0))
+        for i in range(0, entries, lane_count(x)):
+            values = shrink * load(shift(direction, i), entries - i)
+            store(
+                shift(direction, i),
+                entries - i,
+                max(min(values, real(move.max_entry)), real(-move.max_entry)),
+            )
+    rate = move.lr * move.factor
+    if move.max_step < math.inf:
+        rate *= min(move.max_step / (rate * math.sqrt(_square_sum(direction, entries))), 1.0)
+    combine(x, real(move.kept), x, real(-rate), direction, entries)
