@@ -10,6 +10,8 @@ from torch import nn
 
 import riemtorch as rt
 from riemtorch.optim import PSGD
+from riemtorch.optim.engine import Clock
+from riemtorch.optim.psgd import bounded
 
 SHAPES = [(), (1,), (7,), (5, 5), (19, 3), (4, 37), (6, 1, 4), (5, 4, 3, 3), (40, 2, 2), (1, 9), (300, 11)]
 OPTIONS = {
@@ -38,6 +40,7 @@ def both(options, dtype, gradients):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 2e-5)])
 def test_the_kernel_takes_the_steps_of_torch_operations(options, dtype, tolerance):
     scales = [0, 1e-3, 1e-3, 1, 1, 0, 1, 0.1, 0.1, 0.1]
+    assert any(bounded.turns_long(Clock(step, False, 0)) for step in range(2, 11))
     gradients = [[scale * torch.randn(shape, dtype=dtype) for shape in SHAPES] for scale in scales]
     for own in gradients:
         own[4][3] = own[2][1] = 0  # rows that must stay put

@@ -1,5 +1,6 @@
-"""The whole step of whitening PSGD with symmetric Kronecker factors. A thread takes one parameter at a time.
+"""The whole step of whitening PSGD with Kronecker factors and the bounded update.
 
+A thread takes one parameter at a time.
 `optim/psgd/` defines the result. For a small network its hundred operations a parameter cost several times the
 arithmetic. Here an array is always a matrix, with the axis in hand as its rows. Transposing it brings up the next.
 """
@@ -18,7 +19,7 @@ from riemtorch.kernels.cpu.matrices import combine, transpose
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, routine, shift, take_ticket
 from riemtorch.kernels.cpu.records import Int64s, reader
 
-_TILE, _RUN = 8, 1024
+_RUN = 1024
 _ALIGNMENT = 64  # of the scratch arrays, since a BLAS may round differently at another
 
 
@@ -46,6 +47,9 @@ class Fit(NamedTuple):
     happens: int
     of_momentum: int
     balances: int
+    longest_turned: int
+    """Longer factors are not rotated at this step."""
+    power_steps: int
     rate: float
     bound_decay: float
     damping: float
@@ -55,6 +59,8 @@ class Fit(NamedTuple):
     allowance: float
     most_shrinking: float
     retreat: float
+    longest_turn: float
+    shortest: float
 
 
 class Move(NamedTuple):
@@ -74,7 +80,7 @@ class Job(NamedTuple):
     ticket: int
     parameter_count: int
     longest: int
-    """The most entries of a parameter."""
+    """The most entries of a parameter or a factor."""
     gemm: int
     parameters: Int64s
     """The address of each `Parameter`."""
@@ -141,16 +147,20 @@ def _factor(param: Parameter, axis: int, real: Any) -> Factor:
 
 
 @routine
-def _square_sum(a: Pointer, size: int) -> float:
-    """In runs, whose sums are added in double precision. As in torch, a square may overflow."""
+def _dot(a: Pointer, b: Pointer, size: int) -> float:
+    """In runs, whose sums are added in double precision. As in torch, a product may overflow."""
     result = 0.0
     for first in range(0, size, _RUN):
         sums, stop = load(a, 0), min(first + _RUN, size)
         for i in range(first, stop, lane_count(a)):
-            values = load(shift(a, i), stop - i)
-            sums += values * values
+            sums += load(shift(a, i), stop - i) * load(shift(b, i), stop - i)
         result += total(sums)
     return result
+
+
+@piece
+def _square_sum(a: Pointer, size: int) -> float:
+    return _dot(a, a, size)
 
 
 @routine
@@ -250,7 +260,8 @@ def _fit(blas: Any, a: Pointer, scratch: Any, param: Parameter, fit: Fit, limits
             else:
                 combine(c, real(1), q, real(0), q, n * n)
                 gemm(blas, q, scale + size * k, -size, (gram, False), (c, False), n, n, n)
-            _symmetrize(q, n, real)
+            if n <= fit.longest_turned:
+                _turn_toward_symmetry(blas, q, (spare, c, d), n, fit, real)
         if axis + 1 < param.axes:
             transpose(spare, a, n, k)
             a, spare = spare, a
@@ -279,15 +290,37 @@ def _norm_from_above(
 
 
 @routine
-def _symmetrize(q: Pointer, n: int, real: Any) -> None:
-    """In tiles, since the entries of a long column evict each other from the cache."""
-    half = real(0.5)
-    for first in range(0, n, _TILE):
-        for other in range(0, first + 1, _TILE):
-            for i in range(first, min(first + _TILE, n)):
-                row, column = shift(q, i * n), shift(q, i)
-                for j in range(other, min(other + _TILE, i)):
-                    row[j] = column[j * n] = half * (row[j] + column[j * n])
+def _norm_by_power_method(
+    blas: Any, skew: Pointer, row: Pointer, unit: Pointer, n: int, fit: Fit, real: Any
+) -> float:
+    longest, square = 0, 0.0
+    for i in range(n):
+        own = _square_sum(shift(skew, i * n), n)
+        if own > square:
+            longest, square = i, own
+    for j in range(n):
+        row[j] = skew[longest * n + j]
+    for _ in range(fit.power_steps):
+        combine(unit, real(1 / max(math.sqrt(_square_sum(row, n)), fit.shortest)), row, real(0), row, n)
+        gemm(blas, row, 0.0, 1.0, (unit, False), (skew, False), 1, n, n)
+    return max(math.sqrt(_square_sum(row, n)), fit.shortest)
+
+
+@routine
+def _turn_toward_symmetry(blas: Any, q: Pointer, scratch: Any, n: int, fit: Fit, real: Any) -> None:
+    skew, once, twice = scratch
+    transpose(skew, q, n, n)
+    combine(skew, real(1), skew, real(-1), q, n * n)
+    norm = _norm_by_power_method(blas, skew, once, twice, n, fit, real)
+    gemm(blas, once, 0.0, 1 / norm, (skew, False), (q, False), n, n, n)
+    slope = 0.0
+    for i in range(n):
+        slope += once[i * n + i]
+    # The trace of skew·once, where skew' = -skew.
+    bend = -_dot(skew, once, n * n) / norm
+    angle = min(-slope / bend, fit.longest_turn) if bend < 0 else fit.longest_turn
+    combine(q, real(1), q, real(angle), once, n * n)
+    gemm(blas, q, 1.0, angle * angle / (2 * norm), (skew, False), (once, False), n, n, n)
 
 
 @routine

@@ -13,7 +13,7 @@ from riemtorch.optim.engine import Backend, Clock, Options, Randomness, Task, Up
 from riemtorch.optim.engine.backends.fused import raw
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.step.context import Gradients, StepContext
-from riemtorch.optim.psgd import kron, learning, rule, symmetric
+from riemtorch.optim.psgd import bounded, kron, learning, rule, symmetry
 from riemtorch.optim.psgd.group import make_group, update_of
 from riemtorch.optim.psgd.learning import GAIN, MOMENTUM
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
@@ -23,7 +23,7 @@ _LARGE = 2**27
 
 
 class KroneckerBackend(Backend):
-    """Takes plain, real parameters with dense gradients, under whitening with the symmetric update."""
+    """Takes plain, real parameters with dense gradients, under whitening with the bounded update."""
 
     def take(
         self, group: Group, tasks: list[Task], gradients: Gradients, context: StepContext
@@ -34,7 +34,7 @@ class KroneckerBackend(Backend):
             options["fused"] is False
             or compiles
             or options["fit"] != "whiten"
-            or update_of(options) != "symmetric"
+            or update_of(options) != "bounded"
         ):
             return []
         costs = {task: _cost(task, options) for task in tasks if _is_plain(task, gradients)}
@@ -90,7 +90,7 @@ class _KroneckerUpdate(Update):
         self._tables: list[Any] = []
         """The records that the kernel reads by their addresses."""
         self._parameters = np.array(list(map(self._describe, tasks, self._groups)), np.int64)
-        self._longest = max(param.numel() for param in self._params)
+        self._longest = max(map(Tensor.numel, self._tensors))
 
     def _describe(self, task: Task, group: Any) -> int:
         """Return the address of a record of the parameter and its state."""
@@ -153,14 +153,18 @@ class _KroneckerUpdate(Update):
             rule.whitens_now(clock, options),
             rule.option("whiten", options) == "momentum",
             clock.when(lambda step: Randomness(options["seed"], step, 0).coin(kron.BALANCE_PROBABILITY)),
+            self._longest if bounded.turns_long(clock) else bounded.LONG,
+            symmetry.POWER_STEPS,
             options["preconditioner_lr"],
             options["bound_decay"],
             options["damping"],
             *learning.phases(clock),
-            symmetric.LARGEST_MEAN_SQUARE,
-            symmetric.ALLOWANCE,
-            symmetric.MOST_SHRINKING,
+            bounded.LARGEST_MEAN_SQUARE,
+            bounded.ALLOWANCE,
+            bounded.MOST_SHRINKING,
             learning.RETREAT,
+            symmetry.LONGEST_TURN,
+            symmetry.SHORTEST,
         )
 
     def _move(self, clock: Clock, options: Options) -> Any:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine import Layout, Options, Randomness, State
+from riemtorch.optim.engine import Clock, Layout, Options, Randomness, State
 from riemtorch.optim.engine.options import Check, one_of, whole_number
 
 
@@ -26,6 +26,7 @@ class Step(NamedTuple):
     rate: float
     bound_decay: float
     randomness: Randomness
+    clock: Clock = Clock(1, False, 0.0)
 
     def size(self, remembered: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
         """From a bound on the gradient's norm: a step size that cannot overshoot, and the bound to remember."""
@@ -89,7 +90,7 @@ SETTING_CHECKS = {
         lambda name: isinstance(name, str) and name in GROUPS,
         "'kron', 'diag', 'dense', 'lra', 'xmat', or a name given to register_group",
     ),
-    "update": one_of("symmetric", "inverse_free", "triangular").or_none(),
+    "update": one_of("bounded", "inverse_free", "triangular").or_none(),
     "max_dense_size": whole_number(0),
     "max_dense_bytes": whole_number(0),
     "rank": whole_number(1),
@@ -100,8 +101,8 @@ def update_of(options: Options) -> str:
     """By default whitening takes the cheapest update, and a Hessian, whose condition is far larger, the next."""
     update, is_kronecker = options["update"], options["preconditioner"] == "kron"
     if update is None:
-        update = "symmetric" if options.get("fit") == "whiten" else "inverse_free"
-    return "inverse_free" if update == "symmetric" and not is_kronecker else update
+        update = "bounded" if options.get("fit") == "whiten" else "inverse_free"
+    return "inverse_free" if update == "bounded" and not is_kronecker else update
 
 
 def make_group(layout: Layout, options: Options) -> LieGroup:

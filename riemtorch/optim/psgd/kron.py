@@ -10,7 +10,7 @@ from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import fibres, from_fibres, multiply, per_array
 from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
-from riemtorch.optim.psgd import symmetric
+from riemtorch.optim.psgd import bounded
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
 
@@ -66,7 +66,7 @@ class Kronecker(LieGroup):
                 a, b = multiply(q, a, axis), _divide_by_transpose(q, b, axis)
         else:
             a = _precondition(factors, a)
-        fit_all = symmetric.fit_factors if self.settings.update == "symmetric" else self._fit_factors
+        fit_all = bounded.fit_factors if self.settings.update == "bounded" else self._fit_factors
         bounds, fitted = [state[f"bound{axis}"] for axis in range(len(factors))], {}
         for axis, pair in enumerate(fit_all(factors, bounds, a, b, step)):
             fitted[f"q{axis}"], fitted[f"bound{axis}"] = pair

@@ -54,7 +54,7 @@ def fit(
 ) -> State:
     """One step on (v, h), or with v=None toward whitening h. `project` confines noise to where h can lie."""
     is_probe = v is None and (group.needs_probe or project is not None)
-    only_damps = not is_probe and group.settings.update == "symmetric"
+    only_damps = not is_probe and group.settings.update == "bounded"
     noise = _waves(h, clock) if only_damps else randomness.normal(h)
     noise = noise if project is None else project(noise)
     if is_probe:
@@ -68,7 +68,7 @@ def fit(
     if may_hold(starting):
         gain = torch.where(starting, _starting_gain(v, h, peak, options["damping"]), gain)
     damped = torch.addcmul(h, noise, magnitude.mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
-    step = Step(options["preconditioner_lr"], options["bound_decay"], randomness)
+    step = Step(options["preconditioner_lr"], options["bound_decay"], randomness, clock)
     fitted = group.fit(state, v, damped.mul_(per_array(gain, h.ndim)), step)  # type: ignore[arg-type]
     # An exploding h overflows the fit's squares. Then the factors stay, and the gain makes room.
     finite = torch.stack([new.reshape(len(h), -1).sum(1) for new in fitted.values()]).isfinite().all(0)

@@ -30,7 +30,7 @@ _POSITIONS = pair_of(whole_number(0))
 DEFAULTS_BY_FIT: dict[str, dict[str, Any]] = {
     "whiten": {
         "lr": 0.01,
-        "momentum": 0.8,
+        "momentum": 0.9,
         "preconditioner_lr": 0.5,
         "whiten": "gradient",
         "max_rms": 2.0,

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from riemtorch.optim.engine import Randomness
 
-_STARTS = 32
-_LONGEST_TURN = 1 / 8
+_STARTS, POWER_STEPS = 32, 2
+SHORTEST = 1e-12  # factors are of the order of 1, so a skew part of this norm is nothing
+LONGEST_TURN = 1 / 8
 
 
 def spectral_norm_from_below(matrix: Tensor, randomness: Randomness) -> Tensor:
@@ -27,17 +28,25 @@ def spectral_norm_from_below(matrix: Tensor, randomness: Randomness) -> Tensor:
     return largest * torch.linalg.vector_norm(rows, dim=2).amax(1)
 
 
-def turn_toward_symmetry(q: Tensor, randomness: Randomness) -> Tensor:
+def _norm_by_power_method(skew: Tensor) -> Tensor:
+    """A looser lower bound, from the longest row. It draws no random numbers."""
+    index = torch.linalg.vector_norm(skew, dim=2, keepdim=True).argmax(1, keepdim=True)
+    row = skew.take_along_dim(index, 1)
+    for _ in range(POWER_STEPS):
+        row = (row / torch.linalg.vector_norm(row, dim=2, keepdim=True).clamp_min(SHORTEST)).bmm(skew)
+    return torch.linalg.vector_norm(row, dim=(1, 2)).clamp_min(SHORTEST)
+
+
+def turn_toward_symmetry(q: Tensor, randomness: Randomness | None = None) -> Tensor:
     """Rotate Q so as to raise its trace, which leaves Q'Q all but unchanged.
 
     The inverse-free update is a descent direction only while Q is near its symmetric form.
     """
     skew = q.mT - q
-    skew = (
-        skew / spectral_norm_from_below(skew, randomness).clamp_min(torch.finfo(q.dtype).tiny)[:, None, None]
-    )
+    norm = _norm_by_power_method(skew) if randomness is None else spectral_norm_from_below(skew, randomness)
+    skew = skew / norm.clamp_min(torch.finfo(q.dtype).tiny)[:, None, None]
     once = skew @ q
     twice = skew @ once
     slope, bend = (m.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] for m in (once, twice))
-    angle = torch.where(bend < 0, -slope / bend, _LONGEST_TURN).clamp_max(_LONGEST_TURN)
+    angle = torch.where(bend < 0, -slope / bend, LONGEST_TURN).clamp_max(LONGEST_TURN)
     return torch.addcmul(q, angle, torch.addcmul(once, angle, twice, value=0.5))

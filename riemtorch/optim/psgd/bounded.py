@@ -1,14 +1,22 @@
-"""The symmetric update of Kronecker factors, which needs no inverse, no rotation and no random start."""
+"""The bounded update of Kronecker factors: the inverse-free one, made stable and cheap for whitening."""
 
 import torch
 from torch import Tensor
 
 from riemtorch.linalg.modes import fibres, per_array
+from riemtorch.optim.engine import Clock, Randomness
 from riemtorch.optim.psgd.group import Step
+from riemtorch.optim.psgd.symmetry import turn_toward_symmetry
 
 # A whitened sample has a mean square of 1, give or take the more, the fewer its entries.
 LARGEST_MEAN_SQUARE, ALLOWANCE = 3, 16
 MOST_SHRINKING = 0.5  # in one fit, so that a single outlier undoes little
+LONG, _TURN_PROBABILITY = 128, 0.1  # a rotation costs n³
+
+
+def turns_long(clock: Clock) -> bool:
+    """Whether long factors are rotated at this step. It is the same for all parameters, however they are stacked."""
+    return clock.when(lambda step: Randomness(step).coin(_TURN_PROBABILITY))
 
 
 def fit_factors(
@@ -24,6 +32,7 @@ def fit_factors(
     shrink = ((LARGEST_MEAN_SQUARE * count + ALLOWANCE) ** 0.5 / length).clamp_(MOST_SHRINKING, 1)
     of_a, of_b = _Grams(a * per_array(shrink, a.ndim)), None if b is None else _Grams(b)
     scale = shrink ** (0.5 / len(factors))
+    rotates_long = any(q.ndim == 3 and q.shape[1] > LONG for q in factors) and turns_long(step.clock)
     fitted = []
     for axis, (q, bound) in enumerate(zip(factors, bounds, strict=True)):
         samples = count // q.shape[1]
@@ -38,7 +47,7 @@ def fit_factors(
         of_a.add_product_(new, axis, q, size.view(-1, 1, 1), -1)
         if of_b is not None:
             of_b.add_product_(new, axis, q, size.view(-1, 1, 1), 1)
-        fitted.append((new.lerp(new.mT, 0.5), bound))
+        fitted.append((turn_toward_symmetry(new) if rotates_long or q.shape[1] <= LONG else new, bound))
     return fitted
 
 
