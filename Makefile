@@ -54,9 +54,9 @@ gpu-check:
 bench-counts: $(VENV)/.peers $(VENV)/.triton
 	TRITON_INTERPRET=1 $(BIN)/python benchmarks/counts.py
 
-bench-psgd: $(VENV)/.package
+bench-psgd: $(VENV)/.peers
 	$(BIN)/python benchmarks/psgd.py
-	$(BIN)/python benchmarks/psgd_transformer.py
+	$(BIN)/python benchmarks/psgd_networks.py
 
 bench-convergence: $(VENV)/.peers
 	$(BIN)/python benchmarks/convergence.py --out docs/convergence.png

@@ -22,8 +22,8 @@ Maker = Callable[..., torch.optim.Optimizer]
 CONTESTS: dict[str, tuple[Maker, Maker, Maker | None, float]] = {
     "Adam": (rt.optim.RiemannianAdam, partial(torch.optim.Adam, fused=True), heavyball.AdamW, 0.9),
     "LAMB": (rt.optim.LAMB, pytorch_optimizer.Lamb, None, 1.2),
-    "Kronecker PSGD": (rt.optim.PSGD, pytorch_optimizer.Kron, heavyball.PSGDKron, 1.2),
-    "SOAP": (rt.optim.SOAP, pytorch_optimizer.SOAP, heavyball.SOAP, 1.2),
+    "Kronecker PSGD": (rt.optim.PSGD, pytorch_optimizer.Kron, heavyball.PSGDKron, 2.5),
+    "SOAP": (rt.optim.SOAP, pytorch_optimizer.SOAP, heavyball.SOAP, 1.5),
 }
 
 

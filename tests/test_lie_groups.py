@@ -10,7 +10,7 @@ from torch import nn
 import riemtorch as rt
 from riemtorch.optim import psgd
 from riemtorch.optim.engine import Layout, Randomness
-from riemtorch.optim.psgd import kron
+from riemtorch.optim.psgd import bounded, kron
 from riemtorch.optim.psgd.group import Step
 from riemtorch.optim.psgd.symmetry import spectral_norm_from_below
 
@@ -45,6 +45,12 @@ CASES = {
     "dense": ("dense", {}, lambda: positive(SIZE)),
     "dense-triangular": ("dense", {"update": "triangular"}, lambda: positive(SIZE)),
     "kron": ("kron", {}, lambda: torch.kron(positive(3), positive(5))),
+    "kron-bounded": ("kron", {"update": "bounded"}, lambda: torch.kron(positive(3), positive(5))),
+    "kron-mixed-bounded": (
+        "kron",
+        {"max_dense_size": 4, "update": "bounded"},
+        lambda: torch.kron(positive(3), diagonal(5)),
+    ),
     "kron-triangular": ("kron", {"update": "triangular"}, lambda: torch.kron(positive(3), positive(5))),
     "kron-mixed": ("kron", {"max_dense_size": 4}, lambda: torch.kron(positive(3), diagonal(5))),
     "kron-mixed-triangular": (
@@ -215,10 +221,33 @@ def test_a_long_factor_is_fitted_from_few_samples_by_the_same_update(with_probe)
     torch.testing.assert_close(fitted, q - 0.5 / bound * (of_a - of_b) @ q)
 
 
-def test_a_long_factor_whitens_though_it_is_seldom_rotated():
+@pytest.mark.parametrize("shape", [(6,), (7, 3), (3, 7), (4, 4), (2, 9, 3)])
+@pytest.mark.parametrize("scale", [0.5, 2.5, 100])
+@pytest.mark.parametrize("with_probe", [False, True])
+def test_a_bounded_fit_matches_its_equations_in_full_matrices(shape, scale, with_probe, monkeypatch):
+    monkeypatch.setattr(bounded, "turn_toward_symmetry", lambda q: q)
+    factors, (a, b) = [positive(n) for n in shape], torch.randn(2, *shape, dtype=DOUBLE)
+    a, step, bounds = scale * a, Step(0.4, 0.9, Randomness()), [torch.zeros(1, dtype=DOUBLE)] * len(shape)
+    fitted = bounded.fit_factors(
+        [q[None] for q in factors], bounds, a[None], b[None] if with_probe else None, step
+    )
+    shrink = float(((3 * a.numel() + 16) / a.square().sum()).sqrt().clamp(0.5, 1))
+    for axis, (q, (found, _)) in enumerate(zip(factors, fitted, strict=True)):
+        rows_a, rows_b = (array.movedim(axis, 0).reshape(len(q), -1) for array in (shrink * a, b))
+        grams = [rows_a @ rows_a.T, rows_b @ rows_b.T if with_probe else rows_b.shape[1] * torch.eye(len(q))]
+        norms = [torch.linalg.eigvalsh(gram).pow(8).sum() ** (1 / 8) for gram in grams]
+        size = 0.4 / (norms[0] + (norms[1] if with_probe else rows_b.shape[1]))
+        assert_close(found[0], shrink ** (0.5 / len(shape)) * (q - size * (grams[0] - grams[1]) @ q))
+
+
+@pytest.mark.parametrize("update", ["inverse_free", "bounded"])
+def test_a_long_factor_whitens_though_it_is_seldom_rotated(update):
     """With no rotation at all, the least variance falls to 0 and the largest passes 100."""
     basis = torch.linalg.qr(torch.randn(260, 260)).Q
-    mixing, preconditioner = basis * torch.logspace(0, -2, 260) @ basis.T, psgd.Preconditioner((260, 64))
+    mixing, preconditioner = (
+        basis * torch.logspace(0, -2, 260) @ basis.T,
+        psgd.Preconditioner((260, 64), update=update),
+    )
     for step in range(500):
         preconditioner.whiten(mixing @ torch.randn(260, 64), lr=0.5 if step < 400 else 0.05)
     whitened = torch.cat([preconditioner.apply(mixing @ torch.randn(260, 64)) for _ in range(100)], 1)

@@ -92,6 +92,30 @@ def test_brockett(fit, lr, decay, steps):
     assert 0 <= loss() / (eigenvalues[:10] @ weights) - 1 < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+def test_the_default_descends_rosenbrocks_valley_without_climbing_out(dtype):
+    """The inverse-free update climbs from 8 to over 700."""
+    x, losses = nn.Parameter(torch.zeros(100, dtype=dtype)), []
+
+    def loss():
+        losses.append((100 * (x[1::2] - x[::2] ** 2) ** 2 + (1 - x[::2]) ** 2).sum())
+        return losses[-1]
+
+    minimise(PSGD([x], 0.1), loss, 2000, calls_backward=True, decay=0.01)
+    assert max(losses) == losses[0]
+    assert_close(x.detach(), torch.ones_like(x), 1e-2)
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_steps_soon_leave_the_clip_after_gradients_grow_a_millionfold(fused):
+    x = nn.Parameter(torch.zeros(50))
+    optimizer = PSGD([x], 1.0, momentum=0, fused=fused)
+    for scale in [1.0] * 20 + [1e6] * 30:
+        x.data.zero_()
+        step_with(optimizer, [x], [scale * torch.randn(50)])
+    assert 0.5 < x.square().mean().sqrt() < 1.95
+
+
 @every_group
 @pytest.mark.parametrize("fit", ["whiten", "newton"])
 def test_ball_and_hyperboloid_runs_agree(name, fit):
@@ -343,6 +367,7 @@ def split_pair():
         (lambda: layer_and_pair(fit="fisher"), "fit must be"),
         (lambda: layer_and_pair(fit="newton", whiten="gradient"), "whitens nothing"),
         (lambda: layer_and_pair(preconditioner="xmat", span=False, update="triangular"), "no use for update"),
+        (lambda: layer_and_pair(preconditioner="diag", update="bounded"), "no use for update"),
         (lambda: layer_and_pair(rank=3), "no use for rank"),
         (lambda: layer_and_pair(span=True), "cannot span"),
         (lambda: layer_and_pair(preconditioner="lra"), "span=False"),

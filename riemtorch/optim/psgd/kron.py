@@ -28,11 +28,13 @@ class Kronecker(LieGroup):
     the one along the rows of a sparse gradient. With Aᵢ and Bᵢ the Gram matrices of a and b along
     axis i, and E = (Aᵢ - Bᵢ)·rate/|Aᵢ + Bᵢ|:
 
-        symmetric:     a = Ph, b = v,      Qᵢ ← the symmetric part of Qᵢ - E·Qᵢ
         inverse_free:  a = Ph, b = v,      Qᵢ ← rotate(Qᵢ - E·Qᵢ)
         triangular:    a = Qh, b = Q'⁻¹v,  Qᵢ ← Qᵢ - triu(E)·Qᵢ
 
     The rotation costs n³ and keeps Q'Q, so a factor longer than 256 takes it at one fit in ten.
+
+    "bounded" is the inverse-free update, after P has been shrunk as a whole if a has a mean square above 3. It
+    takes |Aᵢ| + |Bᵢ| from above in place of an estimate from below, and rotates less often from a length of 128.
     """
 
     settings_used = ("update", "max_dense_size", "max_dense_bytes")

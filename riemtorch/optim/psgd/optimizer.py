@@ -32,12 +32,13 @@ class PSGD(RuleOptimizer):
     the loss, and a difference of gradients if it calls `backward`.
 
     Args:
-        lr: 3e-3 for whitening, where it means what it does for Adam, and 0.01 for Newton.
+        lr: 0.01 by default. For whitening it means what it does for Adam.
         preconditioner: The group: "kron", "diag", "dense", "lra", "xmat" or a registered name.
         momentum: 0.9 for whitening and 0.95 for Newton.
         whiten: "gradient" (the default) or "momentum".
         preconditioner_lr: The share of Q's error that one fit removes at most; 0.5 for whitening, 0.25 for Newton.
-        update: "inverse_free" or "triangular", for "kron", "diag" and "dense".
+        update: "inverse_free" or "triangular", for "kron", "diag" and "dense". Whitening with "kron" has
+            "bounded" as its default, which is stable and cheaper; all else has "inverse_free".
         max_dense_size: A longer axis gets a diagonal Kronecker factor.
         max_dense_bytes: So does one whose factor would be larger; "dense" refuses it.
         rank: The columns of U and V in "lra".
@@ -51,7 +52,7 @@ class PSGD(RuleOptimizer):
         seed: With the step count, the whole state of the optimizer's random numbers.
         distributed: True or a process group, whose processes then divide the state and the work.
 
-    The defaults of `lr`, `momentum` and `preconditioner_lr` follow the `fit` given here, not a group's.
+    The defaults of `momentum` and `preconditioner_lr` follow the `fit` given here, not a group's.
     See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
     """
 
