@@ -426,6 +426,15 @@ def test_a_hessian_that_is_not_finite_falls_back_to_differences():
     assert (x > 0).all()
 
 
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_bounded_update_finds_the_inverse_hessian_from_probes_of_any_size(scale):
+    preconditioner = psgd.Preconditioner(4, update="bounded", dtype=torch.float64)
+    curvatures = torch.arange(1.0, 5).double()
+    for v in scale * torch.randn(300, 4).double():
+        preconditioner.fit(v, curvatures * v, 0.3)
+    assert_close(preconditioner.matrix(), curvatures.reciprocal().diag(), 1e-4)
+
+
 @pytest.mark.parametrize("value", [0.0, math.inf, math.nan])
 def test_a_sample_without_information_fits_nothing(value):
     preconditioner = psgd.Preconditioner(3)

@@ -29,6 +29,8 @@ def fit_factors(
     """
     count = a.shape[1:].numel()
     length = torch.linalg.vector_norm(a.reshape(len(a), -1), dim=1)
+    if b is not None:  # a is to match the probe, which a user may have given a mean square above 1
+        length = length / (torch.linalg.vector_norm(b.reshape(len(b), -1), dim=1) / count**0.5).clamp_min(1)
     shrink = ((LARGEST_MEAN_SQUARE * count + ALLOWANCE) ** 0.5 / length).clamp_(MOST_SHRINKING, 1)
     of_a, of_b = _Grams(a * per_array(shrink, a.ndim)), None if b is None else _Grams(b)
     scale = shrink ** (0.5 / len(factors))
