@@ -4,6 +4,7 @@ import io
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from catalogue import OPTIMIZERS, Space, assert_close, each, step_with
@@ -86,6 +87,39 @@ def test_blocks_change_nothing_where_rows_are_points():
 def test_bad_layouts(manifold, layout, message):
     with pytest.raises(ValueError, match=message):
         manifold.for_weight(torch.Size((6, 4, 2)), **layout)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"blocks": True}, {"blocks": 1.0}, {"axis": False}, {"axis": 0.0}], ids=str
+)
+def test_what_only_equals_the_default_layout_is_refused(layout):
+    with pytest.raises(ValueError, match="integer"):
+        rt.constrain(torch.nn.Linear(6, 4), "weight", rt.Stiefel(), **layout)
+
+
+def test_a_layout_may_be_given_in_numpy_integers():
+    saved = [
+        rt.constraints(rt.constrain(torch.nn.Linear(4, 6), "weight", rt.Stiefel(), axis=one, blocks=2 * one))
+        for one in (1, np.int64(1))
+    ]
+    assert repr(saved[0]) == repr(saved[1])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_all_zero_block_is_refused_where_no_point_is_nearest(axis):
+    def layer(manifold=None):
+        layer = torch.nn.Linear(6, 6)
+        if manifold is not None:
+            rt.constrain(layer, "weight", manifold, axis=axis, blocks=3)
+        layer.weight.detach().narrow(axis, 2, 2).zero_()
+        return layer
+
+    with pytest.raises(ValueError, match="part 1 of its 3 is all zero"):
+        rt.constrain(layer(), "weight", rt.Stiefel(), axis=axis, blocks=3)
+    with pytest.raises(ValueError, match="part 1 of its 3 is all zero"):
+        rt.project_(layer(rt.Stiefel()))
+    kept = rt.constrain(layer(), "weight", rt.FixedNorm(2), axis=axis, blocks=3)
+    assert not rt.project_(kept).weight.narrow(axis, 2, 2).any()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from riemtorch.constraining.weights import (
     tables_of,
 )
 from riemtorch.manifolds import Manifold, Reshaped
+from riemtorch.manifolds.views import layout_integer
 from riemtorch.tensors.protocol import manifold_of, require_manifold
 from riemtorch.tensors.table import bring_along, drop_constraint
 
@@ -48,6 +49,7 @@ def constrain(
         axis: The axis along which the outputs lie.
         blocks: Cuts that axis into this many equal blocks, each constrained by itself.
     """
+    axis, blocks = layout_integer("axis", axis), None if blocks is None else layout_integer("blocks", blocks)
     if isinstance(name, Mapping):
         if manifold is not None or axis != 0 or blocks is not None:
             raise TypeError("saved constraints name their own manifolds: leave out manifold, axis and blocks")

@@ -325,6 +325,10 @@ class Manifold(Checks, nn.Module):
         """`egrad2rgrad` for a step, with its `component_inner` if that comes cheaper than by itself."""
         return self.egrad2rgrad(x, egrad), None
 
+    def _as_blocks(self, x: Tensor) -> tuple["Manifold", Tensor]:
+        """If a point is a weight in blocks or columns, their manifold and a stack of them."""
+        return self, x
+
     def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
         if dtype is None and not self.allows_real:
             dtype = torch.get_default_dtype().to_complex()

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Hashable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def fit_to_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int)
 
     A matrix is transposed if the manifold only holds it that way.
     """
+    axis, blocks = layout_integer("axis", axis), layout_integer("blocks", blocks)
     axis = _checked_axis(shape, axis, blocks)
     if manifold.flat or not manifold.ndim or len(shape) < manifold.ndim:
         return manifold
@@ -45,14 +47,21 @@ def fit_to_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int)
     return Reshaped(manifold, outer, matrix, transposed, axis, blocks)
 
 
+def layout_integer(name: str, value: Any) -> int:
+    """NumPy's integers become Python's, which a saved constraint can hold."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be {'an' if name == 'axis' else 'a positive'} integer; got {value!r}")
+    return int(value)
+
+
 def _checked_axis(shape: torch.Size, axis: int, blocks: int) -> int:
     """Return the axis, counted from the front."""
     count = max(len(shape), 1)
-    if type(axis) is not int or not -count <= axis < count:
+    if not -count <= axis < count:
         raise ValueError(
             f"axis must be an integer from {-count} to {count - 1} for shape {tuple(shape)}; got {axis!r}"
         )
-    if type(blocks) is not int or blocks < 1:
+    if blocks < 1:
         raise ValueError(f"blocks must be a positive integer; got {blocks!r}")
     if (length := shape[axis] if shape else 1) % blocks:
         raise ValueError(
@@ -211,7 +220,8 @@ class Reshaped(View):
 
     def for_weight(self, shape: torch.Size, axis: int | None = None, blocks: int | None = None) -> Manifold:
         """The base fitted to another weight, by default with the same axis and blocks."""
-        axis, blocks = self.axis if axis is None else axis, self.blocks if blocks is None else blocks
+        axis = self.axis if axis is None else layout_integer("axis", axis)
+        blocks = self.blocks if blocks is None else layout_integer("blocks", blocks)
         if (axis, blocks) == (0, 1):  # a user's `for_weight` may take the shape alone
             return self.base.for_weight(shape)
         return self.base.for_weight(shape, axis=axis, blocks=blocks)
@@ -241,6 +251,9 @@ class Reshaped(View):
         return self._store(self.base.cast(self._view(x), dtype))
 
     widen = _stored("widen")
+
+    def _as_blocks(self, x: Tensor) -> tuple[Manifold, Tensor]:
+        return (self.base, self._view(x)) if self.stack else (self, x)
 
     def _total(self, value: Tensor) -> Tensor:
         return value.sum(-1) if self.stack else value

@@ -40,7 +40,9 @@ def _check(param: Tensor, manifold: Any) -> None:
             raise ValueError(f"{subject} is on the meta device; call to_empty and initialise it first")
         if shards.whole(tensor.isfinite().logical_not().sum()):
             raise ValueError(f"{subject} holds NaN or infinity; initialise it first")
-    if not shards.whole(param.ne(0).sum()):
+    # A sharded table is not gathered for a few rows of zeros, which are allowed.
+    zeros = shards.whole(param.eq(0).sum())
+    if zeros == param.numel() or (zeros and manifold.ndim > 1):
         require_a_direction(shards.whole(param), manifold)
 
 
@@ -48,6 +50,7 @@ def require_a_direction(weight: Tensor, manifold: Any) -> None:
     """Refuse zeros, unless they name one point that can move, as they do the origin of a hyperbolic space."""
     if manifold.flat or not weight.numel():
         return
+    manifold, weight = manifold._as_blocks(weight)
     points = weight.reshape(-1, *weight.shape[weight.ndim - manifold.ndim :])
     # Among the rows of a table some may well be zero, as padding is.
     is_zero = points.reshape(len(points), -1).eq(0).all(1)
@@ -62,8 +65,9 @@ def require_a_direction(weight: Tensor, manifold: Any) -> None:
         problem = f"on {manifold!r} it could never move"
     else:
         return
+    subject = "it" if is_zero.all() else f"part {int(is_zero.nonzero()[0])} of its {len(points)}"
     raise ValueError(
-        f"it is all zero, and {problem}. Initialise it first, or if it must start at zero, "
+        f"{subject} is all zero, and {problem}. Initialise it first, or if it must start at zero, "
         "as LoRA's B does, leave it unconstrained"
     )
 
