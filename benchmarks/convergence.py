@@ -26,6 +26,7 @@ SEEDS, TUNING_SEEDS = (0, 1, 2), (3, 4)
 DECAY = 0.01
 REACH = 12  # half decades from the lr that a walk starts at
 PLATEAU = 1.25  # errors within this factor are a tie
+NEAR_TIE = 1.1  # and so are numbers of steps within this one
 
 
 class Case(NamedTuple):
@@ -160,7 +161,15 @@ def tune(case: Case, name: str) -> tuple[float, float]:
     for first, lr, decay in sorted(missed):  # a miss needs its second seed only if nothing did better
         if best.steps == math.inf and first.clearly_beats(best):
             confirmed(first, lr, decay)
-    return choice
+    return bolder(case, name, *choice, best.steps)
+
+
+def bolder(case: Case, name: str, lr: float, decay: float, steps: float) -> tuple[float, float]:
+    """Take the next larger decaying lr if it is nearly as quick. The smaller may be lucky not to stall at a saddle."""
+    larger = lr * 10**0.5
+    trials = (run(case, name, larger, decay, seed, NEAR_TIE * steps) for seed in TUNING_SEEDS)
+    ties = decay < 1 and steps < math.inf and all(trial.steps < math.inf for trial in trials)
+    return larger if ties else lr, decay
 
 
 def tuned_runs(title: str, name: str, folder: Path | None) -> list[Run]:

@@ -33,7 +33,7 @@ def tuned(monkeypatch):
 def test_a_lucky_seed_does_not_choose(tuned):
     def outcome(place, decays, seed):
         if decays:
-            return 300 + 10 * abs(place - 1), 1e-6
+            return 300 + 40 * abs(place - 1), 1e-6
         return (100, 1e-6) if seed == 0 else (math.inf, 1e-4)
 
     assert tuned(outcome) == (1, True)
@@ -53,3 +53,10 @@ def test_it_goes_down_past_rates_that_diverge(tuned):
         return (math.inf, math.inf) if place > -5 else (-20 * place + decays, 1e-6)
 
     assert tuned(outcome) == (-5, False)
+
+
+def test_of_two_decaying_rates_that_nearly_tie_the_larger_is_taken(tuned):
+    def outcome(place, decays, seed):
+        return ({0: 330, 1: 340}.get(place, math.inf) if decays else math.inf), 1e-6
+
+    assert tuned(outcome) == (1, True)
