@@ -166,7 +166,7 @@ def test_resuming_is_exact(make, dtype, sparse):
     file = io.BytesIO()
     torch.save(optimizer.state_dict(), file)
     file.seek(0)
-    others = [twin(param) for param in params]
+    others = copy.deepcopy(params)
     resumed = make(others, lr=123.0)
     resumed.load_state_dict(torch.load(file, weights_only=True))
     copies, copied = copy.deepcopy((params, optimizer))
@@ -269,7 +269,7 @@ def test_schedulers_that_cycle_momentum(make, scheduler):
     optimizer = make(params)
     arguments = (0.01, 6) if scheduler == "OneCycleLR" else (0.001, 0.01, 2)
     schedule = getattr(torch.optim.lr_scheduler, scheduler)(optimizer, *arguments)
-    others = [twin(param) for param in params]
+    others = copy.deepcopy(params)
     by_hand = make(others)
     for _ in range(5):
         gradients = noise(params)

@@ -110,7 +110,9 @@ def layouts_change_nothing(make, round_size):
 @pytest.mark.thinned
 @pytest.mark.parametrize("round_size", [2**27, 1], ids=["one-round", "many-rounds"])
 @each(
-    "make", {name: (OPTIMIZERS | DENSE_ONLY)[name] for name in ("adam-unfused", "muon", "psgd", "psgd-xmat")}
+    "make",
+    {name: (OPTIMIZERS | DENSE_ONLY)[name] for name in ("adam-unfused", "muon", "psgd-xmat")}
+    | {"psgd-unfused": partial(OPTIMIZERS["psgd"], fused=False)},  # a kernel rounds in another way
 )
 def test_any_layout_takes_the_steps_of_one_process(four, make, round_size):
     four.run(layouts_change_nothing, make, round_size)

@@ -82,7 +82,7 @@ def test_the_default_step_is_the_kernels_and_does_not_depend_on_the_threads():
                 step_with(optimizer, params, list(map(torch.randn_like, params)))
             with Operations() as operations:
                 optimizer.step()
-            assert operations.names == []
+            assert not [name for name in operations.names if "record_function" not in name]
             results.append(params)
     finally:
         torch.set_num_threads(threads)

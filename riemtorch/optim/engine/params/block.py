@@ -75,7 +75,7 @@ class Block:
             raise ValueError(f"{self.lead.label}: {error}") from None
         _check_slots(rule, self.slots)
         self._slot_names = _SLOT_NAMES[rule.name]
-        self._slot_names |= self.slots.keys()
+        self._slot_names.update(self.slots)
         self.layout, self.capturable = layout, options["capturable"]
         self.guarded = options["nonfinite"] == "skip" or any(member.constrained for member in self.members)
         self.entries = [
