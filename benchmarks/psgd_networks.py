@@ -1,8 +1,8 @@
 """PSGD against tuned AdamW, in time to the same validation loss, over three seeds.
 
 All use one schedule: 50 steps of warm-up, and linear decay over the second half. The others get fewer steps than
-AdamW, with the schedule shortened to match. Only lr is tuned. It and the numbers of steps were chosen on a fourth
-seed, and `--tune` shows the losses around that choice.
+AdamW, with the schedule shortened to match. Only lr is tuned. `--tune` shows the losses around each lr, on a
+fourth seed.
 """
 
 import argparse
@@ -19,6 +19,8 @@ from quad_torch import QUAD
 from timing import start_report
 
 import riemtorch as rt
+
+torch.compiler.set_stance("force_eager")  # or quad-torch would first compile for minutes
 
 SEEDS, TUNING_SEED = (0, 1, 2), 3
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
@@ -37,10 +39,10 @@ class Case(NamedTuple):
 
 CASES = {
     "transformer": Case(
-        Transformer, 0.85, {"AdamW": (0.004, 900), "PSGD": (0.01, 500), "QUAD": (0.008, 900)}
+        Transformer, 0.85, {"AdamW": (0.004, 900), "PSGD": (0.01, 500), "QUAD": (0.016, 900)}
     ),
-    "wide": Case(partial(Transformer, 128, 4, 64), 0.7, {"AdamW": (0.004, 300), "PSGD": (0.01, 150)}),
-    "gru": Case(Recurrent, 1, {"AdamW": (0.01, 600), "PSGD": (0.01, 400)}),
+    "wide": Case(partial(Transformer, 128, 4, 64), 0.7, {"AdamW": (0.004, 300), "PSGD": (0.01, 185)}),
+    "gru": Case(Recurrent, 1, {"AdamW": (0.01, 600), "PSGD": (0.01, 480)}),
     "cnn": Case(Convolutional, 1, {"AdamW": (0.01, 600), "PSGD": (0.01, 480)}),
 }
 
