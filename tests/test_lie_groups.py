@@ -231,7 +231,8 @@ def test_a_bounded_fit_matches_its_equations_in_full_matrices(shape, scale, with
     fitted = bounded.fit_factors(
         [q[None] for q in factors], bounds, a[None], b[None] if with_probe else None, step
     )
-    shrink = float(((3 * a.numel() + 16) / a.square().sum()).sqrt().clamp(0.5, 1))
+    probe = b.square().mean().clamp_min(1) if with_probe else 1
+    shrink = float((probe * (3 * a.numel() + 16) / a.square().sum()).sqrt().clamp(0.5, 1))
     for axis, (q, (found, _)) in enumerate(zip(factors, fitted, strict=True)):
         rows_a, rows_b = (array.movedim(axis, 0).reshape(len(q), -1) for array in (shrink * a, b))
         grams = [rows_a @ rows_a.T, rows_b @ rows_b.T if with_probe else rows_b.shape[1] * torch.eye(len(q))]
