@@ -10,7 +10,7 @@ import time
 
 import torch
 from language_model import Transformer
-from timing import machine
+from timing import machine, timed_training
 
 import riemtorch as rt
 
@@ -34,17 +34,7 @@ def train(
         {"params": others, "lr": ADAM_LR, "use_muon": False},
     ]
     optimizer = rt.optim.Muon(groups, weight_decay=0.0, ns_bfloat16=False)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 20, 1, 2 * (1 - step / steps))
-    )
-    start = time.process_time()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model.training_loss().backward()
-        optimizer.step()
-        schedule.step()
-    seconds = time.process_time() - start
-    return model.validation_loss(), seconds
+    return timed_training(model, optimizer, steps, 20, time.process_time)
 
 
 def tune(name: str, use_muon: bool | str, steps: int) -> float:

@@ -16,7 +16,7 @@ import torch
 from image_model import Convolutional
 from language_model import Recurrent, Transformer
 from quad_torch import QUAD
-from timing import start_report
+from timing import start_report, timed_training
 
 import riemtorch as rt
 
@@ -52,17 +52,7 @@ def train(case: Case, name: str, lr: float, steps: int, seed: int) -> tuple[floa
     torch.manual_seed(seed)
     model = case.model()
     optimizer = OPTIMIZERS[name](model.parameters(), lr=lr)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / steps))
-    )
-    start = time.perf_counter()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model.training_loss().backward()
-        optimizer.step()
-        schedule.step()
-    seconds = time.perf_counter() - start
-    return model.validation_loss(), seconds
+    return timed_training(model, optimizer, steps, 50, time.perf_counter)
 
 
 def tune(title: str, case: Case) -> None:

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +26,23 @@ def interleaved_medians(
                 if turn:  # the first turn warms up
                     samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def timed_training(
+    model: Any, optimizer: torch.optim.Optimizer, steps: int, warm_up: int, clock: Callable[[], float]
+) -> tuple[float, float]:
+    """The final validation loss, and the seconds of training. The lr falls linearly over the second half."""
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, 1, 2 * (1 - step / steps))
+    )
+    start = clock()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model.training_loss().backward()
+        optimizer.step()
+        schedule.step()
+    seconds = clock() - start
+    return model.validation_loss(), seconds
 
 
 def machine() -> str:

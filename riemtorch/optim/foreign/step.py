@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
 from riemtorch.optim.engine.params.copies import refuse_copies
-from riemtorch.optim.engine.params.member import Member, settle_on_manifolds
+from riemtorch.optim.engine.params.member import Member, parameter_name, settle_on_manifolds
 from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.step.skips import Skips
 from riemtorch.optim.foreign.stack import PointStack
-from riemtorch.optim.foreign.traits import Group, Needs, Traits
+from riemtorch.optim.foreign.traits import Needs, Traits
 from riemtorch.tensors import manifold_of
 from riemtorch.torch_private import plain_attributes
 
@@ -66,7 +66,7 @@ class ForeignStep:
         params, record = list(places), _RECORDS.get(optimizer)
         with plain_attributes():
             if record is None or not record.signature.matches(params):
-                names = [_name(*place) for place in places.values()]
+                names = [parameter_name(*place) for place in places.values()]
                 record = _RECORDS[optimizer] = _Record(params, names, record.skips if record else Skips())
             record.watch.flag_foreign_writes()
         self._record, self._stacks = record, list[PointStack]()
@@ -185,12 +185,3 @@ class ForeignStep:
             yield
         finally:
             list(map(Tensor.copy_, curvatures, new))
-
-
-def _name(group: Group, index: int, position: int) -> str:
-    names = group.get("param_names", ())
-    return (
-        f"parameter {names[position]!r}"
-        if position < len(names)
-        else f"parameter {position} of group {index}"
-    )

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine import Backend, Clock, Options, Randomness, Task, Update, record_step
-from riemtorch.optim.engine.backends.fused import raw
+from riemtorch.optim.engine import Backend, Clock, Options, Randomness, Task, Update
+from riemtorch.optim.engine.backends.fused import KernelUpdate
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.psgd import bounded, kron, learning, rule, symmetry
@@ -74,19 +74,15 @@ def _cost(task: Task, options: Options) -> int:
     )
 
 
-class _KroneckerUpdate(Update):
+class _KroneckerUpdate(KernelUpdate):
     def __init__(self, tasks: list[Task], options: Options, gemm: int) -> None:
         super().__init__(tasks)
         self._kernel, self._records, self._threads = (
             importlib.import_module(f"riemtorch.kernels.cpu.{name}")
             for name in ("kronecker", "records", "threads")
         )
-        self._gemm, self._params = gemm, [task.block.lead.param for task in tasks]
-        self._positions = [task.block.positions[0] for task in tasks]
+        self._gemm = gemm
         self._groups: list[Any] = [make_group(task.block.layout, options) for task in tasks]
-        state = [value for task in tasks for value in task.states[0].values() if isinstance(value, Tensor)]
-        self._tensors = self._params + state
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._tables: list[Any] = []
         """The records that the kernel reads by their addresses."""
         self._parameters = np.array(list(map(self._describe, tasks, self._groups)), np.int64)
@@ -114,19 +110,12 @@ class _KroneckerUpdate(Update):
         self._tables.append(np.array(integers, np.int64))
         return self._tables[-1].ctypes.data
 
-    def bind(self, gradients: Gradients) -> bool:
-        return (
-            list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and all(map(Tensor.is_contiguous, self._params))
-            and all(gradients[position].data_ptr() for position in self._positions)
-        )
-
     def run(self, gradients: Gradients, options: Options, context: StepContext) -> None:
         state = self.tasks[0].states[0]
         if state["fresh"]:
             self._initialize(options)
         clock = Clock(state["step"] + 1, state["fresh"], float(options["lr"]))
-        own = [raw(gradients[position]) for position in self._positions]
+        own = self.dense_gradients(gradients)
         job = self._kernel.Job(
             ticket=0,
             parameter_count=len(own),
@@ -139,8 +128,7 @@ class _KroneckerUpdate(Update):
         )
         packed, double = self._records.pack(job), self._params[0].dtype is torch.float64
         self._threads.run(self._kernel.kernel(double), ctypes.addressof(packed), len(own))
-        torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
-        record_step(self.tasks)
+        self.finish()
 
     def _initialize(self, options: Options) -> None:
         for task, group in zip(self.tasks, self._groups, strict=True):

@@ -98,7 +98,7 @@ SETTING_CHECKS = {
 
 
 def update_of(options: Options) -> str:
-    """By default whitening takes the cheapest update, and a Hessian, whose condition is far larger, the next."""
+    """Return the update that is run. Only Kronecker factors have the bounded one, the default for whitening."""
     update, is_kronecker = options["update"], options["preconditioner"] == "kron"
     if update is None:
         update = "bounded" if options.get("fit") == "whiten" else "inverse_free"

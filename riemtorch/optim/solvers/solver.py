@@ -14,7 +14,7 @@ from riemtorch.linalg.precision import full_precision
 from riemtorch.optim.engine.checkpoint import check_stamps, without_stamps
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.options import check_names, plain
-from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.engine.params.member import Member, as_real, parameter_name, settle_on_manifolds
 from riemtorch.optim.solvers.functions import read_arrays
 from riemtorch.optim.solvers.method import Memory, Method, Options, has_converged
 from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, as_stored, double_backward
@@ -169,9 +169,7 @@ class Solver(torch.optim.Optimizer):
 
     def _current_space(self) -> Space:
         named = {
-            param: f"parameter {group['param_names'][i]!r}"
-            if "param_names" in group
-            else f"parameter {i} of group {index}"
+            param: parameter_name(group, index, i)
             for index, group in enumerate(self.param_groups)
             for i, param in enumerate(group["params"])
             if param.requires_grad

@@ -63,12 +63,11 @@ class FusedBackend(Backend):
         return self.updates(group, targets, context) if targets else []
 
 
-class FusedUpdate(Update):
+class KernelUpdate(Update):
     """An update that works on addresses, which `bind` confirms."""
 
-    def __init__(self, group: Group, targets: Targets) -> None:
-        super().__init__(list(targets))
-        self.rule, self.targets = group.rule, list(targets.values())
+    def __init__(self, tasks: list[Task]) -> None:
+        super().__init__(tasks)
         self.positions = [task.block.positions[0] for task in self.tasks]
         self._params = [task.block.lead.values for task in self.tasks]
         state = [
@@ -77,8 +76,6 @@ class FusedUpdate(Update):
         self._real = not any(map(Tensor.is_complex, self._params))
         self._tensors = self._params + state
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._spreads = [(i, target.spread) for i, target in enumerate(self.targets) if target.spread]
-        self._copies = [pair for target in self.targets for pair in target.copies]
 
     def is_in_place(self) -> bool:
         """Return whether the parameters and their state still lie where the kernel was told."""
@@ -97,7 +94,24 @@ class FusedUpdate(Update):
         own = list(map(gradients.__getitem__, self.positions))
         # With a thousand parameters a call for each would be a tenth of the step.
         usual = self._real and all(map(Tensor.is_contiguous, own)) and not any(map(Tensor.is_neg, own))
-        own = own if usual else list(map(raw, own))
+        return own if usual else list(map(raw, own))
+
+    def finish(self) -> None:
+        torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
+        record_step(self.tasks)
+
+
+class FusedUpdate(KernelUpdate):
+    """One that runs a `RowRule`, on copies of the tensors whose points are not consecutive in memory."""
+
+    def __init__(self, group: Group, targets: Targets) -> None:
+        super().__init__(list(targets))
+        self.rule, self.targets = group.rule, list(targets.values())
+        self._spreads = [(i, target.spread) for i, target in enumerate(self.targets) if target.spread]
+        self._copies = [pair for target in self.targets for pair in target.copies]
+
+    def dense_gradients(self, gradients: Gradients) -> list[Tensor]:
+        own = super().dense_gradients(gradients)
         for index, spread in self._spreads:
             own[index] = spread.entries(own[index].detach()).contiguous()
         return own
@@ -110,8 +124,7 @@ class FusedUpdate(Update):
     def finish(self) -> None:
         for copy, view in self._copies:
             view.copy_(copy)
-        torch.autograd.graph.increment_version(self._params)  # so that autograd notices a stale graph
-        record_step(self.tasks)
+        super().finish()
 
 
 def buckets(targets: Targets, kind: Callable[[Target], Hashable]) -> Iterable[Targets]:

@@ -11,7 +11,7 @@ from riemtorch.optim.engine.distributed.placement import GroupPlacement
 from riemtorch.optim.engine.distributed.sharding import StateSharding
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_values, plain
 from riemtorch.optim.engine.params.block import Block, StateTable
-from riemtorch.optim.engine.params.member import Member
+from riemtorch.optim.engine.params.member import Member, parameter_name
 from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.rule import Joint, Layout, Rule
@@ -130,13 +130,12 @@ class Group:
             raise ValueError(
                 f"{self.label} lists a parameter twice: list each once, as model.parameters() does"
             )
-        names = group.get("param_names", ())
         return [
             old[i]
             if i < len(old) and old[i].describes(param)
             else Member(
                 param,
-                f"parameter {names[i]!r}" if i < len(names) else f"parameter {i} of group {self.index}",
+                parameter_name(group, self.index, i),
                 self.rule.uses_frames,
             )
             for i, param in enumerate(params)

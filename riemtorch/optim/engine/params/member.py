@@ -27,6 +27,16 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def parameter_name(group: dict[str, Any], index: int, position: int) -> str:
+    """How messages name the parameter at this position of the group with this index."""
+    names = group.get("param_names", ())
+    return (
+        f"parameter {names[position]!r}"
+        if position < len(names)
+        else f"parameter {position} of group {index}"
+    )
+
+
 class Member:
     """A parameter with its manifold and working precision. It raises if the engine cannot step it."""
 
