@@ -11,9 +11,9 @@ from hierarchies import brute_force_score, random_edges, write_edges
 from riemtorch import __version__, cli, embed
 from riemtorch.cli import arguments as cli_arguments
 from riemtorch.embed.export import COORDINATES, FORMATS
-from riemtorch.embed.graph import HOLDOUT_SOURCES
+from riemtorch.embed.graphs.graph import HOLDOUT_SOURCES
+from riemtorch.embed.io.reading.options import CHOICES as reading_choices
 from riemtorch.embed.plot import LABELS, MAX_NODES
-from riemtorch.embed.reading.options import CHOICES as reading_choices
 from riemtorch.embed.spaces import SPACES
 from riemtorch.invocation import only_prints_help
 

@@ -10,11 +10,11 @@ from catalogue import assert_close
 from hierarchies import MANIFOLDS, brute_force_score, random_edges
 
 from riemtorch import embed
-from riemtorch.embed.coordinates import COORDINATES
-from riemtorch.embed.forest import spanning_forest
-from riemtorch.embed.objective import AutogradLoss, FusedLoss
-from riemtorch.embed.objective.sampling import SLACK
-from riemtorch.embed.recipe import Stage
+from riemtorch.embed.fitting.rank import AutogradLoss, FusedLoss
+from riemtorch.embed.fitting.rank.coordinates import COORDINATES
+from riemtorch.embed.fitting.rank.recipe import Stage
+from riemtorch.embed.fitting.rank.sampling import SLACK
+from riemtorch.embed.graphs.forest import spanning_forest
 from riemtorch.kernels.cpu import approximate
 
 STAGE = Stage(sharpness=1.5, urgency=2.0, softening=2.0)

@@ -18,7 +18,7 @@ from scipy import sparse
 from riemtorch.cli import arguments as cli_arguments
 from riemtorch.cli import source
 from riemtorch.embed import InputError, as_edge_list, dataset_path, read_edges
-from riemtorch.embed.reading import limits
+from riemtorch.embed.io.reading import limits
 
 BODY = "dog,mammal\ncat,mammal\nmammal,animal\nbird,animal\n"
 EDGES = [("dog", "mammal"), ("cat", "mammal"), ("mammal", "animal"), ("bird", "animal")]

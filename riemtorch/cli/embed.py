@@ -7,8 +7,8 @@ from typing import Any
 
 from riemtorch import embed
 from riemtorch.cli import scores, source
-from riemtorch.embed.files import check_output
-from riemtorch.embed.training import check_options
+from riemtorch.embed.fitting.training import check_options
+from riemtorch.embed.io.files import check_output
 
 _OPTIONS = ("dim", "manifold", "optimizer", "lr", "epochs", "seed", "device")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from riemtorch import embed
 from riemtorch.embed.export import MOST_FLOAT32_RADIUS, Exported, chosen_format
-from riemtorch.embed.files import check_output
+from riemtorch.embed.io.files import check_output
 
 
 def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from riemtorch import embed
-from riemtorch.embed.files import check_output
+from riemtorch.embed.io.files import check_output
 from riemtorch.embed.plot import chosen_format
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from riemtorch.embed.datasets import dataset_path
-from riemtorch.embed.edge_list import EdgeList
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading.file import read_file
-from riemtorch.embed.reading.options import Options
-from riemtorch.embed.reading.report import describe
+from riemtorch.embed.io.datasets import dataset_path
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading.file import read_file
+from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.report import describe
 
 
 def given(options: argparse.Namespace) -> bool:

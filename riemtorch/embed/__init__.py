@@ -1,17 +1,17 @@
 """Embed a hierarchy in hyperbolic space: read it, train, score and save."""
 
-from riemtorch.embed.datasets import DATASETS, dataset_path
-from riemtorch.embed.edge_list import EdgeList
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.export import export
-from riemtorch.embed.graph import Graph, Hierarchy
+from riemtorch.embed.fitting.optimizers import OPTIMIZERS
+from riemtorch.embed.fitting.training import Training, train
+from riemtorch.embed.graphs.graph import Graph, Hierarchy
+from riemtorch.embed.io.datasets import DATASETS, dataset_path
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.sources import as_edge_list, read_edges
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.neighbors import neighbors
-from riemtorch.embed.optimizers import OPTIMIZERS
 from riemtorch.embed.plot import plot
 from riemtorch.embed.scoring import Score, score, score_held_out
-from riemtorch.embed.sources import as_edge_list, read_edges
-from riemtorch.embed.training import Training, train
 
 __all__ = [
     "DATASETS",

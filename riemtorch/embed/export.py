@@ -9,7 +9,7 @@ import numpy as np
 
 from riemtorch.embed.checks import checked_chart
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.files import PathLike, check_output, replacing
+from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.spaces import HYPERBOLIC, Chart
 

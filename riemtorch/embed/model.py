@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.files import PathLike, replacing
+from riemtorch.embed.io.files import PathLike, replacing
 from riemtorch.embed.spaces import SPACES
 
 FORMAT_VERSION = 1
@@ -26,6 +26,10 @@ class Embedding:
     """How it was trained, as plain data."""
     held_out: np.ndarray | None = None
     """The rows of the edges that were kept from training, if any."""
+    scales: np.ndarray | None = None
+    """One for each factor of `manifold`: the distance is sqrt(Σ (scale · the factor's distance)²)."""
+    lengths: np.ndarray | None = None
+    """The length of each of `edges`, if their weights were read as lengths."""
 
     @property
     def kind(self) -> dict[str, Any]:

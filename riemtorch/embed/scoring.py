@@ -7,7 +7,7 @@ from scipy import sparse
 
 from riemtorch.embed.checks import checked_chart
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.graph import Graph, as_graph
+from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.ranks import count_intruders
 

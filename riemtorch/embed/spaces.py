@@ -1,11 +1,45 @@
-"""The spaces that a graph can be embedded in, all of curvature -1, 0 or 1."""
+"""The spaces that a graph can be embedded in, all of curvature -1, 0 or 1, and their products."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from riemtorch.embed.errors import InputError
+
 SPACES = ("lorentz", "poincare", "euclidean", "sphere")
 HYPERBOLIC = ("lorentz", "poincare")
+
+
+class Factor(NamedTuple):
+    """One space of a product. Factors lie side by side in a model's points."""
+
+    kind: str
+    dim: int
+    """The intrinsic dimension."""
+
+    @property
+    def width(self) -> int:
+        """How many coordinates a point has."""
+        return self.dim + (self.kind in ("lorentz", "sphere"))
+
+
+def factors_of(manifold: str, dim: int | None = None) -> tuple[Factor, ...]:
+    """Parse "lorentz:5,sphere:5", or a lone space such as "lorentz" that has `dim` dimensions."""
+    if manifold in SPACES and dim is not None:
+        return (Factor(manifold, dim),)
+    parts = [part.strip().partition(":") for part in str(manifold).split(",")]
+    if not all(kind in SPACES and size.isdecimal() and int(size) for kind, _, size in parts):
+        raise InputError(
+            f"manifold must be one of {', '.join(SPACES)}, or a product with each factor's dimension, "
+            f"such as lorentz:5,sphere:5; got {manifold!r}"
+        )
+    return tuple(Factor(kind, int(size)) for kind, _, size in parts)
+
+
+def name_of(factors: Sequence[Factor]) -> str:
+    """The inverse of `factors_of`. A lone space goes without its dimension."""
+    return ",".join(f"{kind}:{dim}" for kind, dim in factors) if len(factors) > 1 else factors[0].kind
 
 
 class Chart(NamedTuple):

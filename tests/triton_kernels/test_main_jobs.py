@@ -6,7 +6,7 @@ from catalogue import assert_close
 
 import riemtorch as rt
 from riemtorch import embed
-from riemtorch.embed.datasets import dataset_path
+from riemtorch.embed.io.datasets import dataset_path
 from riemtorch.optim.engine import RuleOptimizer
 from riemtorch.optim.engine.backends.cpu import CpuBackend
 
@@ -42,7 +42,7 @@ def test_a_short_embedding_of_the_mammals(launches, device, monkeypatch):
     monkeypatch.setattr(RuleOptimizer, "backends", [CpuBackend()])
     if device != "cpu":  # the CPU's own loss draws other negatives
         monkeypatch.setattr(
-            "riemtorch.embed.training.FusedLoss",
+            "riemtorch.embed.fitting.training.FusedLoss",
             lambda *args: embed.objective.AutogradLoss(embed.coordinates.COORDINATES["lorentz"], *args),
         )
     np.testing.assert_allclose(found, points("cpu"), rtol=1e-6, atol=1e-8)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.files import PathLike, check_output, replacing
+from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
 
 LABELS = 40

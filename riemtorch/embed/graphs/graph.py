@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from riemtorch.embed.closure import close, parents_first
 from riemtorch.embed.errors import InputError
+from riemtorch.embed.graphs.closure import close, parents_first
+from riemtorch.embed.io.sources import as_edge_list
 from riemtorch.embed.jit import lists_of
-from riemtorch.embed.sources import as_edge_list
 
 HOLDOUT_SOURCES = ("edges", "closure")
 

@@ -6,9 +6,9 @@ its direction. A hierarchy is reconstructed when these caps nest as its subtrees
 
 import numpy as np
 
-from riemtorch.embed.forest import Forest
+from riemtorch.embed.fitting.rank.recipe import Recipe
+from riemtorch.embed.graphs.forest import Forest
 from riemtorch.embed.jit import Lists, jit, lists_of
-from riemtorch.embed.recipe import Recipe
 
 _LEAF_BONUS = 2.0  # in radius: a leaf's cap need hold nothing
 

@@ -11,4 +11,4 @@ def dataset_path(name: str) -> Path:
     """The edge file of a bundled hierarchy: "mammals" or "nouns"."""
     if name not in DATASETS:
         raise InputError(f"there is no bundled data set {name!r}; choose from {', '.join(DATASETS)}")
-    return Path(__file__).parent / "data" / DATASETS[name]
+    return Path(__file__).parents[1] / "data" / DATASETS[name]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from riemtorch.embed.edge_list import EdgeList
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading import limits
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading import limits
 
 
 class Collector:

@@ -4,18 +4,18 @@ from collections import deque
 from dataclasses import dataclass
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading.cells import (
+from riemtorch.embed.io.reading.cells import (
     has_decimal_comma,
     is_comment,
     looks_numeric,
     split,
     starts_with_hash,
 )
-from riemtorch.embed.reading.delimiters import find_delimiter, usual_width
-from riemtorch.embed.reading.options import Options
-from riemtorch.embed.reading.records import records
-from riemtorch.embed.reading.text import Text
-from riemtorch.embed.reading.titles import Columns, columns_titled, is_numbered, is_title, is_weight_title
+from riemtorch.embed.io.reading.delimiters import find_delimiter, usual_width
+from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.records import records
+from riemtorch.embed.io.reading.text import Text
+from riemtorch.embed.io.reading.titles import Columns, columns_titled, is_numbered, is_title, is_weight_title
 
 _SAMPLE_LINES = 1000
 _MOST_TITLE_LINES = 20

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from riemtorch.embed.reading.cells import looks_numeric
+from riemtorch.embed.io.reading.cells import looks_numeric
 
 _CHILD = {"child", "children", "hyponym", "subclass", "subcategory", "narrower", "descendant"}
 _PARENT = {"parent", "parents", "hypernym", "superclass", "supercategory", "broader", "ancestor"}

@@ -4,14 +4,14 @@ import os
 import unicodedata
 from typing import Any
 
-from riemtorch.embed.edge_list import EdgeList
-from riemtorch.embed.reading.direction import check_direction
-from riemtorch.embed.reading.doubts import check_reading
-from riemtorch.embed.reading.layout import find_layout
-from riemtorch.embed.reading.options import Options
-from riemtorch.embed.reading.report import facts
-from riemtorch.embed.reading.rows import Rows, scan
-from riemtorch.embed.reading.text import open_text
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading.direction import check_direction
+from riemtorch.embed.io.reading.doubts import check_reading
+from riemtorch.embed.io.reading.layout import find_layout
+from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.report import facts
+from riemtorch.embed.io.reading.rows import Rows, scan
+from riemtorch.embed.io.reading.text import open_text
 
 
 def read_file(

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from riemtorch.embed.edge_list import EdgeList
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading import limits
-from riemtorch.embed.reading.collecting import Collector, merge
-from riemtorch.embed.reading.file import read_file, read_rows
-from riemtorch.embed.reading.options import Options
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading import limits
+from riemtorch.embed.io.reading.collecting import Collector, merge
+from riemtorch.embed.io.reading.file import read_file, read_rows
+from riemtorch.embed.io.reading.options import Options
 
 
 def as_edge_list(

@@ -3,9 +3,9 @@
 import unicodedata
 from typing import Any
 
-from riemtorch.embed.edge_list import EdgeList
-from riemtorch.embed.reading.options import Options, delimiter_name
-from riemtorch.embed.reading.rows import Rows
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading.options import Options, delimiter_name
+from riemtorch.embed.io.reading.rows import Rows
 
 _ENCODINGS = {
     "utf-8": "UTF-8",

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.embed.coordinates import FARTHEST
-from riemtorch.embed.objective.sampling import (
+from riemtorch.embed.fitting.rank.coordinates import FARTHEST
+from riemtorch.embed.fitting.rank.recipe import Stage
+from riemtorch.embed.fitting.rank.sampling import (
     NEGATIVES,
     REMEMBERED,
     SLACK,
@@ -16,7 +17,6 @@ from riemtorch.embed.objective.sampling import (
     launch,
     read_batch,
 )
-from riemtorch.embed.recipe import Stage
 from riemtorch.kernels.cpu import approximate
 from riemtorch.kernels.cpu.lanes import lane_count, load, store, total
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, prefetch, shift, take_ticket

@@ -9,8 +9,8 @@ import numpy as np
 from numba import types
 from torch import Tensor
 
-from riemtorch.embed.forest import Forest
-from riemtorch.embed.recipe import Stage
+from riemtorch.embed.fitting.rank.recipe import Stage
+from riemtorch.embed.graphs.forest import Forest
 from riemtorch.kernels.cpu import threads
 from riemtorch.kernels.cpu.compiler import compile_cached
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift, take_ticket

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph
 
-from riemtorch.embed.graph import Graph
+from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.spaces import HYPERBOLIC
 
 _WARM_UP = 0.05

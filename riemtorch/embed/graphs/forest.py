@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from riemtorch.embed.closure import parents_first
-from riemtorch.embed.graph import Graph
+from riemtorch.embed.graphs.closure import parents_first
+from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.jit import Lists, jit, lists_of
 
 

@@ -9,8 +9,8 @@ That cost is multiplied by the pair's weight, and by 1 + urgency·max(t_p - t_ne
 taken as a constant: a target far behind many others matters most to the mean rank.
 """
 
-from riemtorch.embed.objective.autograd import AutogradLoss
-from riemtorch.embed.objective.fused import FusedLoss
-from riemtorch.embed.objective.sampling import Loss
+from riemtorch.embed.fitting.rank.autograd import AutogradLoss
+from riemtorch.embed.fitting.rank.fused import FusedLoss
+from riemtorch.embed.fitting.rank.sampling import Loss
 
 __all__ = ["AutogradLoss", "FusedLoss", "Loss"]

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.embed.coordinates import FARTHEST, Coordinates
-from riemtorch.embed.forest import Forest
-from riemtorch.embed.objective.sampling import LEAST_SLOPE, REMEMBERED, SLACK, Loss
-from riemtorch.embed.recipe import Stage
+from riemtorch.embed.fitting.rank.coordinates import FARTHEST, Coordinates
+from riemtorch.embed.fitting.rank.recipe import Stage
+from riemtorch.embed.fitting.rank.sampling import LEAST_SLOPE, REMEMBERED, SLACK, Loss
+from riemtorch.embed.graphs.forest import Forest
 
 
 class AutogradLoss(Loss):

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from riemtorch.embed.edge_list import EdgeList
-from riemtorch.embed.reading.rows import Rows
+from riemtorch.embed.io.edge_list import EdgeList
+from riemtorch.embed.io.reading.rows import Rows
 
 
 def check_direction(rows: Rows, edges: EdgeList) -> None:

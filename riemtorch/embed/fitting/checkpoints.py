@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.files import PathLike, check_output, replacing
-from riemtorch.embed.graph import Graph
+from riemtorch.embed.graphs.graph import Graph
+from riemtorch.embed.io.files import PathLike, check_output, replacing
 
 FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading import limits
+from riemtorch.embed.io.reading import limits
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from riemtorch.embed.reading.cells import looks_numeric, split
-from riemtorch.embed.reading.options import DELIMITERS, delimiter_name
-from riemtorch.embed.reading.text import Text
-from riemtorch.embed.reading.titles import columns_titled, is_title
+from riemtorch.embed.io.reading.cells import looks_numeric, split
+from riemtorch.embed.io.reading.options import DELIMITERS, delimiter_name
+from riemtorch.embed.io.reading.text import Text
+from riemtorch.embed.io.reading.titles import columns_titled, is_title
 
 Table = list[list[str]]
 

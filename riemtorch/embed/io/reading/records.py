@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from riemtorch.embed.reading import limits
-from riemtorch.embed.reading.options import Options
-from riemtorch.embed.reading.text import Text
+from riemtorch.embed.io.reading import limits
+from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.text import Text
 
 _INSIDE = r'(?:[^"]|"")*+'
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.reading.cells import is_comment, split, starts_with_hash, to_number
-from riemtorch.embed.reading.collecting import Collector
-from riemtorch.embed.reading.layout import Layout
-from riemtorch.embed.reading.options import Options, delimiter_name
-from riemtorch.embed.reading.records import records
-from riemtorch.embed.reading.text import Text
+from riemtorch.embed.io.reading.cells import is_comment, split, starts_with_hash, to_number
+from riemtorch.embed.io.reading.collecting import Collector
+from riemtorch.embed.io.reading.layout import Layout
+from riemtorch.embed.io.reading.options import Options, delimiter_name
+from riemtorch.embed.io.reading.records import records
+from riemtorch.embed.io.reading.text import Text
 
 _CLOSE_IT = "close its quote on the same line, or pass --no-quotes (quotes=False)"
 

@@ -6,10 +6,10 @@ from itertools import islice
 
 import numpy as np
 
-from riemtorch.embed.reading.cells import split
-from riemtorch.embed.reading.options import DELIMITERS, Options
-from riemtorch.embed.reading.rows import Rows
-from riemtorch.embed.reading.titles import is_title
+from riemtorch.embed.io.reading.cells import split
+from riemtorch.embed.io.reading.options import DELIMITERS, Options
+from riemtorch.embed.io.reading.rows import Rows
+from riemtorch.embed.io.reading.titles import is_title
 
 _HEADER_FLAGS = "pass --header if it holds column titles, or --no-header if it is an edge (header=)"
 _COMMON_HEADERS = [("child", "parent"), ("parent", "child"), ("id1", "id2"), ("source", "target")]

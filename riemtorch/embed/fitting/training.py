@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 from riemtorch import ManifoldParameter
 from riemtorch.embed import limits
-from riemtorch.embed.checkpoints import Checkpoints
-from riemtorch.embed.coordinates import COORDINATES
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.files import PathLike
-from riemtorch.embed.forest import spanning_forest
-from riemtorch.embed.graph import Graph, as_graph
+from riemtorch.embed.fitting.checkpoints import Checkpoints
+from riemtorch.embed.fitting.optimizers import OPTIMIZERS
+from riemtorch.embed.fitting.rank import AutogradLoss, FusedLoss
+from riemtorch.embed.fitting.rank.coordinates import COORDINATES
+from riemtorch.embed.fitting.rank.recipe import recipe_for
+from riemtorch.embed.fitting.rank.start import starting_tangents
+from riemtorch.embed.graphs.forest import spanning_forest
+from riemtorch.embed.graphs.graph import Graph, as_graph
+from riemtorch.embed.io.files import PathLike
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.objective import AutogradLoss, FusedLoss
-from riemtorch.embed.optimizers import OPTIMIZERS
-from riemtorch.embed.recipe import recipe_for
-from riemtorch.embed.start import starting_tangents
 from riemtorch.optim import clip_grad_norm_
 
 

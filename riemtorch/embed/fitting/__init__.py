@@ -1,0 +1,1 @@
+"""Fit points to a graph."""

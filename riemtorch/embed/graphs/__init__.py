@@ -1,0 +1,1 @@
+"""A graph, its closure, its spanning forest and its shortest paths."""

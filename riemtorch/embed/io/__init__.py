@@ -1,0 +1,1 @@
+"""Read edges from files and objects, and write files safely."""
