@@ -91,7 +91,7 @@ def saved_files(draw):
     end = draw(st.sampled_from(["\n", "\r\n", "\r"]))
     encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
     data = (end.join(lines) + draw(st.sampled_from(["", end]))).encode(encoding)
-    if len(set(graph.values())) == 1:
+    if set(graph.values()) == {1}:
         graph = dict.fromkeys(graph)
     return graph, gzip.compress(data) if draw(st.booleans()) else data
 
@@ -349,6 +349,8 @@ def test_weights():
     assert named(as_edge_list(triples, duplicates="sum")) == {("a", "r"): 4, ("b", "r"): 3}
     both_ways = [*triples, ("r", "a", 5)]
     assert named(as_edge_list(both_ways, undirected=True, duplicates="max")) == {("a", "r"): 5, ("b", "r"): 3}
+    assert named(as_edge_list(both_ways, undirected=True, duplicates="min")) == {("a", "r"): 2, ("b", "r"): 3}
+    assert named(as_edge_list([("a", "r", 2), ("b", "r", 2)])) == {("a", "r"): 2, ("b", "r"): 2}
     with pytest.raises(InputError, match="edge 6 repeats edge 3"):
         as_edge_list(both_ways, undirected=True)
     assert as_edge_list([("a", "a", 1)]).pairs.shape == (0, 2)
@@ -359,7 +361,7 @@ def test_sources_in_memory():
     for pairs in [
         iter([(10, 2), [3, 2]]),
         np.array([[10, 2], [3, 2]]),
-        np.array([[10, 2, 0.5], [3, 2, 0.5]]),
+        np.array([[10, 2, 1.0], [3, 2, 1.0]]),
     ]:
         edges = as_edge_list(pairs)
         assert named(edges) == expected

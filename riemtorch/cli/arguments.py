@@ -14,7 +14,7 @@ CHOICES = {
     "optimizer": ("adam", "sgd", "psgd", "lamb", "muon", "shampoo", "soap"),
     "holdout_from": ("edges", "closure"),
     "decimal": ("point", "comma"),
-    "duplicates": ("max", "sum"),
+    "duplicates": ("max", "min", "sum"),
     "format": ("word2vec", "csv"),
     "coordinates": ("stored", "poincare"),
 }

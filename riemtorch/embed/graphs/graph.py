@@ -29,7 +29,8 @@ class Graph:
             raise InputError("there is no edge between two different nodes, so there is nothing to embed")
         self.names, self.pairs = found.names, found.pairs
         self.closure, self.undirected = bool(closure and not undirected), bool(undirected)
-        self.held_out, self._weights = self.pairs[:0], found.weights
+        self.held_out = self.pairs[:0]
+        self._weights = found.weights if found.weights is not None and np.ptp(found.weights) else None
         self.holdout_from: str | None = None
         self._find_targets()
         self.related = self.targets

@@ -14,7 +14,7 @@ class EdgeList:
     pairs: np.ndarray
     """int32 rows of (child, parent): sorted, distinct, and with no self-loop. Undirected: the lower number first."""
     weights: np.ndarray | None = None
-    """One positive float64 for each pair. None where all are equal."""
+    """One positive float64 for each pair. None where all are 1."""
     duplicates: int = 0
     """How many edges of the source repeated an earlier one."""
     self_loops: int = 0

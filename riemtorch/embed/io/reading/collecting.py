@@ -96,15 +96,16 @@ def merge(
             child, parent = (names[node] for node in pairs[first])
             raise InputError(
                 f"{locate(first, second)}the edge between {child!r} and {parent!r} has the weights "
-                f"{weights[first]} and {weights[second]}; keep one, or pass --duplicates max or "
-                "--duplicates sum (duplicates=)"
+                f"{weights[first]} and {weights[second]}; keep one, or pass --duplicates max, min or "
+                "sum (duplicates=)"
             )
         with np.errstate(over="ignore"):
-            joined = (np.add if duplicates == "sum" else np.maximum).reduceat(ordered, np.flatnonzero(is_new))
+            join = {"sum": np.add, "min": np.minimum}.get(duplicates or "", np.maximum)
+            joined = join.reduceat(ordered, np.flatnonzero(is_new))
         if np.isinf(joined).any():
             raise InputError("the sum of an edge's weights overflows: scale the weights down")
         kept, zero_weights, joined = kept[joined > 0], int((joined == 0).sum()), joined[joined > 0]
-        weights = joined if (joined != joined[:1]).any() else None
+        weights = joined if (joined != 1).any() else None
     return EdgeList(
         names,
         pairs[kept].astype(np.int32, copy=False),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from riemtorch.embed.errors import InputError
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "space": " "}
-CHOICES = {"decimal": ("point", "comma"), "duplicates": ("max", "sum")}
+CHOICES = {"decimal": ("point", "comma"), "duplicates": ("max", "min", "sum")}
 
 
 @dataclass
