@@ -134,6 +134,13 @@ def test_an_embedding_opens_from_format_1():
     assert model.points.tolist() == [[3.0, 2.0, 2.0], [1.0, 0.0, 0.0]]
 
 
+def test_an_embedding_opens_from_format_2():
+    model = embed.Embedding.load(FIXTURES / "embedding_v2.npz")
+    assert (model.names, model.manifold) == (["São Paulo", "Santos"], "sphere:1,euclidean:1")
+    assert (model.edges.tolist(), model.lengths.tolist()) == ([[0, 1]], [5.0])
+    assert embed.neighbors(model, "Santos") == [("São Paulo", pytest.approx(5))]
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage is deprecated")
 @pytest.mark.parametrize("name", ["kfac", "kfac_v2"])
 def test_kfac_resumes_through_a_distributed_checkpoint(name, tmp_path):

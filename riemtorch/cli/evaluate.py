@@ -8,12 +8,12 @@ import numpy as np
 
 from riemtorch import embed
 from riemtorch.cli import scores, source
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 
 
 def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     model = embed.Embedding.load(options.model)
-    checked_chart(model)
+    checked_geometry(model)
     kind = model.kind | {name: value for name in model.kind if (value := getattr(options, name)) is not None}
     if kind["undirected"] and options.closure:
         raise embed.InputError(

@@ -1,5 +1,7 @@
 """Embed a hierarchy in hyperbolic space: read it, train, score and save."""
 
+from riemtorch.embed.auc import link_auc
+from riemtorch.embed.distortion import distortion
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.export import export
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
@@ -25,7 +27,9 @@ __all__ = [
     "Training",
     "as_edge_list",
     "dataset_path",
+    "distortion",
     "export",
+    "link_auc",
     "neighbors",
     "plot",
     "read_edges",

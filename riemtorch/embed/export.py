@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
@@ -56,8 +56,11 @@ def export(
     """
     format = chosen_format(path, format)
     check_output(path, "the output")
-    chart = checked_chart(embedding)
-    if _in_ball(embedding.manifold, format, coordinates, max_radius):
+    geometry = checked_geometry(embedding)
+    if embedding.scales is not None or len(geometry.factors) > 1:
+        raise InputError("these formats have no place for a product's factors or for scales")
+    chart = geometry.charts[0]
+    if _in_ball(geometry.factors[0].kind, format, coordinates, max_radius):
         space = "poincare"
         points, moved, far = _ball_points(chart, max_radius)
     else:

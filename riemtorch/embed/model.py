@@ -9,9 +9,10 @@ import numpy as np
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, replacing
-from riemtorch.embed.spaces import SPACES
+from riemtorch.embed.spaces import SPACES, factors_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_OPTIONAL_ARRAYS = ("edges", "held_out", "scales", "lengths")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Embedding:
     points: np.ndarray
     """One row a name. On "lorentz" the curvature is -1 and the time coordinate comes first."""
     manifold: str = "lorentz"
+    """One space, or a product such as "lorentz:5,sphere:5" whose factors lie side by side in `points`."""
     edges: np.ndarray | None = None
     """The (child, parent) rows of the direct edges that it was trained on, if they are known."""
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -51,14 +53,16 @@ class Embedding:
             raise InputError(
                 f"the name {cut[0]!r} ends with a NUL character, which the file cannot hold: rename it"
             )
+        # Older releases read only version 1, and would ignore scales and lengths.
+        is_plain = self.manifold in SPACES and self.scales is None and self.lengths is None
         arrays: dict[str, Any] = {
             "names": np.array(self.names, dtype=str),
             "points": self.points,
             "manifold": self.manifold,
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if is_plain else FORMAT_VERSION,
             "settings": json.dumps(dict(self.settings), sort_keys=True),
         }
-        arrays |= {name: rows for name in ("edges", "held_out") if (rows := getattr(self, name)) is not None}
+        arrays |= {name: array for name in _OPTIONAL_ARRAYS if (array := getattr(self, name)) is not None}
         with replacing(path) as file:
             np.savez_compressed(file, **arrays)
 
@@ -80,7 +84,9 @@ class Embedding:
             )
         if missing := {"names", "points", "manifold", "format_version"} - set(arrays):
             raise InputError(f"{path} is not a riemtorch embedding: it lacks {', '.join(sorted(missing))}")
-        if (manifold := str(arrays["manifold"])) not in SPACES:
-            raise InputError(f"{path} is on the unknown manifold {manifold!r}")
-        names, edges, held_out = arrays["names"].tolist(), arrays.get("edges"), arrays.get("held_out")
-        return cls(names, arrays["points"], manifold, edges, settings, held_out)
+        try:
+            factors_of(manifold := str(arrays["manifold"]), dim=1)
+        except InputError:
+            raise InputError(f"{path} is on the unknown manifold {manifold!r}") from None
+        optional = {name: arrays.get(name) for name in _OPTIONAL_ARRAYS}
+        return cls(arrays["names"].tolist(), arrays["points"], manifold, settings=settings, **optional)

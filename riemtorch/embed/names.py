@@ -34,6 +34,19 @@ def row_of(names: list[str], name: str) -> int:
     raise InputError(f"no node is named {name!r}: {remedy}")
 
 
+def rows_of(names: list[str], known: list[str]) -> np.ndarray:
+    """The rows that a graph's names have among a model's."""
+    if names == known:
+        return np.arange(len(names), dtype=np.int32)
+    index = {name: row for row, name in enumerate(known)}
+    if missing := [name for name in names if name not in index]:
+        raise InputError(
+            f"the model lacks {len(missing):,} of the graph's {len(names):,} nodes, such as {missing[0]!r}: "
+            "score it on edges between the nodes that it was trained on"
+        )
+    return np.array([index[name] for name in names], np.int32)
+
+
 def _close_names(names: list[str], name: str) -> list[str]:
     wanted = name.casefold()[:200]
     rated = [

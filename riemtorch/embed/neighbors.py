@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import row_of
-from riemtorch.embed.spaces import distances_from
 
 
 class Neighbor(NamedTuple):
@@ -20,8 +19,8 @@ def neighbors(embedding: Embedding, name: str, k: int = 10) -> list[Neighbor]:
     """The `k` other nodes nearest to `name` on the manifold, nearest first. Ties keep the model's order."""
     if not isinstance(k, int | np.integer) or k < 1:
         raise InputError(f"k is {k!r}: ask for a whole number of neighbors, 1 or more")
-    chart = checked_chart(embedding)
+    geometry = checked_geometry(embedding)
     row = row_of(embedding.names, name)
-    distances = distances_from(chart, row, embedding.manifold)
+    distances = geometry.from_rows([row])[0]
     order = np.argsort(distances, kind="stable")
     return [Neighbor(embedding.names[other], float(distances[other])) for other in order[order != row][:k]]

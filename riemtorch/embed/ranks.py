@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -9,30 +10,41 @@ from scipy import sparse
 from scipy.spatial import cKDTree
 
 from riemtorch.embed.jit import Lists, jit, lists_of
-from riemtorch.embed.spaces import Chart
+from riemtorch.embed.spaces import HYPERBOLIC, Geometry
 
 _TILE = 128  # points that share a bounding box
 _PAIRS_A_CALL = 10**8  # so that Ctrl-C is heard between calls
 
+_Factors: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Where each factor's axes start, its curvature, and its scale."""
+
 
 def count_intruders(
-    chart: Chart, nodes: np.ndarray, wanted: sparse.csr_array, excused: sparse.csr_array
+    geometry: Geometry, nodes: np.ndarray, wanted: sparse.csr_array, excused: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each of `nodes` and each entry of its row of `wanted`, nearest first: how many others are as near.
 
     The node itself and its row of `excused` are not counted. It yields some nodes at a time, with their counts.
     """
+    coordinates = np.hstack([chart.coordinates for chart in geometry.charts])
+    point_scales = np.column_stack([chart.scale for chart in geometry.charts])
+    factors = (
+        np.cumsum([0, *(chart.coordinates.shape[1] for chart in geometry.charts)]),
+        np.array([-1 if kind in HYPERBOLIC else int(kind == "sphere") for kind, _ in geometry.factors]),
+        geometry.scales,
+    )
     # Close points of a like scale share a tile, so that most tiles are ruled out by their box.
-    order = cKDTree(np.column_stack([chart.coordinates, 0.5 * np.log(chart.scale)]), _TILE // 4).indices
+    stretch = np.concatenate([np.repeat(geometry.scales, np.diff(factors[0])), geometry.scales])
+    order = cKDTree(np.hstack([coordinates, 0.5 * np.log(point_scales)]) * stretch, _TILE // 4).indices
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     filled = np.pad(order, (0, -len(order) % _TILE), "edge").reshape(-1, _TILE)
-    tiles = np.ascontiguousarray(chart.coordinates[filled].transpose(0, 2, 1))
-    scales = chart.scale[filled]
-    boxes = tiles.min(2).T.copy(), tiles.max(2).T.copy(), scales.min(1)
+    tiles = np.ascontiguousarray(coordinates[filled].transpose(0, 2, 1))
+    scales = np.ascontiguousarray(point_scales[filled].transpose(0, 2, 1))
+    boxes = tiles.min(2).T.copy(), tiles.max(2).T.copy(), scales.min(2).T.copy()
 
     def count(some: np.ndarray) -> np.ndarray:
-        return _count(some, lists_of(wanted), lists_of(excused), places, tiles, scales, boxes)
+        return _count(some, lists_of(wanted), lists_of(excused), places, tiles, scales, boxes, factors)
 
     calls = min(len(nodes), max((len(nodes) * len(order) + 100 * wanted.nnz) // _PAIRS_A_CALL, 8))
     pool = ThreadPoolExecutor(torch.get_num_threads())
@@ -52,37 +64,80 @@ def _count(
     tiles: np.ndarray,
     scales: np.ndarray,
     boxes: tuple[np.ndarray, np.ndarray, np.ndarray],
+    factors: _Factors,
 ) -> np.ndarray:
-    total = 0
+    """A point's square in a factor is its squared offset from the node in the chart, times its scale there."""
+    total, starts = 0, factors[0]
     for node in nodes:
         total += wanted[0][node + 1] - wanted[0][node]
     counts, done = np.zeros(total, np.int64), 0
-    counted = np.zeros(scales.size, np.bool_)
+    counted = np.zeros(len(tiles) * _TILE, np.bool_)
     counted[: len(places)] = True
-    own, squares, gaps = np.empty(tiles.shape[1]), np.empty(_TILE), np.empty(len(tiles))
+    own, own_scales, reaches = np.empty(tiles.shape[1]), np.empty(scales.shape[1]), np.empty(scales.shape[1])
+    squares, gaps = np.empty((len(reaches), _TILE)), np.empty(len(tiles))
+    near_tiles, near_lanes = np.empty(len(tiles), np.bool_), np.empty(_TILE, np.bool_)
     for node in nodes:
+        tile, lane = divmod(places[node], _TILE)
         for axis in range(len(own)):
-            own[axis] = tiles[places[node] // _TILE, axis, places[node] % _TILE]
+            own[axis] = tiles[tile, axis, lane]
+        for factor in range(len(reaches)):
+            own_scales[factor] = scales[tile, factor, lane]
         limits = np.empty(wanted[0][node + 1] - wanted[0][node])
         for i in range(len(limits)):
             tile, lane = divmod(places[wanted[1][wanted[0][node] + i]], _TILE)
-            square = 0.0
-            for axis in range(len(own)):  # in the order of `_measure`, so that equal points tie
-                square += (tiles[tile, axis, lane] - own[axis]) ** 2
-            limits[i] = square * scales[tile, lane]
+            for factor in range(len(reaches)):
+                square = 0.0
+                for axis in range(
+                    starts[factor], starts[factor + 1]
+                ):  # as in `_measure`, so equal points tie
+                    square += (tiles[tile, axis, lane] - own[axis]) ** 2
+                squares[factor, 0] = square * scales[tile, factor, lane]
+            limits[i] = squares[0, 0] if len(reaches) == 1 else _in_product(squares, 0, own_scales, factors)
         _sort(limits)
+        _find_reaches(limits[-1], own_scales, factors, reaches)
         _mark(counted, False, node, excused, places)
-        _measure_boxes(own, boxes, gaps)
+        _measure_boxes(own, boxes, starts, reaches, gaps, near_tiles)
         for tile in range(len(tiles)):
-            if gaps[tile] <= limits[-1] and _measure(own, tiles[tile], scales[tile], limits[-1], squares):
+            if near_tiles[tile] and _measure(
+                own, tiles[tile], scales[tile], starts, reaches, squares, near_lanes
+            ):
                 for lane in range(_TILE):
-                    if squares[lane] <= limits[-1] and counted[tile * _TILE + lane]:
-                        counts[done + _first_at_least(limits, squares[lane])] += 1
+                    if near_lanes[lane] and counted[tile * _TILE + lane]:
+                        remote = squares[0, lane]  # in one space this orders the points, and spares the arcs
+                        if len(reaches) > 1:
+                            remote = _in_product(squares, lane, own_scales, factors)
+                        if remote <= limits[-1]:
+                            counts[done + _first_at_least(limits, remote)] += 1
         _mark(counted, True, node, excused, places)
         for i in range(1, len(limits)):
             counts[done + i] += counts[done + i - 1]
         done += len(limits)
     return counts
+
+
+@jit
+def _in_product(squares: np.ndarray, lane: int, own_scales: np.ndarray, factors: _Factors) -> float:
+    """A quarter of the squared distance."""
+    total = 0.0
+    for factor in range(len(own_scales)):
+        half = np.sqrt(squares[factor, lane] * own_scales[factor]) / 2
+        if factors[1][factor]:
+            half = np.arcsinh(half) if factors[1][factor] < 0 else np.arcsin(min(half, 1.0))
+        total += (factors[2][factor] * half) ** 2
+    return total
+
+
+@jit
+def _find_reaches(limit: float, own_scales: np.ndarray, factors: _Factors, reaches: np.ndarray) -> None:
+    """Fill `reaches` with the square in each factor beyond which a point is surely past the limit."""
+    if len(reaches) == 1:
+        reaches[0] = limit
+        return
+    for factor in range(len(reaches)):
+        half = np.sqrt(limit) / factors[2][factor] * (1 + 1e-9)  # with room for rounding
+        if factors[1][factor]:
+            half = np.sinh(half) if factors[1][factor] < 0 else half  # an arc is longer than its chord
+        reaches[factor] = 4 * half**2 / own_scales[factor]
 
 
 @jit
@@ -93,28 +148,54 @@ def _mark(counted: np.ndarray, value: bool, node: int, excused: Lists, places: n
 
 
 @jit
-def _measure_boxes(own: np.ndarray, boxes: tuple[np.ndarray, ...], gaps: np.ndarray) -> None:
-    low, high, least_scale = boxes
-    gaps[:] = 0.0
-    for axis, at in enumerate(own):
+def _measure_boxes(
+    own: np.ndarray,
+    boxes: tuple[np.ndarray, ...],
+    starts: np.ndarray,
+    reaches: np.ndarray,
+    gaps: np.ndarray,
+    near: np.ndarray,
+) -> None:
+    """Mark the tiles whose box is within reach in every factor."""
+    low, high, least_scales = boxes
+    near[:] = True
+    for factor, reach in enumerate(reaches):
+        gaps[:] = 0.0
+        for axis in range(starts[factor], starts[factor + 1]):
+            at = own[axis]
+            for tile in range(len(gaps)):
+                gaps[tile] += max(max(low[axis, tile] - at, at - high[axis, tile]), 0.0) ** 2
         for tile in range(len(gaps)):
-            gaps[tile] += max(max(low[axis, tile] - at, at - high[axis, tile]), 0.0) ** 2
-    for tile in range(len(gaps)):
-        gaps[tile] *= least_scale[tile]
+            near[tile] &= gaps[tile] * least_scales[factor, tile] <= reach
 
 
 @jit
-def _measure(own: np.ndarray, tile: np.ndarray, scales: np.ndarray, limit: float, squares: np.ndarray) -> int:
-    """Fill `squares` with how remote each point of a tile is, and return how many are within the limit."""
-    squares[:] = 0.0
-    for axis, at in enumerate(own):
-        for lane in range(len(squares)):
-            squares[lane] += (tile[axis, lane] - at) ** 2
-    within = 0
-    for lane in range(len(squares)):
-        squares[lane] *= scales[lane]
-        within += squares[lane] <= limit
-    return within
+def _measure(
+    own: np.ndarray,
+    tile: np.ndarray,
+    scales: np.ndarray,
+    starts: np.ndarray,
+    reaches: np.ndarray,
+    squares: np.ndarray,
+    near: np.ndarray,
+) -> bool:
+    """Fill in a tile's `squares`, mark the points within reach in every factor, and say if there are any."""
+    near[:] = True
+    for factor, reach in enumerate(reaches):
+        row, within = squares[factor], 0
+        row[:] = 0.0
+        for axis in range(starts[factor], starts[factor + 1]):
+            at = own[axis]
+            for lane in range(len(row)):
+                row[lane] += (tile[axis, lane] - at) ** 2
+        for lane in range(len(row)):
+            row[lane] *= scales[factor, lane]
+            within += row[lane] <= reach
+        if not within:
+            return False
+        for lane in range(len(row)):
+            near[lane] &= row[lane] <= reach
+    return True
 
 
 @jit

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.model import Embedding
+from riemtorch.embed.names import rows_of
 from riemtorch.embed.ranks import count_intruders
 
 _MOST_PAIRS = 10**10
@@ -29,7 +30,7 @@ def score(hierarchy: Any, embedding: Embedding, *, sample: int | None = None) ->
     Edges are read as the kind of graph that the embedding was trained on.
     `sample` is the most nodes to score. By default that is all of 100,000, and fewer of more.
     """
-    checked_chart(embedding)
+    checked_geometry(embedding)
     graph = as_graph(hierarchy, **embedding.kind)
     return _score(graph, graph.targets, embedding, sample)
 
@@ -41,35 +42,30 @@ def score_held_out(graph: Graph, embedding: Embedding, *, sample: int | None = N
     return _score(graph, graph.matrix_of(graph.held_out), embedding, sample)
 
 
-def _score(graph: Graph, wanted: sparse.csr_array, embedding: Embedding, sample: int | None) -> Score:
-    chart = checked_chart(embedding)
+def sample_of(nodes: np.ndarray, sample: int | None, default: int) -> np.ndarray:
+    """At most `sample` of the nodes, in order, and the same ones each time."""
     if sample is None:
-        sample = max(_MOST_PAIRS // len(embedding.names), _LEAST_SAMPLE)
+        sample = default
     elif not isinstance(sample, int | np.integer) or sample < 1:
         raise InputError(f"sample must be a whole number, 1 or more; got {sample!r}")
+    return np.sort(np.random.default_rng(0).permutation(nodes)[:sample])
+
+
+def _score(graph: Graph, wanted: sparse.csr_array, embedding: Embedding, sample: int | None) -> Score:
+    geometry = checked_geometry(embedding)
     related = graph.related
     if embedding.names != graph.names:
-        rows = _rows_of(graph.names, embedding.names)
+        rows = rows_of(graph.names, embedding.names)
         wanted, related = (_moved(matrix, rows, len(embedding.names)) for matrix in (wanted, related))
     counts = np.diff(wanted.indptr)
-    nodes = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(counts))[:sample])
+    nodes = sample_of(np.flatnonzero(counts), sample, max(_MOST_PAIRS // len(embedding.names), _LEAST_SAMPLE))
     rank_sum = precision_sum = 0.0
-    for some, intruders in count_intruders(chart, nodes, wanted, related):
+    for some, intruders in count_intruders(geometry, nodes, wanted, related):
         starts = np.cumsum(counts[some]) - counts[some]
         places = np.arange(1, len(intruders) + 1) - np.repeat(starts, counts[some])
         rank_sum += intruders.sum() + len(intruders)
         precision_sum += (np.add.reduceat(places / (places + intruders), starts) / counts[some]).sum()
     return Score(float(rank_sum / counts[nodes].sum()), float(precision_sum / len(nodes)), len(nodes))
-
-
-def _rows_of(names: list[str], known: list[str]) -> np.ndarray:
-    index = {name: row for row, name in enumerate(known)}
-    if missing := [name for name in names if name not in index]:
-        raise InputError(
-            f"the model lacks {len(missing):,} of the graph's {len(names):,} nodes, such as {missing[0]!r}: "
-            "score it on the edges that it was trained on"
-        )
-    return np.array([index[name] for name in names], np.int32)
 
 
 def _moved(matrix: sparse.csr_array, rows: np.ndarray, size: int) -> sparse.csr_array:

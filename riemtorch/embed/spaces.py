@@ -1,9 +1,10 @@
 """The spaces that a graph can be embedded in, all of curvature -1, 0 or 1, and their products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from riemtorch.embed.errors import InputError
 
@@ -42,6 +43,11 @@ def name_of(factors: Sequence[Factor]) -> str:
     return ",".join(f"{kind}:{dim}" for kind, dim in factors) if len(factors) > 1 else factors[0].kind
 
 
+def parts_of(points: np.ndarray, factors: Sequence[Factor]) -> list[np.ndarray]:
+    """Each factor's columns of the points."""
+    return np.split(points, np.cumsum([factor.width for factor in factors[:-1]], dtype=int), axis=1)
+
+
 class Chart(NamedTuple):
     """Coordinates in which scale[i]·scale[j]·|coordinates[i] - coordinates[j]|² grows with distance.
 
@@ -63,9 +69,45 @@ def chart_of(points: np.ndarray, space: str) -> Chart:
     return Chart(points, np.ones(len(points)))
 
 
-def distances_from(chart: Chart, row: int, space: str) -> np.ndarray:
-    chords = np.linalg.norm(chart.coordinates - chart.coordinates[row], axis=1)
-    chords *= np.sqrt(chart.scale[row] * chart.scale)
+class Geometry(NamedTuple):
+    """A model's points in the chart of each factor, and the distances between them."""
+
+    factors: tuple[Factor, ...]
+    charts: tuple[Chart, ...]
+    scales: np.ndarray
+    """The distance is sqrt(Σ (scale · the factor's distance)²)."""
+
+    def at(self, rows: np.ndarray) -> "Geometry":
+        """The geometry of these rows alone."""
+        return self._replace(charts=tuple(Chart(points[rows], scale[rows]) for points, scale in self.charts))
+
+    def from_rows(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The distances from each of these rows to every row."""
+        return self._joined(
+            cdist(points[rows], points, "sqeuclidean") * np.outer(scale[rows], scale)
+            for points, scale in self.charts
+        )
+
+    def between(self, pairs: np.ndarray) -> np.ndarray:
+        """The distance of each pair of rows."""
+        blocks = np.array_split(pairs, len(pairs) * sum(factor.width for factor in self.factors) // 10**6 + 1)
+        return np.concatenate([self._between(*block.T) for block in blocks])
+
+    def _between(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._joined(
+            np.square(points[first] - points[second]).sum(1) * (scale[first] * scale[second])
+            for points, scale in self.charts
+        )
+
+    def _joined(self, squares: Iterable[np.ndarray]) -> np.ndarray:
+        """The distances, from each factor's squared and scaled chords."""
+        parts = zip(squares, self.factors, self.scales, strict=True)
+        return np.sqrt(
+            sum((scale * _arcs(np.sqrt(square), factor.kind)) ** 2 for square, factor, scale in parts)
+        )
+
+
+def _arcs(chords: np.ndarray, space: str) -> np.ndarray:
     if space in HYPERBOLIC:
         return 2 * np.arcsinh(chords / 2)
     return 2 * np.arcsin(np.minimum(chords / 2, 1)) if space == "sphere" else chords

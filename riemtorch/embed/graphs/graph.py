@@ -9,6 +9,7 @@ from scipy.sparse import csgraph
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.graphs.closure import close, parents_first
+from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.sources import as_edge_list
 from riemtorch.embed.jit import lists_of
 
@@ -21,16 +22,32 @@ class Graph:
     Row i of `targets` marks the nodes that node i should be nearest to, or holds their weights. They
     are its ancestors; without `closure` its parents; and if the graph is `undirected` its neighbours.
     `pairs` are the (child, parent) rows of the edges as given. `related` is `targets` before any were held out.
+
+    With `lengths`, the weights of an undirected graph are the lengths of its edges and do not weigh the loss.
+    The attribute `lengths` then has one for each of `pairs`, and is otherwise None. An edge that is given
+    with two lengths is refused, unless `duplicates="min"` keeps the shorter, as a shortest path would.
     """
 
-    def __init__(self, edges: Any, *, closure: bool = True, undirected: bool = False, **options: Any) -> None:
+    def __init__(
+        self,
+        edges: Any,
+        *,
+        closure: bool = True,
+        undirected: bool = False,
+        lengths: bool = False,
+        **options: Any,
+    ) -> None:
+        if lengths and not undirected:
+            raise InputError("only an undirected graph has lengths: pass --undirected (undirected=True)")
         found = as_edge_list(edges, undirected=undirected, **options)
         if not len(found.pairs):
             raise InputError("there is no edge between two different nodes, so there is nothing to embed")
         self.names, self.pairs = found.names, found.pairs
         self.closure, self.undirected = bool(closure and not undirected), bool(undirected)
         self.held_out = self.pairs[:0]
-        self._weights = found.weights if found.weights is not None and np.ptp(found.weights) else None
+        self.lengths = _lengths_of(found) if lengths else None
+        weighs = not lengths and found.weights is not None and np.ptp(found.weights)
+        self._weights = found.weights if weighs else None
         self.holdout_from: str | None = None
         self._find_targets()
         self.related = self.targets
@@ -103,6 +120,7 @@ class Graph:
         kept = ~np.isin(self.pairs @ key, pairs @ key)
         rest.pairs, rest._implied = self.pairs[kept], self._implied[kept]
         rest._weights = None if self._weights is None else self._weights[kept]
+        rest.lengths = None if self.lengths is None else self.lengths[kept]
         rest.held_out, rest.holdout_from = pairs, source
         if source == "edges":
             rest._find_targets()
@@ -133,6 +151,22 @@ class Hierarchy(Graph):
 
 def as_graph(source: Any, **kind: Any) -> Graph:
     return source if isinstance(source, Graph) else Graph(source, **kind)
+
+
+def _lengths_of(edges: EdgeList) -> np.ndarray:
+    if edges.zero_weights:
+        raise InputError(
+            f"{edges.zero_weights:,} of the edges have length 0, against which no relative error can be "
+            "measured: give each a positive length, or make its ends one node"
+        )
+    if edges.weights is None:
+        raise InputError(
+            "the edges have no weights to read as lengths, or all are 1: leave out --lengths (lengths=True), "
+            "or give each edge its length in a third column"
+        )
+    if not (np.isfinite(edges.weights) & (edges.weights > 0)).all():
+        raise InputError("the lengths of edges must be positive and finite")
+    return edges.weights
 
 
 def _about_cycle(cycle: list[str]) -> str:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import printable, row_of
 from riemtorch.embed.plot.geometry import balanced, geodesics, lay_out
 from riemtorch.embed.plot.ranking import rank, subtree
-from riemtorch.embed.spaces import HYPERBOLIC, Chart, distances_from
+from riemtorch.embed.spaces import HYPERBOLIC, Chart
 
 _MOST_EDGES_A_NODE = 4
 _LEAST_EDGE_BUDGET = 12_000
@@ -36,7 +36,10 @@ class Scene(NamedTuple):
 def scene_of(
     embedding: Embedding, label: Sequence[str], root: str | None, shrink: bool, max_nodes: int
 ) -> Scene:
-    chart, space, count = checked_chart(embedding), embedding.manifold, len(embedding.names)
+    geometry, count = checked_geometry(embedding), len(embedding.names)
+    if len(geometry.factors) > 1:
+        raise InputError(f"a page cannot show the product {embedding.manifold}")
+    chart, space = geometry.charts[0], geometry.factors[0].kind
     known = embedding.all_edges()
     edges = np.asarray([] if known is None else known, np.int64).reshape(-1, 2)
     edges = edges[edges[:, 0] != edges[:, 1]]
@@ -59,7 +62,7 @@ def scene_of(
 
     ranking = rank(len(rows), edges, directed)
     if is_centred:
-        priority, criterion = distances_from(chart, named[0], space), "nearest the centre"
+        priority, criterion = geometry.from_rows(named[:1])[0], "nearest the centre"
     elif len(edges):
         priority, criterion = -ranking.weights, ranking.criterion
     else:

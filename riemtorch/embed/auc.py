@@ -1,0 +1,67 @@
+"""Score how well an embedding tells held-out edges from pairs that have no edge."""
+
+from typing import Any
+
+import numpy as np
+
+from riemtorch.embed.checks import checked_geometry
+from riemtorch.embed.errors import InputError
+from riemtorch.embed.graphs.graph import as_graph
+from riemtorch.embed.io.sources import as_edge_list
+from riemtorch.embed.model import Embedding
+from riemtorch.embed.names import rows_of
+
+MOST_PAIRS = 500_000
+
+
+def link_auc(graph: Any, embedding: Embedding, held_out: Any = None) -> float:
+    """Return the chance that a held-out edge is shorter than a pair with no edge. Ties count half.
+
+    Up to 1,000 nodes all such pairs are measured, and beyond that those among 500,000 random ones.
+
+    Args:
+        graph: A `Graph` or some edges. Its related pairs, in either direction, do not count as having no edge.
+        embedding: The model to score. It must not have been trained on any of the held-out edges.
+        held_out: Pairs of names, or their file. The default is what `Graph.hold_out` kept from training.
+    """
+    geometry, count = checked_geometry(embedding), len(embedding.names)
+    graph = as_graph(graph, **embedding.kind)
+    rows = rows_of(graph.names, embedding.names)
+    wanted = rows[graph.held_out]
+    known = np.vstack([rows[np.column_stack(graph.related.nonzero())], wanted])
+    if held_out is not None:
+        edges = as_edge_list(held_out, undirected=True)
+        wanted = rows_of(edges.names, embedding.names)[edges.pairs]
+    if not len(wanted):
+        raise InputError("there are no held-out edges: train on `graph.hold_out(0.1)`, or pass `held_out`")
+    if embedding.edges is not None and (seen := among(wanted, embedding.edges, count)).any():
+        first, second = (embedding.names[row] for row in wanted[seen.argmax()])
+        raise InputError(
+            f"the model was trained on {seen.sum():,} of the {len(wanted):,} held-out edges, such as that "
+            f"between {first!r} and {second!r}: leave those out of training, or out of the held-out edges"
+        )
+    if is_sampled(count):
+        pairs = np.random.default_rng(0).integers(count, size=(MOST_PAIRS, 2))
+    else:
+        pairs = np.column_stack(np.triu_indices(count, 1))
+    pairs = pairs[(pairs[:, 0] != pairs[:, 1]) & ~among(pairs, np.vstack([known, wanted]), count)]
+    if not len(pairs):
+        raise InputError("every pair of nodes has an edge, so there is nothing to tell held-out edges from")
+    absent, present = np.sort(geometry.between(pairs)), geometry.between(wanted)
+    shorter = (np.searchsorted(absent, present, "left") + np.searchsorted(absent, present, "right")) / 2
+    return float(1 - shorter.mean() / len(absent))
+
+
+def is_sampled(nodes: int) -> bool:
+    return nodes * (nodes - 1) // 2 > MOST_PAIRS
+
+
+def among(pairs: np.ndarray, others: np.ndarray, nodes: int) -> np.ndarray:
+    """Whether each pair of rows is one of the others, in either order."""
+
+    def keys(ends: np.ndarray) -> np.ndarray:
+        first, second = np.asarray(ends, np.int64).reshape(-1, 2).T
+        return np.minimum(first, second) * nodes + np.maximum(first, second)
+
+    sought, known = keys(pairs), np.append(np.sort(keys(others)), nodes**2)
+    return known[np.searchsorted(known, sought)] == sought
