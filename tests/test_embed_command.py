@@ -14,7 +14,6 @@ from riemtorch.embed.export import COORDINATES, FORMATS
 from riemtorch.embed.graphs.graph import HOLDOUT_SOURCES
 from riemtorch.embed.io.reading.options import CHOICES as reading_choices
 from riemtorch.embed.plot import LABELS, MAX_NODES
-from riemtorch.embed.spaces import SPACES
 from riemtorch.invocation import only_prints_help
 
 
@@ -156,7 +155,7 @@ def test_bad_input_leaves_an_earlier_model_whole(tmp_path, capsys, text, argumen
 def test_the_parser_offers_what_the_library_has():
     library = reading_choices | {
         "dataset": embed.DATASETS,
-        "manifold": SPACES,
+        "objective": embed.OBJECTIVES,
         "optimizer": embed.OPTIMIZERS,
         "holdout_from": HOLDOUT_SOURCES,
         "format": FORMATS,

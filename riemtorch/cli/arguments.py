@@ -10,7 +10,7 @@ from riemtorch import __version__
 
 CHOICES = {
     "dataset": ("mammals", "nouns"),
-    "manifold": ("lorentz", "poincare", "euclidean", "sphere"),
+    "objective": ("rank",),
     "optimizer": ("adam", "sgd", "psgd", "lamb", "muon", "shampoo", "soap"),
     "holdout_from": ("edges", "closure"),
     "decimal": ("point", "comma"),
@@ -42,8 +42,20 @@ def embed(parser: argparse.ArgumentParser) -> None:
     source(parser)
     add, default = parser.add_argument, " (default: %(default)s)"
     add("--out", default="model.npz", help="output file" + default)
-    add("--dim", type=int, default=10, help="intrinsic dimension" + default)
-    add("--manifold", choices=CHOICES["manifold"], default="lorentz", help="the space" + default)
+    add(
+        "--objective",
+        choices=CHOICES["objective"],
+        default="rank",
+        help="rank ancestors or neighbours first, keep the lengths of paths, or predict missing edges"
+        + default,
+    )
+    add("--dim", type=int, help="intrinsic dimension (default: 10)")
+    add(
+        "--manifold",
+        metavar="SPACE",
+        help="lorentz (the default), poincare, euclidean, sphere, a product such as lorentz:5,sphere:5, or auto",
+    )
+    add("--init", type=Path, metavar="OLD.npz", help="start from an earlier model, and keep its layout")
     add(
         "--no-closure",
         dest="closure",

@@ -10,7 +10,7 @@ from riemtorch.cli import scores, source
 from riemtorch.embed.fitting.training import check_options
 from riemtorch.embed.io.files import check_output
 
-_OPTIONS = ("dim", "manifold", "optimizer", "lr", "epochs", "seed", "device")
+_OPTIONS = ("dim", "objective", "manifold", "optimizer", "lr", "epochs", "seed", "device")
 
 
 def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
@@ -21,9 +21,11 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     inputs, checkpoint = list(filter(None, [source.path(options)])), Path(f"{options.out}.checkpoint")
     check_output(options.out, inputs=inputs)
     check_output(checkpoint, "the checkpoint", inputs)
+    init = options.init and embed.Embedding.load(options.init)
 
-    edges, facts = source.read(options, say, undirected=options.undirected)
-    graph = embed.Graph(edges, closure=options.closure, undirected=options.undirected)
+    undirected = options.undirected or options.objective != "rank"
+    edges, facts = source.read(options, say, undirected=undirected)
+    graph = embed.Graph(edges, closure=options.closure, undirected=undirected)
     if graph.closure:
         say(f"{graph.targets.nnz:,} edges in the closure")
     result: dict[str, Any] = {"read": facts, "pairs": graph.targets.nnz}
@@ -37,7 +39,13 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
                 f"nothing that remains joins the ends of {bridges:,} held-out edges, so they are guesses{remedy}"
             )
 
-    training = embed.Training(graph, **settings)
+    if options.manifold == "auto" and init is None:
+        say("trying a few spaces")
+    training = embed.Training(graph, init=init, **settings)
+    if training.tried:
+        errors = "; ".join(f"{name} {error:.4f}" for name, error in training.tried.items())
+        say(f"chose {training.settings['manifold']}, which had the least error: {errors}")
+        result["tried"] = training.tried
     start = training.embedding()
     training.keep(checkpoint, options.checkpoint_every, options.resume)
     _say_where_it_starts(training.epoch, checkpoint, options.resume, say)

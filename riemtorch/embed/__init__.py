@@ -5,7 +5,7 @@ from riemtorch.embed.distortion import distortion
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.export import export
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
-from riemtorch.embed.fitting.training import Training, train
+from riemtorch.embed.fitting.training import OBJECTIVES, Training, train
 from riemtorch.embed.graphs.graph import Graph, Hierarchy
 from riemtorch.embed.io.datasets import DATASETS, dataset_path
 from riemtorch.embed.io.edge_list import EdgeList
@@ -17,6 +17,7 @@ from riemtorch.embed.scoring import Score, score, score_held_out
 
 __all__ = [
     "DATASETS",
+    "OBJECTIVES",
     "OPTIMIZERS",
     "EdgeList",
     "Embedding",

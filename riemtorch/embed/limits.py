@@ -28,6 +28,14 @@ def check_memory(needed: int, purpose: str, remedy: str) -> None:
         )
 
 
+def check_training(needed: int, nodes: int, dim: int) -> None:
+    check_memory(
+        needed,
+        f"training {nodes:,} nodes in {dim:,} dimensions",
+        "pass a smaller --dim, or embed a part of the graph",
+    )
+
+
 def _memory() -> float:
     try:
         sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

@@ -52,8 +52,8 @@ class Checkpoints:
             ) from None
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer release: upgrade riemtorch, or {afresh}")
-        for name, value in self._identity["settings"].items():
-            if settings.get(name) != value:
+        for name in self._identity["settings"] | settings:
+            if settings.get(name) != (value := self._identity["settings"].get(name)):
                 raise InputError(
                     f"{self.path} is of a run with {name} {settings.get(name)!r}, not {value!r}: "
                     f"repeat that run's options, or {afresh}"

@@ -10,25 +10,27 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from riemtorch import ManifoldParameter
 from riemtorch.embed import limits
+from riemtorch.embed.checks import checked_chart
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.fitting.checkpoints import Checkpoints
+from riemtorch.embed.fitting.fit import Diverged, Fit, Options
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
-from riemtorch.embed.fitting.rank import AutogradLoss, FusedLoss
-from riemtorch.embed.fitting.rank.coordinates import COORDINATES
-from riemtorch.embed.fitting.rank.recipe import recipe_for
-from riemtorch.embed.fitting.rank.start import starting_tangents
-from riemtorch.embed.graphs.forest import spanning_forest
+from riemtorch.embed.fitting.rank.fit import RankFit
+from riemtorch.embed.fitting.search import candidates
+from riemtorch.embed.fitting.warm_start import warm_start
 from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.io.files import PathLike
 from riemtorch.embed.model import Embedding
-from riemtorch.optim import clip_grad_norm_
+from riemtorch.embed.spaces import Factor, factors_of, name_of
+
+OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit}
+DEFAULT_DIM = 10
 
 
 def train(
     hierarchy: Any,
-    dim: int = 10,
+    dim: int | None = None,
     *,
     progress: bool = False,
     checkpoint: PathLike | None = None,
@@ -47,7 +49,8 @@ def train(
         raise TypeError(
             f"train has no option {unknown[0]}; those that describe the edges go to `Graph(edges, ...)`"
         )
-    training = Training(as_graph(hierarchy), dim, **options)
+    graph = as_graph(hierarchy, undirected=options.get("objective", "rank") != "rank")
+    training = Training(graph, dim, **options)
     if checkpoint is not None:
         training.keep(checkpoint, checkpoint_every, resume)
     return training.run(progress)
@@ -56,55 +59,82 @@ def train(
 class Training:
     """A run, from its start on. On a CPU the same graph and settings give the same points.
 
-    `manifold` is "lorentz", "poincare", "euclidean" or "sphere", and `optimizer` a key of `OPTIMIZERS`.
-    An epoch visits every node once. `epochs` and `lr` default to what suits the graph and the optimizer.
+    Args:
+        graph: What to embed. Objectives other than "rank" need an undirected one.
+        dim: The intrinsic dimension. By default that of the product or of `init`, or else 10.
+        objective: "rank" brings each node's targets nearest, "distortion" keeps the lengths of shortest
+            paths, and "links" predicts missing edges.
+        manifold: "lorentz" (the default), "poincare", "euclidean", "sphere", a product such as
+            "lorentz:5,sphere:5", or "auto", which tries a few briefly and lists their errors in `tried`.
+        optimizer: A key of `OPTIMIZERS`.
+        lr: The peak learning rate. By default it suits the objective, the optimizer and the space.
+        epochs: How often each node is visited. By default it suits the graph's size.
+        seed: What all random choices follow from.
+        device: Where the points are trained.
+        init: An earlier model, or its file, to start from. Nodes are matched by name.
     """
 
     def __init__(
         self,
         graph: Graph,
-        dim: int = 10,
+        dim: int | None = None,
         *,
-        manifold: str = "lorentz",
+        objective: str = "rank",
+        manifold: str | None = None,
         optimizer: str = "adam",
         lr: float | None = None,
         epochs: int | None = None,
         seed: int = 0,
         device: str | torch.device = "cpu",
+        init: Embedding | PathLike | None = None,
     ) -> None:
-        check_options(dim, manifold, optimizer, lr, epochs, seed, device)
-        dim, seed, device = int(dim), int(seed), torch.device(device)
+        check_options(dim, objective, manifold, optimizer, lr, epochs, seed, device)
+        _check_graph(graph, objective)
+        old = init if init is None or isinstance(init, Embedding) else Embedding.load(init)
+        spaces = _spaces(manifold, dim, old)
+        start = warm_start(graph, old, objective, np.random.default_rng(seed)) if old else None
+        options = Options(
+            spaces[0],
+            OPTIMIZERS[optimizer],
+            lr,
+            epochs and int(epochs),
+            int(seed),
+            torch.device(device),
+            start,
+        )
         self.graph, self.epoch = graph, 0
-        self._coordinates, self._choice = COORDINATES[manifold], OPTIMIZERS[optimizer]
-        self._recipe = recipe_for(graph, dim, manifold, epochs)
-        fused = manifold == "lorentz" and device.type == "cpu"
-        _check_size(graph, dim, self._recipe.batches, fused)
-        default_lr = round(self._choice.lr * self._coordinates.step_scale * self._recipe.pace, 6)
+        self._checkpoints: Checkpoints | None = None
+        self.tried: dict[str, float] = {}
+        if len(spaces) > 1:
+            errors = [
+                _trial(OBJECTIVES[objective], graph, options._replace(factors=s, trial=True)) for s in spaces
+            ]
+            self.tried = dict(zip(map(name_of, spaces), errors, strict=True))
+            options = options._replace(factors=spaces[np.argmin(errors)])
+        self._fit = OBJECTIVES[objective](graph, options)
+        # Settings that most runs lack are left out, as they are in the checkpoints of earlier releases.
+        rare = {
+            "holdout_from": graph.holdout_from,
+            "objective": objective != "rank" and objective,
+            "init": start and start.digest(),
+        }
         self.settings: dict[str, Any] = {
-            "dim": dim,
-            "manifold": manifold,
+            "dim": sum(factor.dim for factor in options.factors),
+            "manifold": name_of(options.factors),
             "optimizer": optimizer,
-            "lr": float(default_lr if lr is None else lr),
-            "epochs": int(self._recipe.epochs),
-            "seed": seed,
+            "lr": float(self._fit.lr),
+            "epochs": int(self._fit.epochs),
+            "seed": options.seed,
             "closure": graph.closure,
             "undirected": graph.undirected,
-        } | ({"holdout_from": graph.holdout_from} if graph.holdout_from else {})
-        self._checkpoints: Checkpoints | None = None
-
-        rng, forest = np.random.default_rng(seed), spanning_forest(graph)
-        start = self._coordinates.start(torch.from_numpy(starting_tangents(forest, dim, self._recipe, rng)))
-        self._points = ManifoldParameter(start.to(device), self._coordinates.manifold)
-        self._optimizer = self._choice.make([self._points], lr=self.settings["lr"])
-        self._loss = FusedLoss(forest, rng) if fused else AutogradLoss(self._coordinates, forest, rng)
+        } | {name: value for name, value in rare.items() if value}
 
     def embedding(self) -> Embedding:
-        """The points as they are now."""
-        points = self._coordinates.points(self._points.detach().as_subclass(torch.Tensor)).cpu().numpy()
-        graph, rows = self.graph, self._loss.forest.places
+        """Return the model as it is now."""
+        (points, scales), graph = self._fit.result(), self.graph
         held_out = graph.held_out if len(graph.held_out) else None
         return Embedding(
-            graph.names, points[rows], self.settings["manifold"], graph.pairs, self.settings, held_out
+            graph.names, points, self.settings["manifold"], graph.pairs, self.settings, held_out, scales
         )
 
     def keep(self, path: PathLike, seconds: float = 30.0, resume: bool = False) -> None:
@@ -112,73 +142,96 @@ class Training:
         checkpoints = Checkpoints(path, seconds, self.graph, self.settings)
         if resume and checkpoints.path.exists():
             state = checkpoints.load()
-            self._optimizer.load_state_dict(state["optimizer"])
-            self._points.detach().copy_(state["points"])
-            self._loss.remembered[:], self.epoch = state["remembered"].numpy(), state["epoch"]
+            self._fit.load(state)
+            self.epoch = state["epoch"]
         self._checkpoints = checkpoints
 
     def run(self, progress: bool = False) -> Embedding:
-        epochs = self._recipe.epochs
+        """Train to the end, with a bar on standard error if `progress` is set, and return the model."""
+        fit = self._fit
         with tqdm(
-            total=epochs, initial=self.epoch, desc="training", unit="epoch", disable=not progress
+            total=fit.epochs, initial=self.epoch, desc="training", unit="epoch", disable=not progress
         ) as bar:
-            while self.epoch < epochs:
-                with warnings.catch_warnings():  # of skipped points, which are an error here
-                    warnings.filterwarnings("ignore", ".* has had points skipped", RuntimeWarning)
-                    misses = self._run_epoch()
-                self._require(not self._optimizer.skipped_steps(self._points))
-                self._require(bool(self._points.detach().sum().isfinite()))
+            while self.epoch < fit.epochs:
+                figures = self._run_epoch()
                 if self._checkpoints and self._checkpoints.due():
-                    self._checkpoints.save(self._state())
-                bar.set_postfix(misses=f"{misses / self.graph.targets.nnz:.4f}", refresh=False)
+                    self._checkpoints.save(fit.state() | {"epoch": self.epoch})
+                bar.total = fit.epochs
+                bar.set_postfix({name: f"{value:.4f}" for name, value in figures.items()}, refresh=False)
                 bar.update()
         return self.embedding()
 
-    def _run_epoch(self) -> float:
-        recipe, points = self._recipe, self._points
-        # Each epoch has a generator of its own, so that checkpoints need none.
-        rng = np.random.default_rng([self.settings["seed"], 1 + self.epoch])
-        nodes, total = rng.permutation(np.flatnonzero(self._loss.target_counts)), 0.0
-        for step, batch in enumerate(np.array_split(nodes, recipe.batches), self.epoch * recipe.batches):
-            if len(batch):
-                stage = recipe.stage(step / (recipe.epochs * recipe.batches))
-                misses, gradient = self._loss.evaluate(
-                    points, np.sort(batch), stage, int(rng.integers(2**62))
-                )
-                self._require(math.isfinite(misses))
-                points.grad = gradient
-                if self._choice.clips:
-                    clip_grad_norm_(points, 1.0, per_point=True)
-                self._optimizer.param_groups[0]["lr"] = self.settings["lr"] * recipe.lr_factor(step)
-                self._optimizer.step()
-                total += misses
+    def _run_epoch(self) -> dict[str, float]:
+        try:
+            figures = _run_epoch(self._fit, self.epoch)
+        except Diverged:
+            raise InputError(f"training diverged after {self.epoch} epochs: pass a smaller --lr") from None
         self.epoch += 1
-        return total
+        return figures
 
-    def _require(self, healthy: bool) -> None:
-        if not healthy:
-            raise InputError(f"training diverged after {self.epoch} epochs: pass a smaller --lr")
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            "epoch": self.epoch,
-            "points": self._points.detach().as_subclass(torch.Tensor),
-            "remembered": torch.from_numpy(self._loss.remembered),
-            "optimizer": self._optimizer.state_dict(),
-        }
+def _run_epoch(fit: Fit, epoch: int) -> dict[str, float]:
+    with warnings.catch_warnings():  # of skipped points, which are an error here
+        warnings.filterwarnings("ignore", ".* has had points skipped", RuntimeWarning)
+        # Each epoch has a generator of its own, so that checkpoints need none.
+        figures = fit.run_epoch(epoch, np.random.default_rng([fit.options.seed, 1 + epoch]))
+    fit.check()
+    return figures
+
+
+def _trial(objective: type[Fit], graph: Graph, options: Options) -> float:
+    fit, epoch = objective(graph, options), 0
+    try:
+        while epoch < fit.epochs:
+            _run_epoch(fit, epoch)
+            epoch += 1
+    except Diverged:
+        return math.inf
+    return fit.error()
+
+
+def _spaces(manifold: str | None, dim: int | None, old: Embedding | None) -> list[tuple[Factor, ...]]:
+    """Return the space to train in, or with "auto" those to try."""
+    if old is None:
+        dim = int(dim or DEFAULT_DIM)
+        return candidates(dim) if manifold == "auto" else [factors_of(manifold or "lorentz", dim)]
+    checked_chart(old)
+    factors = factors_of(old.manifold, old.points.shape[1] - (old.manifold in ("lorentz", "sphere")))
+    its_dim = sum(factor.dim for factor in factors)
+    if dim not in (None, its_dim) or (
+        manifold not in (None, "auto") and factors_of(manifold, its_dim) != factors
+    ):
+        raise InputError(
+            f"the model of --init is in {old.manifold} with {its_dim} dimensions, and training goes on there: "
+            "leave out --manifold and --dim"
+        )
+    return [factors]
 
 
 def check_options(
-    dim: int, manifold: str, optimizer: str, lr: float | None, epochs: int | None, seed: int, device: Any
+    dim: int | None,
+    objective: str,
+    manifold: str | None,
+    optimizer: str,
+    lr: float | None,
+    epochs: int | None,
+    seed: int,
+    device: Any,
 ) -> None:
-    for name, value, least in (("dim", dim, 1), ("epochs", epochs or 0, 0), ("seed", seed, 0)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
-    if dim > limits.MOST_DIMENSIONS:
+    """Refuse what no graph could make right, so that the command fails before it reads one."""
+    dim = None if dim is None else _whole("dim", dim, 1)
+    _whole("epochs", epochs or 0, 0)
+    _whole("seed", seed, 0)
+    if manifold not in (None, "auto"):
+        total = sum(factor.dim for factor in factors_of(str(manifold), dim or DEFAULT_DIM))
+        if dim not in (None, total):
+            raise InputError(f"{manifold} has {total} dimensions, but dim is {dim}: leave out --dim")
+        dim = total
+    if dim and dim > limits.MOST_DIMENSIONS:
         raise InputError(f"dim must be at most {limits.MOST_DIMENSIONS:,}; got {dim:,}")
     if lr is not None and not (isinstance(lr, int | float | np.number) and 0 < lr < math.inf):
         raise InputError(f"lr must be a positive number; got {lr!r}")
-    _check_choice("manifold", manifold, COORDINATES)
+    _check_choice("objective", objective, OBJECTIVES)
     _check_choice("optimizer", optimizer, OPTIMIZERS)
     try:
         torch.zeros(1, dtype=torch.float64, device=device).item()
@@ -189,21 +242,25 @@ def check_options(
         ) from None
 
 
+def _whole(name: str, value: int, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
+    return int(value)
+
+
 def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
 
 
-def _check_size(graph: Graph, dim: int, batches: int, fused: bool) -> None:
+def _check_graph(graph: Graph, objective: str) -> None:
+    if objective != "rank" and not graph.undirected:
+        raise InputError(
+            f"the objective {objective} needs an undirected graph: `Graph(edges, undirected=True)`"
+        )
     longest = max(map(len, graph.names))
     limits.check_memory(
         2 * 4 * longest * len(graph),
         f"storing {len(graph):,} names at the longest one's {longest:,} characters",
         "shorten the longest names",
-    )
-    batch = (graph.targets.nnz + 40 * len(graph)) // batches * (1 if fused else 5)  # rows, with temporaries
-    limits.check_memory(
-        (6 * len(graph) + batch) * 8 * (dim + 1) + 200 * len(graph) + limits.BYTES_A_PAIR * graph.targets.nnz,
-        f"training {len(graph):,} nodes in {dim:,} dimensions",
-        "pass a smaller --dim, or embed a part of the graph",
     )

@@ -1,5 +1,7 @@
 """The loss in torch operations, for any space and device."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -67,7 +69,8 @@ class AutogradLoss(Loss):
         far = (self._coordinates.height(ends) > FARTHEST).nonzero(as_tuple=True)
         with torch.enable_grad():
             firsts, seconds = ends.requires_grad_()
-            (values,) = torch.autograd.grad(self._logs(firsts, seconds, stage) @ slopes, ends)
+            (self._logs(firsts, seconds, stage) @ slopes).backward()  # a product's scales get theirs too
+            values = cast(Tensor, ends.grad)
             if len(far[0]):
                 heights = self._coordinates.height(ends[far]).log()
                 values[far] = torch.autograd.grad(heights @ slopes[far[1]].abs(), ends)[0][far]

@@ -5,11 +5,15 @@ is its cap of angle exp(-r/2). A unit step at r turns it by only exp(-r), and on
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import riemtorch as rt
+from riemtorch.embed.fitting.product import split
+from riemtorch.embed.spaces import HYPERBOLIC, Factor
 
 # The loss rewards spreading out for ever. A halfway point whose cosh(radius) is past this is turned
 # back, which keeps the embedding within radius 30, where the ball's coordinates still hold in float64.
@@ -20,6 +24,8 @@ class Coordinates(ABC):
     manifold: rt.Manifold
     step_scale = 1.0
     """How long its steps should be, beside those in hyperbolic space."""
+    log_scales: Tensor | None = None
+    """What a product learns beside its points."""
 
     @abstractmethod
     def start(self, tangents: Tensor) -> Tensor:
@@ -27,6 +33,10 @@ class Coordinates(ABC):
 
     def points(self, parameters: Tensor) -> Tensor:
         return parameters
+
+    def parameters(self, points: Tensor) -> Tensor:
+        """The inverse of `points`."""
+        return points
 
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
         """The square of the distance between their points, of the chord, or of 2·sinh(distance/2)."""
@@ -49,6 +59,10 @@ class Hyperboloid(Coordinates):
         points[:, 0] = (1 + points[:, 1:].square().sum(-1)).sqrt()
         return points
 
+    def parameters(self, points: Tensor) -> Tensor:
+        time = ((1 + points[:, :1]) / 2).sqrt()
+        return torch.cat([time, points[:, 1:] / (2 * time)], 1)
+
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
         return 4 * (a[..., 1:] * b[..., :1] - b[..., 1:] * a[..., :1]).square().sum(-1)
 
@@ -64,6 +78,9 @@ class Ball(Coordinates):
 
     def points(self, parameters: Tensor) -> Tensor:
         return self.manifold.projx(self._doubled(parameters))
+
+    def parameters(self, points: Tensor) -> Tensor:
+        return points / (1 + (1 - points.square().sum(-1, keepdim=True)).sqrt())
 
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
         scale = 2 * self.height(a) * self.height(b)
@@ -94,3 +111,50 @@ class Round(Coordinates):
 
 
 COORDINATES = {"lorentz": Hyperboloid(), "poincare": Ball(), "euclidean": Flat(), "sphere": Round()}
+
+
+class Joined(Coordinates):
+    """A product, whose separation is that of hyperbolic space for the product's distance.
+
+    Only the ratios of the scales are learned. Their root mean square stays 1, or it would grow for ever.
+    """
+
+    def __init__(self, factors: Sequence[Factor], scales: np.ndarray | None, device: torch.device) -> None:
+        self._factors, self._parts = factors, [COORDINATES[factor.kind] for factor in factors]
+        self.manifold = rt.ProductManifold(*((COORDINATES[f.kind].manifold, f.width) for f in factors))
+        # A step on the unit sphere must be short, so the sphere counts for as much more.
+        self._units = torch.tensor([1 / min(part.step_scale, 1) for part in self._parts], dtype=torch.float64)
+        self._units, self.step_scale = (
+            self._units.to(device),
+            min(part.step_scale for part in self._parts) ** 0.5,
+        )
+        given = self._units if scales is None else torch.as_tensor(scales, device=device)
+        self.log_scales: Tensor = (given / self._units).log().requires_grad_()
+
+    def scales(self) -> Tensor:
+        return self._units * (len(self._parts) * (2 * self.log_scales).softmax(0)).sqrt()
+
+    def start(self, tangents: Tensor) -> Tensor:
+        parts = tangents.split([factor.dim for factor in self._factors], 1)
+        return torch.cat([part.start(some) for part, some in zip(self._parts, parts, strict=True)], 1)
+
+    def points(self, parameters: Tensor) -> Tensor:
+        return torch.cat([part.points(some) for part, some in self._each(parameters)], 1)
+
+    def parameters(self, points: Tensor) -> Tensor:
+        return torch.cat([part.parameters(some) for part, some in self._each(points)], 1)
+
+    def separation(self, a: Tensor, b: Tensor) -> Tensor:
+        squares = []
+        for factor, (part, x), y in zip(self._factors, self._each(a), split(b, self._factors), strict=True):
+            half = (part.separation(x, y) + 1e-24).sqrt() / 2
+            if factor.kind != "euclidean":
+                half = half.asinh() if factor.kind in HYPERBOLIC else half.clamp_max(1 - 1e-12).asin()
+            squares.append(half.square())
+        return 4 * (torch.stack(squares, -1) @ self.scales().square()).sqrt().clamp_max(300).sinh().square()
+
+    def height(self, parameters: Tensor) -> Tensor:
+        return torch.stack([part.height(some) for part, some in self._each(parameters)]).amax(0)
+
+    def _each(self, points: Tensor) -> list[tuple[Coordinates, Tensor]]:
+        return list(zip(self._parts, split(points, self._factors), strict=True))

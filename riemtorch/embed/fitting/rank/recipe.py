@@ -9,7 +9,6 @@ from scipy.sparse import csgraph
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.spaces import HYPERBOLIC
 
-_WARM_UP = 0.05
 _RARE = 0.002  # a share of the nodes
 _FARTHEST_START = 24.0
 
@@ -42,10 +41,6 @@ class Recipe(NamedTuple):
         sharpness = self.first.sharpness * (self.last.sharpness / self.first.sharpness) ** progress
         urgency = self.first.urgency + progress * (self.last.urgency - self.first.urgency)
         return Stage(sharpness, urgency, self.first.softening)
-
-    def lr_factor(self, step: int) -> float:
-        steps = self.epochs * self.batches
-        return min((step + 1) / (_WARM_UP * steps), 1) * (1 - step / steps)
 
 
 def recipe_for(graph: Graph, dim: int, space: str, epochs: int | None) -> Recipe:

@@ -1,0 +1,147 @@
+"""What every objective provides, and the optimizer step that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from riemtorch import ManifoldParameter
+from riemtorch.embed.fitting.optimizers import Choice
+from riemtorch.embed.fitting.warm_start import WarmStart
+from riemtorch.embed.graphs.graph import Graph
+from riemtorch.embed.spaces import Factor
+from riemtorch.optim import clip_grad_norm_
+
+_WARM_UP = 0.05  # shares of the run
+_NEW_NODES_ALONE = 0.5
+
+
+class Options(NamedTuple):
+    """A run's options, once they are checked. `lr` and `epochs` are None where the objective chooses."""
+
+    factors: tuple[Factor, ...]
+    optimizer: Choice
+    lr: float | None
+    epochs: int | None
+    seed: int
+    device: torch.device
+    init: WarmStart | None = None
+    trial: bool = False
+    """Whether this is a brief run, made only to compare spaces by `Fit.error`."""
+
+
+class Diverged(Exception):
+    """A point or a loss is no longer finite."""
+
+
+class Fit(ABC):
+    """One objective on one graph in one space. `Training` runs its epochs and keeps its checkpoints.
+
+    A subclass sets `epochs` and `lr`, and calls `prepare` with its parameters. It may lower `epochs` later.
+    """
+
+    epochs: int
+    lr: float
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = graph, options
+
+    @abstractmethod
+    def run_epoch(self, epoch: int, rng: np.random.Generator) -> dict[str, float]:
+        """Train for one epoch, and return the figures that the progress bar shows."""
+
+    @abstractmethod
+    def result(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the `points` and `scales` of the model as it is now."""
+
+    @abstractmethod
+    def error(self) -> float:
+        """Return the figure by which spaces are compared. Lower is better."""
+
+    def prepare(
+        self, points: Sequence[ManifoldParameter], log_scales: Tensor | None, places: np.ndarray | None = None
+    ) -> None:
+        """Make the optimizers. `places` gives each node's row in `points`, if they are in another order."""
+        self._points, self._log_scales = list(points), log_scales
+        self._optimizer = self.options.optimizer.make([{"params": [p]} for p in points], lr=self.lr)
+        # A few numbers that every pair depends on need steps of a known size, whatever moves the points.
+        self._scale_optimizer = (
+            None if log_scales is None else torch.optim.Adam([log_scales], betas=(0.9, 0.99))
+        )
+        self._is_new: Tensor | None = None
+        if (init := self.options.init) is not None:
+            is_new = init.is_new if places is None else init.is_new[np.argsort(places)]
+            self._is_new = torch.as_tensor(is_new, device=self.options.device)
+
+    def step(
+        self, step: int, steps: int, paces: Sequence[float] | None = None, scale_lr: float = 0.01
+    ) -> None:
+        """Apply the gradients, with warm-up and linear decay. `paces` multiplies each parameter's rate.
+
+        From an earlier model, the new nodes first find their places alone. Then all move, but gently.
+        """
+        rate, new_only = _schedule(step, steps), None
+        if (init := self.options.init) is not None and init.pace < 1:
+            alone = int(_NEW_NODES_ALONE * steps) if init.is_new.any() else 0
+            if step < alone:
+                rate, new_only = _schedule(step, alone), self._is_new
+            else:
+                rate = init.pace * _schedule(step - alone, steps - alone)
+        for points, group, pace in zip(
+            self._points, self._optimizer.param_groups, paces or [1] * len(self._points), strict=True
+        ):
+            group["lr"] = self.lr * rate * pace
+            if new_only is not None and points.grad is not None:
+                points.grad = _rows_alone(points.grad, new_only)
+            if self.options.optimizer.clips:
+                clip_grad_norm_(points, 1.0, per_point=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self._scale_optimizer:
+            self._scale_optimizer.param_groups[0]["lr"] = scale_lr * rate * (new_only is None)
+            self._scale_optimizer.step()
+            self._scale_optimizer.zero_grad()
+
+    def check(self) -> None:
+        """Raise `Diverged` if a step was skipped or a point is not finite."""
+        for points in self._points:
+            if self._optimizer.skipped_steps(points) or not points.detach().sum().isfinite():
+                raise Diverged
+
+    def state(self) -> dict[str, Any]:
+        """Return all that a checkpoint must hold, as tensors and plain data."""
+        points = torch.cat([points.detach().as_subclass(Tensor) for points in self._points], 1)
+        state = {"points": points, "optimizer": self._optimizer.state_dict()}
+        if self._scale_optimizer and self._log_scales is not None:
+            state |= {
+                "log_scales": self._log_scales.detach(),
+                "scale_optimizer": self._scale_optimizer.state_dict(),
+            }
+        return state
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Continue from what `state` returned."""
+        self._optimizer.load_state_dict(state["optimizer"])
+        parts = state["points"].split([points.shape[1] for points in self._points], 1)
+        for points, stored in zip(self._points, parts, strict=True):
+            points.detach().copy_(stored)
+        if self._scale_optimizer and self._log_scales is not None:
+            self._scale_optimizer.load_state_dict(state["scale_optimizer"])
+            self._log_scales.detach().copy_(state["log_scales"])
+
+
+def _schedule(step: int, steps: int) -> float:
+    return min((step + 1) / (_WARM_UP * steps), 1) * (1 - step / steps)
+
+
+def _rows_alone(gradient: Tensor, wanted: Tensor) -> Tensor:
+    if not gradient.is_sparse:
+        return gradient * wanted[:, None]
+    gradient = gradient.coalesce()
+    kept = wanted[gradient.indices()[0]]
+    return torch.sparse_coo_tensor(
+        gradient.indices()[:, kept], gradient.values()[kept], gradient.shape, check_invariants=False
+    )
