@@ -49,6 +49,7 @@ def embed(parser: argparse.ArgumentParser) -> None:
         help="rank ancestors or neighbours first, keep the lengths of paths, or predict missing edges"
         + default,
     )
+    add("--lengths", action="store_true", help="for distortion: read the weights as the lengths of the edges")
     add("--dim", type=int, help="intrinsic dimension (default: 10)")
     add(
         "--manifold",

@@ -18,6 +18,8 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     check_options(**settings)
     if options.holdout is None and options.holdout_from != "edges":
         raise embed.InputError("--holdout-from needs --holdout SHARE")
+    if options.lengths and options.objective != "distortion":
+        raise embed.InputError("--lengths needs --objective distortion")
     inputs, checkpoint = list(filter(None, [source.path(options)])), Path(f"{options.out}.checkpoint")
     check_output(options.out, inputs=inputs)
     check_output(checkpoint, "the checkpoint", inputs)
@@ -25,7 +27,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
 
     undirected = options.undirected or options.objective != "rank"
     edges, facts = source.read(options, say, undirected=undirected)
-    graph = embed.Graph(edges, closure=options.closure, undirected=undirected)
+    graph = embed.Graph(edges, closure=options.closure, undirected=undirected, lengths=options.lengths)
     if graph.closure:
         say(f"{graph.targets.nnz:,} edges in the closure")
     result: dict[str, Any] = {"read": facts, "pairs": graph.targets.nnz}

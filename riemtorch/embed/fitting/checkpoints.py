@@ -67,4 +67,6 @@ def _digest(graph: Graph) -> str:
     digest = hashlib.sha256("\0".join(graph.names).encode(errors="surrogatepass"))
     for array in (graph.targets.indptr, graph.targets.indices, graph.targets.data):
         digest.update(np.ascontiguousarray(array).data)
+    if graph.lengths is not None:
+        digest.update(graph.lengths.tobytes())
     return digest.hexdigest()

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from riemtorch.embed import limits
-from riemtorch.embed.checks import checked_chart
+from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.fitting.checkpoints import Checkpoints
 from riemtorch.embed.fitting.fit import Diverged, Fit, Options
@@ -116,6 +116,7 @@ class Training:
         rare = {
             "holdout_from": graph.holdout_from,
             "objective": objective != "rank" and objective,
+            "lengths": graph.lengths is not None,
             "init": start and start.digest(),
         }
         self.settings: dict[str, Any] = {
@@ -134,7 +135,14 @@ class Training:
         (points, scales), graph = self._fit.result(), self.graph
         held_out = graph.held_out if len(graph.held_out) else None
         return Embedding(
-            graph.names, points, self.settings["manifold"], graph.pairs, self.settings, held_out, scales
+            graph.names,
+            points,
+            self.settings["manifold"],
+            graph.pairs,
+            self.settings,
+            held_out,
+            scales,
+            graph.lengths,
         )
 
     def keep(self, path: PathLike, seconds: float = 30.0, resume: bool = False) -> None:
@@ -195,8 +203,7 @@ def _spaces(manifold: str | None, dim: int | None, old: Embedding | None) -> lis
     if old is None:
         dim = int(dim or DEFAULT_DIM)
         return candidates(dim) if manifold == "auto" else [factors_of(manifold or "lorentz", dim)]
-    checked_chart(old)
-    factors = factors_of(old.manifold, old.points.shape[1] - (old.manifold in ("lorentz", "sphere")))
+    factors = checked_geometry(old).factors
     its_dim = sum(factor.dim for factor in factors)
     if dim not in (None, its_dim) or (
         manifold not in (None, "auto") and factors_of(manifold, its_dim) != factors
