@@ -47,7 +47,12 @@ def link_auc(graph: Any, embedding: Embedding, held_out: Any = None) -> float:
     pairs = pairs[(pairs[:, 0] != pairs[:, 1]) & ~among(pairs, np.vstack([known, wanted]), count)]
     if not len(pairs):
         raise InputError("every pair of nodes has an edge, so there is nothing to tell held-out edges from")
-    absent, present = np.sort(geometry.between(pairs)), geometry.between(wanted)
+    return auc_of(geometry.between(wanted), geometry.between(pairs))
+
+
+def auc_of(present: np.ndarray, absent: np.ndarray) -> float:
+    """Return the chance that one of the first distances is less than one of the second. Ties count half."""
+    absent = np.sort(absent)
     shorter = (np.searchsorted(absent, present, "left") + np.searchsorted(absent, present, "right")) / 2
     return float(1 - shorter.mean() / len(absent))
 

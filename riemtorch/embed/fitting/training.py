@@ -15,6 +15,7 @@ from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.fitting.checkpoints import Checkpoints
 from riemtorch.embed.fitting.fit import Diverged, Fit, Options
+from riemtorch.embed.fitting.links import LinksFit
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
 from riemtorch.embed.fitting.rank.fit import RankFit
 from riemtorch.embed.fitting.search import candidates
@@ -24,7 +25,7 @@ from riemtorch.embed.io.files import PathLike
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.spaces import Factor, factors_of, name_of
 
-OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit}
+OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit, "links": LinksFit}
 DEFAULT_DIM = 10
 
 
