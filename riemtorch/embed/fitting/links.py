@@ -22,7 +22,7 @@ _FEWEST_SET_ASIDE, _MOST_PAIRS = 20, 20_000
 _CHECKS, _PATIENCE = 30, 10
 _LR = 1.5
 _SCALES = {"lorentz": 2.0, "poincare": 2.0, "euclidean": 2.0, "sphere": 4.0}
-_PACES = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 1.0, "sphere": 0.4}
+_PACES = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 0.4, "sphere": 0.4}
 _SCALE_LR = 0.01
 
 
@@ -116,22 +116,13 @@ class LinksFit(Fit):
         self.check()
         self._start(self.graph)
 
-    @torch.no_grad()
     def _auc(self) -> float:
-        if not len(self._absent):
-            return 0.5
-        present, absent = (
-            torch.cat(
-                [
-                    self._product.distances(*block.T)
-                    for block in torch.as_tensor(pairs, device=self.options.device).split(_BLOCK)
-                ]
-            )
-            .cpu()
-            .numpy()
-            for pairs in (self._present, self._absent)
-        )
-        return auc_of(present, absent)
+        return auc_of(self._lengths(self._present), self._lengths(self._absent)) if len(self._absent) else 0.5
+
+    @torch.no_grad()
+    def _lengths(self, pairs: np.ndarray) -> np.ndarray:
+        blocks = torch.as_tensor(pairs, device=self.options.device).split(_BLOCK)
+        return torch.cat([self._product.distances(*block.T) for block in blocks]).cpu().numpy()
 
     def result(self) -> tuple[np.ndarray, np.ndarray | None]:
         return self._product.result()
