@@ -62,6 +62,10 @@ def test_the_nouns_are_bundled():
 def test_eval_repeats_the_scores_of_embed(tmp_path, capsys, flags, holdout):
     edges = write_edges(tmp_path / "edges", random_edges(90, second_parents=2))
     trained, scored = run(capsys, "embed", edges, "--epochs", "9", *flags, *holdout), run(capsys, "eval")
+    if "--undirected" not in flags:  # embed leaves out the measures that ignore directions
+        scored = {key: value for key, value in scored.items() if not key.startswith("distortion")}
+        if holdout:
+            del scored["held_out"]["auc"], scored["held_out"]["auc_sampled"]
     assert scored.items() <= trained.items()
     assert ("held_out" in scored) == bool(holdout)
     if not holdout:
@@ -73,7 +77,7 @@ def test_held_out_parents_are_predicted_from_what_they_imply(capsys):
     held_out = run(capsys, *arguments, "--holdout-from", "closure")["held_out"]
     assert held_out["edges"] == 118
     assert held_out["mean_rank"] < 60  # a guess would have 590
-    assert run(capsys, "eval")["held_out"] == held_out
+    assert run(capsys, "eval")["held_out"].items() >= held_out.items()
     assert cli.main(arguments) == 0
     assert "held-out edges, so they are guesses; --holdout-from closure" in capsys.readouterr().out
 

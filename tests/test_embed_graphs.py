@@ -229,6 +229,16 @@ def test_distortion_matches_the_definition(monkeypatch, lengths, manifold, scale
     assert embed.distortion(edges, recorded) == pytest.approx(expected, abs=1e-6)
 
 
+def test_link_auc_takes_no_ancestor_for_an_unrelated_node():
+    whole = embed.Graph(random_edges(60, second_parents=2))
+    graph, (model, distances) = whole.hold_out(0.1), product_model(whole)
+    absent = distances[np.triu((whole.targets + whole.targets.T).toarray() == 0, 1)]
+    reordered = replace(model, names=model.names[::-1], points=model.points[::-1])
+    assert embed.link_auc(graph, reordered) == pytest.approx(
+        np.mean(distances[*graph.held_out.T][:, None] < absent)
+    )
+
+
 def test_distortion_of_a_perfect_and_of_a_collapsed_model():
     graph = embed.Graph(sparse.eye(3000, k=1), undirected=True)
     line = embed.Embedding(graph.names, 0.3 * np.arange(3000.0)[:, None], "euclidean")

@@ -1,4 +1,5 @@
 import csv
+import functools
 import io
 import itertools
 import json
@@ -14,6 +15,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from PIL import Image
+from scipy.sparse.csgraph import floyd_warshall
+from sklearn.metrics import roc_auc_score
 
 from riemtorch import embed
 from riemtorch.cli import main
@@ -55,6 +58,26 @@ def exact_distance(x, y, space):
         return float(mpmath.acos(mpmath.fdot(x, y)) if space == "sphere" else mpmath.norm(x - y))
 
 
+def product():
+    """The tree on three factors, of which the second holds most of the distances."""
+    parts = [tree("sphere"), tree("lorentz", 3, radius=4), tree("euclidean", 1, radius=2)]
+    model = replace(
+        parts[0], points=np.hstack([part.points for part in parts]), scales=np.array([0.5, 2, 1.5])
+    )
+    return replace(
+        model, manifold="sphere:2,lorentz:3,euclidean:1", settings={"objective": "distortion"}
+    ), parts
+
+
+@functools.cache
+def product_distances():
+    (model, parts), distances = product(), np.zeros((40, 40))
+    for i, j in itertools.combinations(range(40), 2):
+        each = [exact_distance(part.points[i], part.points[j], part.manifold) for part in parts]
+        distances[i, j] = distances[j, i] = np.linalg.norm(model.scales * each)
+    return distances
+
+
 def scene(model, label=(), root=None, shrink=True, max_nodes=3000):
     return scene_of(model, label, root, shrink, max_nodes)
 
@@ -78,6 +101,13 @@ def test_neighbors_are_the_nearest_by_exact_distance(space):
     assert [name for name, _ in found] == [name for _, name in exact]
     assert [distance for _, distance in found] == pytest.approx([distance for distance, _ in exact], rel=1e-9)
     assert embed.neighbors(model, "n0") == found[:10]
+
+
+def test_neighbors_in_a_product_use_the_scales():
+    exact = product_distances()[7]
+    assert embed.neighbors(product()[0], "n7", 39) == [
+        (f"n{i}", pytest.approx(exact[i])) for i in exact.argsort()[1:]
+    ]
 
 
 def test_a_twin_is_a_neighbor_and_the_node_itself_is_not():
@@ -116,6 +146,59 @@ def test_a_name_outside_the_terminals_encoding_is_escaped(folder, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert main(["neighbors", "NA"]) == 0
     assert rb"\u72ac" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lengths"),
+    [
+        ("stored.npz", True),
+        ("stored.npz --no-lengths", False),
+        ("trained.npz --held-out held.txt", True),
+        ("bare.npz train.txt --held-out held.txt --lengths", True),
+        ("trained.npz whole.txt --held-out held.txt", True),
+        ("bare.npz train.txt --held-out held.txt", False),
+    ],
+)
+def test_eval_scores_a_disconnected_graph_as_scipy_and_scikit_learn_do(folder, capsys, arguments, lengths):
+    model, distances = product()[0], product_distances()
+    # Two subtrees are cut loose, and so is the last node.
+    edges, held = model.edges[2:-1], np.array([[1, 0], [2, 0], [5, 30], [39, 12]])
+    weights = np.linspace(0.5, 3, len(edges))
+    trained = replace(model, edges=edges, lengths=weights)
+    trained.save("trained.npz")
+    replace(trained, held_out=held).save("stored.npz")
+    replace(model, edges=None).save("bare.npz")
+    train = "".join(f"n{a} n{b} {weight}\n" for (a, b), weight in zip(edges, weights, strict=True))
+    (folder / "train.txt").write_text(train)
+    (folder / "held.txt").write_text("".join(f"n{a} n{b}\n" for a, b in held))
+    (folder / "whole.txt").write_text(train + "".join(f"n{a} n{b} 0.1\n" for a, b in held))
+    matrix, wanted = np.zeros((2, 40, 40))
+    matrix[*edges.T], wanted[*held.T] = weights if lengths else 1, 1
+    paths, scored = floyd_warshall(matrix, directed=False), np.triu(matrix + matrix.T == 0, 1)
+    connected = np.isfinite(paths) & (paths > 0)
+    distortion = np.abs(distances[connected] / paths[connected] - 1).mean()
+    auc = roc_auc_score((wanted + wanted.T)[scored], -distances[scored])
+    assert main(["eval", *arguments.split(), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert (json.loads(out)["distortion"], json.loads(out)["held_out"]["auc"]) == pytest.approx(
+        (distortion, auc)
+    )
+    assert f"distortion {distortion:.4f}\n" in err and f"4 held-out edges: AUC {auc:.4f}\n" in err
+
+
+def test_eval_says_what_it_samples(folder, capsys):
+    replace(tree(names=1100), held_out=np.array([[5, 9]])).save("model.npz")
+    assert main(["eval", "--sample", "9", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert "at the best scale (a sample of 9 of 1,100 nodes)" in err and "a sample of 500,000 pairs" in err
+    assert json.loads(out)["distortion_sampled"] and json.loads(out)["held_out"]["auc_sampled"]
+
+
+def test_a_complete_graph_keeps_its_other_scores(folder, capsys):
+    replace(tree(names=3), held_out=np.array([[1, 2]]), settings={"objective": "links"}).save("model.npz")
+    assert main(["eval", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["held_out"]["auc"] is None and "no AUC, since there is no unrelated pair" in err
 
 
 def test_word2vec_text_keeps_far_distances(tmp_path):
@@ -176,6 +259,30 @@ def test_a_refused_export_leaves_the_earlier_file(tmp_path, model, options, mess
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.parametrize("coordinates", ["stored", "poincare"])
+def test_a_products_csv_holds_all_that_its_distances_need(tmp_path, coordinates):
+    embed.export(product()[0], tmp_path / "v.csv", coordinates=coordinates)
+    with open(tmp_path / "v.csv", newline="") as file:
+        first, second, *_ = csv.DictReader(file)
+    squares = 0
+    for prefix in "sphere1", "lorentz2" if coordinates == "stored" else "poincare2", "euclidean3":
+        x, y = (
+            np.array([row[key] for key in row if key.startswith(f"{prefix}_x")], float)
+            for row in (first, second)
+        )
+        squares += (float(first[f"{prefix}_scale"]) * exact_distance(x, y, prefix[:-1])) ** 2
+    assert squares**0.5 == pytest.approx(product_distances()[0, 1])
+
+
+def test_one_factor_is_exported_as_a_model_of_its_own(folder, capsys):
+    model, parts = product()
+    model.save("model.npz")
+    embed.export(parts[1], "alone.txt")
+    assert main(["export", "--out", "v.txt", "--factor", "2"]) == 0
+    assert (folder / "v.txt").read_text() == (folder / "alone.txt").read_text()
+    assert "by the model's scale, 2.0" in capsys.readouterr().out
+
+
 def test_export_command_says_how_to_load_the_file(folder, capsys):
     assert main(["export", "--out", "v.vec", "--json"]) == 0
     out, err = capsys.readouterr()
@@ -205,6 +312,17 @@ def test_the_unshrunk_disk_is_isometric(root, undirected):
     assert disk_distance(drawn.positions[0], drawn.positions[1:]) == pytest.approx(exact)
     assert len(drawn.names) == (13 if root and not undirected else 40)
     assert (drawn.positions[0] == 0) == undirected
+
+
+@pytest.mark.parametrize(("flags", "factor"), [([], 2), (["--factor", "1"], 1)])
+def test_one_factor_of_a_product_is_drawn(folder, capsys, flags, factor):
+    model, parts = product()
+    alone = replace(parts[factor - 1], settings={"undirected": True})
+    drawn = scene_of(model, [], None, True, 99, factor if flags else None)
+    assert drawn.positions == pytest.approx(scene(alone).positions)
+    model.save("model.npz")
+    assert main(["plot", "--out", "d.svg", "--labels", "0", *flags]) == 0
+    assert f"Only factor {factor} of {model.manifold}" in capsys.readouterr().out
 
 
 def test_balancing_centres_a_far_cluster():
@@ -312,12 +430,27 @@ def test_without_matplotlib_the_error_names_the_extra(folder, monkeypatch, capsy
         ("export --out v.txt.gz --format word2vec", "plain text"),
         ("export --out model.npz --format csv", "overwrite the input"),
         ("export --out v.txt --max-radius nan", "above 0"),
+        ("export product.npz --out v.txt", "write a .csv, or pass --factor"),
+        ("export product.npz --out v.csv --factor 0", "from 1 to 3"),
+        ("plot product.npz --factor 4", "from 1 to 3"),
+        ("plot --factor 2", "leave it out"),
+        ("eval product.npz --lengths", "does not record its edges' lengths"),
+        ("eval product.npz --held-out seen.txt", "trained on 1 of the 2 held-out edges"),
+        ("eval product.npz new.txt --held-out new.txt", "all the edges are held out"),
+        ("eval product.npz new.txt --lengths", "no weights"),
+        ("eval lengths.npz new.txt", "--no-lengths"),
+        ("eval product.npz - --held-out -", "standard input"),
+        ("eval --undirected --held-out new.txt", "lacks 3 of"),
     ],
 )
 def test_bad_input_gets_a_message_and_changes_no_file(folder, capsys, arguments, message):
     broken = tree()
     broken.points[3, 1] = np.nan
     broken.save("nan.npz")
+    product()[0].save("product.npz")
+    replace(product()[0], lengths=np.full(39, 2.0)).save("lengths.npz")
+    (folder / "seen.txt").write_text("n0 n1\nn1 n2\n")
+    (folder / "new.txt").write_text("n3 n2\nn1 n2\n")
     (folder / "cut.npz").write_bytes((folder / "model.npz").read_bytes()[:200])
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert main(arguments.split()) == 2

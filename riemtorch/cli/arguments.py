@@ -90,13 +90,15 @@ def embed(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(parser: argparse.ArgumentParser) -> None:
-    """Score a model by mean rank and MAP, on the edges that it was trained on or on others."""
+    """Score a model by mean rank, MAP, distortion and link AUC, on its own edges or on others."""
     add, either = parser.add_argument, argparse.BooleanOptionalAction
     _model(parser)
     source(parser, required=False)
     add("--closure", action=either, help="rank all ancestors, or only the edges (default: as it was trained)")
     add("--undirected", action=either, help="rank each node's neighbours (default: as it was trained)")
-    add("--sample", type=int, metavar="N", help="score at most N nodes (default: all, up to 100,000)")
+    add("--lengths", action=either, help="the weights are edge lengths (default: as it was trained)")
+    add("--held-out", metavar="FILE", help="edges to predict, read like EDGES (default: those of --holdout)")
+    add("--sample", type=int, metavar="N", help="score at most N nodes (default: by the graph's size)")
 
 
 def neighbors(command: argparse.ArgumentParser) -> None:
@@ -118,6 +120,7 @@ def plot(command: argparse.ArgumentParser) -> None:
     add("--labels", type=int, default=LABELS, metavar="N", help="label up to N nodes (default: %(default)s)")
     add("--label", action="append", default=[], metavar="NAME", help="label this node; may be repeated")
     add("--root", metavar="NAME", help="draw this node's subtree, or centre an undirected graph on it")
+    add("--factor", type=int, metavar="N", help="a product's Nth factor (default: the one that matters most)")
     add("--no-shrink", dest="shrink", action="store_false", help="keep true distances from the centre")
     add(
         "--max-nodes",
@@ -133,6 +136,7 @@ def export(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     _model(command)
     add("--out", type=Path, required=True, help="output file")
+    add("--factor", type=int, metavar="N", help="write only a product's Nth factor")
     add(
         "--format",
         choices=CHOICES["format"],

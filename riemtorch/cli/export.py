@@ -19,6 +19,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
         format,
         coordinates=options.coordinates,
         max_radius=options.max_radius,
+        factor=options.factor,
     )
     say(
         f"wrote {options.out}: {result.nodes:,} nodes, {result.columns} {result.coordinates} coordinates each"
@@ -36,6 +37,10 @@ def _remarks(result: Exported, out: Path) -> Iterator[str]:
             else "got underscores for whitespace, which word2vec text cannot hold"
         )
         yield f"{result.changed_names:,} of the names {change}"
+    if result.scales and len(result.scales) > 1:
+        yield "the distance is sqrt(sum((scale * a factor's distance)^2)), and the last columns hold the scales"
+    elif result.scales:
+        yield f"multiply distances between these points by the model's scale, {result.scales[0]!r}"
     if result.moved_points:
         yield f"--max-radius pulled in {result.moved_points:,} of the points, which changes their distances"
     if result.beyond_float32:

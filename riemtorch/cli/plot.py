@@ -20,6 +20,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
         root=options.root,
         shrink=options.shrink,
         max_nodes=options.max_nodes,
+        factor=options.factor,
     )
     say(f"wrote {options.out}: {result.nodes:,} nodes, {result.edges:,} edges, {len(result.labels):,} labels")
     say(result.caption)

@@ -29,7 +29,7 @@ def distortion(graph: Any, embedding: Embedding, sample: int | None = None) -> f
         embedding: Its `scales` are used as they are. One without gets the best single scale, which is
             found from a histogram and may understate the result by up to 0.0001.
         sample: The most nodes to measure from, each to all others. By default that is all of 2,000 nodes,
-            500 of 20,000, and 100 of 100,000 or more.
+            500 of 20,000, and 100 of 100,000 or more. Edge lengths halve the last two.
     """
     geometry = checked_geometry(embedding)
     graph = as_graph(graph, undirected=True, lengths=embedding.lengths is not None)
@@ -42,7 +42,8 @@ def distortion(graph: Any, embedding: Embedding, sample: int | None = None) -> f
 
 def sources_of(graph: Graph, sample: int | None) -> np.ndarray:
     """The nodes that `distortion` measures from."""
-    default = max(min(_SAMPLED_PAIRS // len(graph), _ALL_NODES), _LEAST_SAMPLE)
+    cost = 1 if graph.lengths is None else 2  # Dijkstra's method is slower than a search by breadth
+    default = min(max(_SAMPLED_PAIRS // len(graph), _LEAST_SAMPLE) // cost, _ALL_NODES)
     return sample_of(np.unique(graph.pairs), sample, default)
 
 

@@ -1,9 +1,10 @@
 """Write an embedding as text that other programs read."""
 
+import codecs
+import csv
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.spaces import HYPERBOLIC, Chart
+from riemtorch.embed.spaces import HYPERBOLIC, Chart, Factor, name_of, parts_of
 
 FORMATS = ("word2vec", "csv")
 COORDINATES = ("stored", "poincare")
@@ -38,6 +39,8 @@ class Exported(NamedTuple):
     """Points that `max_radius` pulled in."""
     beyond_float32: int
     """Points of the ball that float32 can hardly tell from the boundary, or not at all."""
+    scales: list[float] | None = None
+    """What each written factor's distances must be multiplied by, if the model has scales."""
 
 
 def export(
@@ -47,38 +50,62 @@ def export(
     *,
     coordinates: str | None = None,
     max_radius: float | None = None,
+    factor: int | None = None,
 ) -> Exported:
     """Write the names and points as "word2vec" text or "csv", in UTF-8, with every digit of float64.
 
-    `format` defaults by the suffix. `coordinates` is "stored" or "poincare" (the ball), and defaults to
-    the ball for a hyperbolic model in word2vec text. `max_radius` pulls farther points in to that
-    distance from the ball's centre, which changes their distances.
+    Args:
+        embedding: The model. A product's factors and any scales get columns of their own in CSV.
+        path: The file to write.
+        format: By default it follows from the suffix.
+        coordinates: "stored", or "poincare" for the ball's in every hyperbolic factor. The default is the
+            ball's in word2vec text.
+        max_radius: Farther points are pulled in to this distance from the ball's centre, before any scale.
+            That changes their distances.
+        factor: Write only this factor of a product, counted from 1. Word2vec text holds no more than one.
     """
     format = chosen_format(path, format)
     check_output(path, "the output")
     geometry = checked_geometry(embedding)
-    if embedding.scales is not None or len(geometry.factors) > 1:
-        raise InputError("these formats have no place for a product's factors or for scales")
-    chart = geometry.charts[0]
-    if _in_ball(geometry.factors[0].kind, format, coordinates, max_radius):
-        space = "poincare"
-        points, moved, far = _ball_points(chart, max_radius)
-    else:
-        space, points, moved, far = embedding.manifold, np.asarray(embedding.points, np.float64), 0, 0
+    if factor is not None:
+        geometry = checked_geometry(embedding := embedding.factor(factor))
+    if format == "word2vec" and len(geometry.factors) > 1:
+        raise InputError(
+            f"word2vec text cannot say which columns belong to which factor of {embedding.manifold}, so its "
+            "readers would get wrong distances: write a .csv, or pass --factor N for one factor alone"
+        )
+    factors, (moved, far) = list(geometry.factors), np.zeros((2, len(embedding.names)), bool)
+    parts = parts_of(np.asarray(embedding.points, np.float64), factors)
+    if _in_ball({kind for kind, _ in factors}, format, coordinates, max_radius):
+        for i, (kind, dim) in enumerate(geometry.factors):
+            if kind in HYPERBOLIC:
+                parts[i], pulled, beyond = _ball_points(geometry.charts[i], max_radius)
+                factors[i], moved, far = Factor("poincare", dim), moved | pulled, far | beyond
+    points, scales = np.hstack(parts), None if embedding.scales is None else geometry.scales.tolist()
 
     if format == "csv":
         names = [f"'{name}" if _NEEDS_APOSTROPHE.match(name) else name for name in embedding.names]
-        lines = _csv_lines(names, points)
     else:
         names = _single_words(embedding.names)
-        lines = _word2vec_lines(names, points)
     try:
         with replacing(path) as file:
-            file.writelines(line.encode() for line in lines)
+            if format == "csv":
+                _write_csv(file, names, points, factors, scales or [])
+            else:
+                _write_word2vec(file, names, points)
     except UnicodeEncodeError as error:
         raise InputError(f"the name in {error.object[:60]!r} is not valid Unicode: rename its node") from None
     changed = sum(new != old for new, old in zip(names, embedding.names, strict=True))
-    return Exported(format, space, len(names), points.shape[1], changed, moved, far)
+    return Exported(
+        format,
+        name_of(factors),
+        len(names),
+        points.shape[1],
+        changed,
+        int(moved.sum()),
+        int(far.sum()),
+        scales,
+    )
 
 
 def chosen_format(path: PathLike, format: str | None) -> str:
@@ -95,40 +122,40 @@ def chosen_format(path: PathLike, format: str | None) -> str:
     return format
 
 
-def _in_ball(space: str, format: str, coordinates: str | None, max_radius: float | None) -> bool:
+def _in_ball(spaces: set[str], format: str, coordinates: str | None, max_radius: float | None) -> bool:
     if coordinates not in (None, *COORDINATES):
         raise InputError(f"unknown coordinates {coordinates!r}: choose {' or '.join(COORDINATES)}")
     asked = coordinates == "poincare" or max_radius is not None
-    if space not in HYPERBOLIC:
+    if spaces.isdisjoint(HYPERBOLIC):
         if asked:
             raise InputError(
-                f"a {space} model has no place in the Poincaré ball: "
+                f"a {' and '.join(sorted(spaces))} model has no place in the Poincaré ball: "
                 "leave out --coordinates poincare and --max-radius"
             )
         return False
-    if space == "lorentz" and coordinates == "stored":
+    if "lorentz" in spaces and coordinates == "stored":
         if asked:
             raise InputError("--max-radius writes coordinates of the ball: leave out --coordinates stored")
         return False
-    return asked or space == "poincare" or format == "word2vec"
+    return asked or "lorentz" not in spaces or format == "word2vec"
 
 
-def _ball_points(chart: Chart, max_radius: float | None) -> tuple[np.ndarray, int, int]:
-    """The points, how many were pulled in, and how many are too far out for float32."""
+def _ball_points(chart: Chart, max_radius: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points, which were pulled in, and which are too far out for float32."""
     points, radii = chart.coordinates, np.arccosh(chart.scale - 1)
-    moved = 0
+    outside = np.zeros(len(points), bool)
     if max_radius is not None:
         if not max_radius > 0:
             raise InputError(f"--max-radius is {max_radius}: give a distance above 0")
         outside, points = radii > max_radius, points.copy()
         points[outside] *= np.tanh(max_radius / 2) / np.linalg.norm(points[outside], axis=1, keepdims=True)
-        moved, radii = int(outside.sum()), radii.clip(max=max_radius)
+        radii = radii.clip(max=max_radius)
     if radii.max() > _MOST_FLOAT64_RADIUS:
         raise InputError(
             f"a point at radius {radii.max():.1f} cannot be told from the ball's boundary, even in float64: "
             f"give --max-radius {_MOST_FLOAT64_RADIUS} or less"
         )
-    return points, moved, int(np.sum(radii > MOST_FLOAT32_RADIUS))
+    return points, outside, radii > MOST_FLOAT32_RADIUS
 
 
 def _single_words(names: list[str]) -> list[str]:
@@ -144,15 +171,22 @@ def _single_words(names: list[str]) -> list[str]:
     return list(owners)
 
 
-def _word2vec_lines(words: list[str], points: np.ndarray) -> Iterator[str]:
-    yield f"{len(words)} {points.shape[1]}\n"
+def _write_word2vec(file: BinaryIO, words: list[str], points: np.ndarray) -> None:
+    file.write(f"{len(words)} {points.shape[1]}\n".encode())
     for word, point in zip(words, points, strict=True):
-        yield f"{word} {' '.join(map(repr, point.tolist()))}\n"
+        file.write(f"{word} {' '.join(map(repr, point.tolist()))}\n".encode())
 
 
-def _csv_lines(names: list[str], points: np.ndarray) -> Iterator[str]:
-    yield f"name,{','.join(f'x{column}' for column in range(points.shape[1]))}\r\n"
-    for name, point in zip(names, points, strict=True):
-        # Always quoted: where the separator is a semicolon, a bare a;=1+1 would give a formula its own cell.
-        quoted = name.replace('"', '""')
-        yield f'"{quoted}",{",".join(map(repr, point.tolist()))}\r\n'
+def _write_csv(
+    file: BinaryIO, names: list[str], points: np.ndarray, factors: list[Factor], scales: list[float]
+) -> None:
+    prefixes = [f"{kind}{number}_" * (len(factors) > 1) for number, (kind, _) in enumerate(factors, 1)]
+    titles = [
+        f"{prefix}x{i}" for prefix, factor in zip(prefixes, factors, strict=True) for i in range(factor.width)
+    ]
+    text = codecs.getwriter("utf-8")(file)
+    csv.writer(text).writerow(["name", *titles, *(f"{prefix}scale" for prefix in prefixes if scales)])
+    # Names are always quoted: where the separator is a semicolon, a bare a;=1+1 would give a formula its own cell.
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [name, *point.tolist(), *scales] for name, point in zip(names, points, strict=True)
+    )

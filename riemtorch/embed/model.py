@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, replacing
-from riemtorch.embed.spaces import SPACES, factors_of
+from riemtorch.embed.spaces import SPACES, factors_of, parts_of
 
 FORMAT_VERSION = 2
 _OPTIONAL_ARRAYS = ("edges", "held_out", "scales", "lengths")
@@ -34,11 +34,16 @@ class Embedding:
     """The length of each of `edges`, if their weights were read as lengths."""
 
     @property
+    def objective(self) -> str:
+        """What it was trained for: "rank", "distortion" or "links"."""
+        return self.settings.get("objective", "rank")
+
+    @property
     def kind(self) -> dict[str, Any]:
         """The arguments of the `Graph` that it was trained on."""
         return {
             "closure": self.settings.get("closure", True),
-            "undirected": self.settings.get("undirected", False),
+            "undirected": self.settings.get("undirected", False) or self.objective != "rank",
         }
 
     def all_edges(self) -> np.ndarray | None:
@@ -46,6 +51,25 @@ class Embedding:
         if self.edges is None or self.held_out is None:
             return self.edges
         return np.concatenate([self.edges, self.held_out])
+
+    def factor(self, number: int) -> "Embedding":
+        """Return the model on one factor of its product alone, with that factor's scale.
+
+        Args:
+            number: The factor's place in `manifold`, counted from 1.
+        """
+        count = self.manifold.count(",") + 1
+        if not isinstance(number, int | np.integer) or not 1 <= number <= count:
+            raise InputError(
+                f"--factor is {number!r}, but the model is on {self.manifold}: "
+                + (f"give a number from 1 to {count}" if count > 1 else "leave it out")
+            )
+        if count == 1:
+            return self
+        factors, place = factors_of(self.manifold), number - 1
+        points = parts_of(np.asarray(self.points), factors)[place]
+        scales = None if self.scales is None else self.scales[place : place + 1]
+        return replace(self, points=points, manifold=factors[place].kind, scales=scales)
 
     def save(self, path: PathLike) -> None:
         """Write an .npz that loads without pickle. An earlier file stays whole until this one is complete."""

@@ -75,7 +75,7 @@ def _count(
     counted[: len(places)] = True
     own, own_scales, reaches = np.empty(tiles.shape[1]), np.empty(scales.shape[1]), np.empty(scales.shape[1])
     squares, gaps = np.empty((len(reaches), _TILE)), np.empty(len(tiles))
-    near_tiles, near_lanes = np.empty(len(tiles), np.bool_), np.empty(_TILE, np.bool_)
+    near = np.empty(len(tiles), np.bool_)
     for node in nodes:
         tile, lane = divmod(places[node], _TILE)
         for axis in range(len(own)):
@@ -96,23 +96,29 @@ def _count(
         _sort(limits)
         _find_reaches(limits[-1], own_scales, factors, reaches)
         _mark(counted, False, node, excused, places)
-        _measure_boxes(own, boxes, starts, reaches, gaps, near_tiles)
+        _measure_boxes(own, boxes, starts, reaches, gaps, near)
         for tile in range(len(tiles)):
-            if near_tiles[tile] and _measure(
-                own, tiles[tile], scales[tile], starts, reaches, squares, near_lanes
-            ):
+            if near[tile] and _measure(own, tiles, scales, tile, starts, reaches, squares):
+                if len(reaches) > 1:  # in one space the square alone orders the points
+                    _join(squares, reaches, own_scales, factors)
                 for lane in range(_TILE):
-                    if near_lanes[lane] and counted[tile * _TILE + lane]:
-                        remote = squares[0, lane]  # in one space this orders the points, and spares the arcs
-                        if len(reaches) > 1:
-                            remote = _in_product(squares, lane, own_scales, factors)
-                        if remote <= limits[-1]:
-                            counts[done + _first_at_least(limits, remote)] += 1
+                    if squares[0, lane] <= limits[-1] and counted[tile * _TILE + lane]:
+                        counts[done + _first_at_least(limits, squares[0, lane])] += 1
         _mark(counted, True, node, excused, places)
         for i in range(1, len(limits)):
             counts[done + i] += counts[done + i - 1]
         done += len(limits)
     return counts
+
+
+@jit
+def _join(squares: np.ndarray, reaches: np.ndarray, own_scales: np.ndarray, factors: _Factors) -> None:
+    """Replace the first row of `squares` by how remote each point is in the product."""
+    for lane in range(_TILE):
+        within = True
+        for factor in range(len(reaches)):
+            within &= squares[factor, lane] <= reaches[factor]
+        squares[0, lane] = _in_product(squares, lane, own_scales, factors) if within else np.inf
 
 
 @jit
@@ -172,29 +178,27 @@ def _measure_boxes(
 @jit
 def _measure(
     own: np.ndarray,
-    tile: np.ndarray,
+    tiles: np.ndarray,
     scales: np.ndarray,
+    tile: int,
     starts: np.ndarray,
     reaches: np.ndarray,
     squares: np.ndarray,
-    near: np.ndarray,
 ) -> bool:
-    """Fill in a tile's `squares`, mark the points within reach in every factor, and say if there are any."""
-    near[:] = True
-    for factor, reach in enumerate(reaches):
-        row, within = squares[factor], 0
-        row[:] = 0.0
+    """Fill `squares` with a tile's, and say whether every factor has a point within reach."""
+    for factor in range(len(reaches)):
+        lanes, reach, within = squares.shape[1], reaches[factor], 0
+        for lane in range(lanes):
+            squares[factor, lane] = 0.0
         for axis in range(starts[factor], starts[factor + 1]):
             at = own[axis]
-            for lane in range(len(row)):
-                row[lane] += (tile[axis, lane] - at) ** 2
-        for lane in range(len(row)):
-            row[lane] *= scales[factor, lane]
-            within += row[lane] <= reach
+            for lane in range(lanes):
+                squares[factor, lane] += (tiles[tile, axis, lane] - at) ** 2
+        for lane in range(lanes):
+            squares[factor, lane] *= scales[tile, factor, lane]
+            within += squares[factor, lane] <= reach
         if not within:
             return False
-        for lane in range(len(row)):
-            near[lane] &= row[lane] <= reach
     return True
 
 

@@ -12,9 +12,6 @@ from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import rows_of
 from riemtorch.embed.ranks import count_intruders
 
-_MOST_PAIRS = 10**10
-_LEAST_SAMPLE = 1000
-
 
 class Score(NamedTuple):
     mean_rank: float
@@ -28,7 +25,8 @@ def score(hierarchy: Any, embedding: Embedding, *, sample: int | None = None) ->
     """Rank each node's targets in a `Graph` or in some edges against all other points.
 
     Edges are read as the kind of graph that the embedding was trained on.
-    `sample` is the most nodes to score. By default that is all of 100,000, and fewer of more.
+    `sample` is the most nodes to score. By default that is all of 100,000, and fewer of more. For an
+    undirected graph it is all of 10,000, and on a product all of 5,000.
     """
     checked_geometry(embedding)
     graph = as_graph(hierarchy, **embedding.kind)
@@ -58,7 +56,7 @@ def _score(graph: Graph, wanted: sparse.csr_array, embedding: Embedding, sample:
         rows = rows_of(graph.names, embedding.names)
         wanted, related = (_moved(matrix, rows, len(embedding.names)) for matrix in (wanted, related))
     counts = np.diff(wanted.indptr)
-    nodes = sample_of(np.flatnonzero(counts), sample, max(_MOST_PAIRS // len(embedding.names), _LEAST_SAMPLE))
+    nodes = sample_of(np.flatnonzero(counts), sample, _default_sample(graph, embedding))
     rank_sum = precision_sum = 0.0
     for some, intruders in count_intruders(geometry, nodes, wanted, related):
         starts = np.cumsum(counts[some]) - counts[some]
@@ -66,6 +64,15 @@ def _score(graph: Graph, wanted: sparse.csr_array, embedding: Embedding, sample:
         rank_sum += intruders.sum() + len(intruders)
         precision_sum += (np.add.reduceat(places / (places + intruders), starts) / counts[some]).sum()
     return Score(float(rank_sum / counts[nodes].sum()), float(precision_sum / len(nodes)), len(nodes))
+
+
+def _default_sample(graph: Graph, embedding: Embedding) -> int:
+    """In a hierarchy most points are ruled out without being measured, and in a product each costs more."""
+    if "," in embedding.manifold:
+        pairs, least = 5_000**2, 250
+    else:
+        pairs, least = (10_000 if graph.undirected else 100_000) ** 2, 1000
+    return max(pairs // len(embedding.names), least)
 
 
 def _moved(matrix: sparse.csr_array, rows: np.ndarray, size: int) -> sparse.csr_array:

@@ -34,12 +34,14 @@ def plot(
     root: str | None = None,
     shrink: bool = True,
     max_nodes: int = MAX_NODES,
+    factor: int | None = None,
 ) -> Plotted:
     """Draw the `max_nodes` most important nodes and their edges, as PNG or SVG by the suffix.
 
     Up to `labels` nodes get a label, and those named in `label` come first. `root` keeps only that
     node's subtree, or in an undirected graph puts it in the centre. `shrink` scales hyperbolic distances
-    from the centre by one factor, without which most trained points lie on the rim.
+    from the centre by one factor, without which most trained points lie on the rim. Of a product one
+    `factor` is drawn, counted from 1: by default the one that holds most of the squared distances.
     """
     format = chosen_format(path)
     for flag, value, least in ("--labels", labels, 0), ("--max-nodes", max_nodes, 1):
@@ -52,7 +54,7 @@ def plot(
         raise InputError(f"drawing needs matplotlib ({error}): pip install 'riemtorch[plot]'") from error
     from riemtorch.embed.plot.scene import scene_of  # other commands need not load SciPy's clustering
 
-    scene = scene_of(embedding, [label] if isinstance(label, str) else label, root, shrink, max_nodes)
+    scene = scene_of(embedding, [label] if isinstance(label, str) else label, root, shrink, max_nodes, factor)
     with replacing(path) as file:
         labelled = draw(scene, file, format, labels)
     warnings = []

@@ -11,11 +11,12 @@ from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import printable, row_of
 from riemtorch.embed.plot.geometry import balanced, geodesics, lay_out
 from riemtorch.embed.plot.ranking import rank, subtree
-from riemtorch.embed.spaces import HYPERBOLIC, Chart
+from riemtorch.embed.spaces import HYPERBOLIC, Chart, Geometry
 
 _MOST_EDGES_A_NODE = 4
 _LEAST_EDGE_BUDGET = 12_000
 _LONGEST_LABEL = 40
+_SAMPLED_PAIRS = 20_000
 
 
 class Scene(NamedTuple):
@@ -34,22 +35,26 @@ class Scene(NamedTuple):
 
 
 def scene_of(
-    embedding: Embedding, label: Sequence[str], root: str | None, shrink: bool, max_nodes: int
+    embedding: Embedding,
+    label: Sequence[str],
+    root: str | None,
+    shrink: bool,
+    max_nodes: int,
+    factor: int | None = None,
 ) -> Scene:
     geometry, count = checked_geometry(embedding), len(embedding.names)
-    if len(geometry.factors) > 1:
-        raise InputError(f"a page cannot show the product {embedding.manifold}")
-    chart, space = geometry.charts[0], geometry.factors[0].kind
+    drawn, notes = _drawn_factor(embedding, geometry, factor)
+    chart, space = drawn.charts[0], drawn.factors[0].kind
     known = embedding.all_edges()
     edges = np.asarray([] if known is None else known, np.int64).reshape(-1, 2)
     edges = edges[edges[:, 0] != edges[:, 1]]
-    directed = len(edges) > 0 and not embedding.settings.get("undirected")
+    directed = len(edges) > 0 and not embedding.kind["undirected"]
     named = [
         row_of(embedding.names, name) for name in dict.fromkeys(label if root is None else [root, *label])
     ]
     is_subtree, is_centred = root is not None and directed, root is not None and not directed
 
-    rows, notes = np.arange(count), []
+    rows = np.arange(count)
     if root is not None:
         notes.append(f"{'The subtree of' if is_subtree else 'Centred on'} {shortened(root)}.")
     if is_subtree:
@@ -62,7 +67,7 @@ def scene_of(
 
     ranking = rank(len(rows), edges, directed)
     if is_centred:
-        priority, criterion = geometry.from_rows(named[:1])[0], "nearest the centre"
+        priority, criterion = drawn.from_rows(named[:1])[0], "nearest the centre"
     elif len(edges):
         priority, criterion = -ranking.weights, ranking.criterion
     else:
@@ -90,6 +95,20 @@ def scene_of(
         space in HYPERBOLIC or (space == "sphere" and chart.coordinates.shape[1] > 2),
         layout.notes + notes,
     )
+
+
+def _drawn_factor(embedding: Embedding, geometry: Geometry, number: int | None) -> tuple[Geometry, list[str]]:
+    if len(geometry.factors) == 1 and number in (None, 1):
+        return geometry, []
+    pairs = np.random.default_rng(0).integers(len(embedding.names), size=(_SAMPLED_PAIRS, 2))
+    each = [checked_geometry(embedding.factor(i + 1)) for i in range(len(geometry.factors))]
+    squares = np.array([np.sum(one.between(pairs) ** 2) for one in each])
+    number = int(squares.argmax()) + 1 if number is None else number
+    drawn = checked_geometry(embedding.factor(number))
+    return drawn, [
+        f"Only factor {number} of {embedding.manifold} is drawn, which holds about "
+        f"{squares[number - 1] / (squares.sum() or 1):.0%} of the squared distances."
+    ]
 
 
 def shortened(name: str) -> str:
