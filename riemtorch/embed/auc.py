@@ -62,10 +62,7 @@ def check_unseen(held_out: np.ndarray, embedding: Embedding) -> None:
         raise InputError(
             "none of the held-out edges joins two different nodes, so there is nothing to predict"
         )
-    if (
-        embedding.edges is not None
-        and (seen := among(held_out, embedding.edges, len(embedding.names))).any()
-    ):
+    if embedding.edges is not None and (seen := among(held_out, embedding.edges, len(embedding.names))).any():
         first, second = (embedding.names[row] for row in held_out[seen.argmax()])
         raise InputError(
             f"the model was trained on {seen.sum():,} of the {len(held_out):,} held-out edges, such as that "
