@@ -10,7 +10,7 @@ from riemtorch import __version__
 
 CHOICES = {
     "dataset": ("mammals", "nouns"),
-    "objective": ("rank",),
+    "objective": ("rank", "links"),
     "optimizer": ("adam", "sgd", "psgd", "lamb", "muon", "shampoo", "soap"),
     "holdout_from": ("edges", "closure"),
     "decimal": ("point", "comma"),
