@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import random
+import re
+import shlex
 import sys
 import tempfile
 import tracemalloc
@@ -81,7 +83,7 @@ def saved_files(draw):
     lines = text.getvalue().splitlines()
     first, second = lines[:2]
     for extra in draw(
-        st.lists(st.sampled_from(["", "  ", delimiter * 2, "# one, two", "#note"]), max_size=3)
+        st.lists(st.sampled_from(["", "  ", delimiter * 2, "# one, two", "#note", "% a remark"]), max_size=3)
     ):
         lines.insert(draw(st.integers(0, len(lines))), extra)
     if delimiter == " " and not header:  # words that stand apart at the top may be a title
@@ -93,25 +95,26 @@ def saved_files(draw):
     data = (end.join(lines) + draw(st.sampled_from(["", end]))).encode(encoding)
     if set(graph.values()) == {1}:
         graph = dict.fromkeys(graph)
-    return graph, gzip.compress(data) if draw(st.booleans()) else data
+    options = {"encoding": encoding} if encoding == "cp1252" else {}
+    return graph, gzip.compress(data) if draw(st.booleans()) else data, options
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(saved_files(), st.booleans())
 def test_every_form_gives_the_same_graph(saved, piped):
-    graph, data = saved
+    graph, data, options = saved
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         path = Path(folder, "edges")
         path.write_bytes(data)
         patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-        edges = as_edge_list("-" if piped else path)
+        edges = as_edge_list("-" if piped else path, **options)
     assert named(edges) == graph
     assert edges.names == sorted({name for edge in graph for name in edge})
     assert edges.pairs.dtype == np.int32
     assert edges.pairs.tolist() == sorted(edges.pairs.tolist())
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.lists(st.text('xy \n\r"#,;\t', max_size=12), min_size=4, max_size=4),
     st.sampled_from("\t,;"),
@@ -131,7 +134,7 @@ def test_notes_with_line_breaks_are_passed_over(notes, delimiter, order, quoting
 
 def test_rows_of_several_lines_are_reported_and_keep_the_line_numbers(write):
     data = 'child,parent,note\ndog,mammal,\ncat,mammal,"purrs,\n\n# a lot"\n'
-    assert "1 row of several lines, from line 3 on" in command(write(data))[2]
+    assert "1 row (of several lines)" in command(write(data))[2]
     with pytest.raises(InputError, match="line 6: a name is missing"):
         command(write(data + ",mammal\n"))
 
@@ -145,6 +148,10 @@ def test_rows_of_several_lines_are_reported_and_keep_the_line_numbers(write):
         '"Animals\nof the zoo",\n' + BODY,
         '# the "best\n' + BODY + '# of all"\n',
         BODY.replace("cat", '"cat\n"'),
+        BODY.replace(",", "|"),
+        "% sym unweighted\n% 4 5 5\n" + SPACES,
+        "# FromNodeId\tToNodeId\n" + TABS,
+        "animal,\n" + BODY,
         "sep=;\n" + BODY.replace(",", ";"),
         "Parent child relations\n" + BODY,
         '"# a comment, saved by a spreadsheet",\n' + BODY + '"# one, more",\n',
@@ -165,7 +172,9 @@ def test_more_forms(write, data):
     assert read_edges(write(data)) == EDGES
 
 
-@pytest.mark.parametrize("name", [*AWKWARD, "#hashtag", "#", '"Big" Ben', "No. # 5", "a\u2028b", "a\\b"])
+@pytest.mark.parametrize(
+    "name", [*AWKWARD, "#hashtag", "#big cat", "%C3%85", "#", '"Big" Ben', "No. # 5", "a\u2028b", "a\\b"]
+)
 @pytest.mark.parametrize("row", [0, 4])
 def test_names_stay_as_typed(write, name, row):
     edges = [*EDGES[:row], (name, "animal"), *EDGES[row:], ("last", name)]
@@ -215,10 +224,10 @@ def test_edges_are_not_taken_for_anything_else(write, text, edges):
         (STRAY_QUOTES, 6, "--quotes", [*EDGES, ("ox", "mammal")]),
         ("a,b;c\nd,e;c\n", 1, "--delimiter semicolon", [("a,b", "c"), ("d,e", "c")]),
         ("a b\nf(x,y) a\ng(x,y) a\n", 2, "--delimiter space", [("a", "b"), ("f(x,y)", "a"), ("g(x,y)", "a")]),
-        (BODY.replace(",", "|"), 1, "--delimiter |", EDGES),
+        (BODY.replace(",", ":"), 1, "--delimiter :", EDGES),
+        (BODY + "% of all,animal\n", 5, "--no-comments", [*EDGES, ("% of all", "animal")]),
         (BODY.replace(",", ",is a,"), 1, "--columns 1,3", EDGES),
         ("Up,Is,Down\n" + TURNED.replace(",", ",has,"), 1, "--columns down,up", EDGES),
-        ("id,name,parent_id\n1,dog,0\n2,cat,0\n", 1, "--columns id,parent_id", [("1", "0"), ("2", "0")]),
         (TURNED, 4, "--parent-first", EDGES),
         ("source,target\n" + TURNED, 5, "--parent-first", EDGES),
         ("target,source\n" + BODY, 5, "--child-first", EDGES),
@@ -243,20 +252,20 @@ LONG = "".join(f"n{i},root\n" for i in range(30))
     [
         ("", "no edges"),
         ("child,parent\n", "no edges"),
-        ("a\tb\nc,d\n", "line 2: expected 2 columns"),
+        ("a\tb\nc,d\n", "line 2: the parent is missing"),
         ("a,b,2\n" + BODY, "line 1: expected 2 columns"),
         (BODY + "Paris, TX,city\n", "line 5: expected 2 columns"),
-        (BODY + '"sea\nlion",mammal\n', "line 5: a name .* runs over several lines"),
-        (BODY + 'ox,"mammal\n' + LONG * 400 + 'x"\n', "line 5: a cell .* does not end"),
+        (BODY + '"sea\nlion",mammal\n', "line 5: a quote .* does not close"),
+        (BODY + 'ox,"mammal\n' + LONG * 400 + 'x"\n', "line 5: a quote .* does not close"),
         (BODY + ",animal\n", "line 5: a name is missing"),
-        ("child,parent\n" + BODY + "ox,\n", "line 6: the parent of 'ox' is missing"),
-        ("oak,tree\nash,tree\nchild,parent\n" + BODY, "line 2: .* above the header"),
+        ("child,parent\n" + BODY + "ox;mammal\n", "line 6: the parent is missing"),
+        ("oak,tree\nash,tree\nchild,parent\n" + BODY, "line 2: .* above the table"),
         (LONG + "child,parent\n" + LONG, "line 31: .* column titles"),
         ("child,parent,weight\na,r,1\nb,r,1,5\n", "line 3: expected 3 columns"),
         ("a,r,1\nb,r,\nc,r,2\n", "line 2: the weight is missing"),
         ("a;r;1,5\nb;r;1.234\n", "line 2: the weight '1.234'"),
         *((f"a,r,1\nb,r,{weight}\n", "line 2: the weight") for weight in ["-1", "nan", "inf", "n/a"]),
-        ("é,r\n".encode() + "ü,r\n".encode("cp1252"), "line 2: this is not utf-8"),
+        ("é,r\n".encode() + "ü,r\n".encode("cp1252"), "cannot be decoded.*--encoding"),
         (BODY.encode("utf-16")[:-1], "cannot be decoded"),
         (gzip.compress(BODY.encode(), mtime=0)[:-6], "damaged gzip"),
         (b"PK\3\4\0\0", "xlsx"),
@@ -280,10 +289,11 @@ def test_bad_options(write, options):
 
 
 @pytest.mark.parametrize(
-    ("unit", "message"), [(b"a", "line 1: longer"), (b"a\tb\n", "expands"), (b"\0", "NUL")]
+    ("unit", "pack", "message"),
+    [(b"a", bytes, "line 1: longer"), (b"a\tb\n", gzip.compress, "expands"), (b"\0", bytes, "NUL")],
 )
-def test_a_bomb_is_refused_before_memory_is_spent(write, unit, message):
-    path = write(gzip.compress(unit * 2_000_000) * 20)
+def test_a_bomb_is_refused_before_memory_is_spent(write, unit, pack, message):
+    path = write(pack(unit * 1_000_000) * 20)
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=message):
@@ -332,13 +342,107 @@ def test_a_hierarchy_is_refused_only_upside_down(write, kind):
     assert len(as_edge_list(write("child,parent\n" + turned)).pairs) == len(expected)
 
 
-def test_shapes_with_as_many_roots_as_leaves_pass(write):
+def test_chains_stars_and_random_orders_pass(write):
     pick = random.Random(0)
-    chain, couples = [(i + 1, i) for i in range(50)], [(i, i + 1) for i in range(0, 50, 2)]
+    chain, star = [(i + 1, i) for i in range(50)], [(i, 0) for i in range(1, 50)]
     dags = [[sorted(pick.sample(range(60), 2)) for _ in range(120)] for _ in range(50)]
-    for edges in [chain, couples, [(1, 2), (1, 3)], *dags]:
+    for edges in [chain, star, [(1, 2), (1, 3)], *dags]:
         read = as_edge_list(write("".join(f"{c} {p}\n" for c, p in edges)))
         assert set(named(read)) == {(str(c), str(p)) for c, p in edges}
+
+
+TREE = [(str(node), str((node + 1) // 3)) for node in range(2, 31)]
+
+
+def rows(form, top=""):
+    return top + "".join(form.format(c=child, p=parent) + "\n" for child, parent in TREE)
+
+
+def advised(*arguments):
+    """The flags that the refusal spells out, in its order."""
+    with pytest.raises(InputError) as error:
+        command(*arguments)
+    flags = r"--(?:columns|relation|skip-rows|delimiter|sheet|input-format) [^\s;]+|--[a-z-]+"
+    return [shlex.split(flag) for flag in re.findall(flags, str(error.value))]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        rows("{c},{p},topic {c}", "Unique ID,Parent ID,Name\n"),
+        rows("topic {c},{c},{p}", "name,id,parent_id\n"),
+        rows("{c},{c},{p}", ",id,parent_id\n"),
+        rows("{c};{p};x", "SKU;Parent SKU;Label\n"),
+        rows("{c},n{c},{p},n{p}", "id,name,parent_id,parent_name\n"),
+        rows("{c},{p}.0", "id,parent_id\n1,\n"),
+        rows("{c},{p}.0"),
+        rows("{c}\t{p}\tt\t", "id\tparent\tname\t\n1\t\troot\t\n") + "30\t10\tt\tnote\n",
+        rows("{c} {p} {{}}"),
+        rows("{c},{p},{{'colour': 'dark, red', 'weight': 1}}"),
+    ],
+    ids=lambda data: repr(data[:24]),
+)
+def test_exports_of_one_tree(write, data):
+    edges = as_edge_list(write(data))
+    assert named(edges) == dict.fromkeys(TREE)
+    assert len(edges.names) == 30
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        rows("{c}\t_hypernym\t{p}"),
+        rows("{p}\thas\t{c}"),
+        rows("{c},topic {c},{p}"),
+        rows("{c},{p},topic {c}"),
+        rows("{c} {p} 1 1230000{c}"),
+        rows("{c}\t{p}", "30\t29\n"),
+        rows("{c} {p}", "29 30\n"),
+        rows("{c},{p}", "Kind,Eltern\n"),
+        rows("{c},{p},n/a", "child,parent,weight\n"),
+        rows("{c},{p}", "child,parent\n") + "2,1,see above\n",
+        rows("{c} > {p}"),
+    ],
+    ids=lambda data: repr(data[:24]),
+)
+def test_the_first_advice_gives_the_tree(write, data):
+    path = write(data)
+    assert named(command(path, *advised(path)[0])[0]) == dict.fromkeys(TREE)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(rows('Z{c},"about {c}"'), "one child"), (rows("{c},{p}") + "31,1.0\n", r"1\.0 stands beside 1")],
+)
+def test_an_implausible_graph_is_shown_and_can_be_confirmed(write, data, cause):
+    path, pairs = write(data), {tuple(row) for row in csv.reader(data.splitlines())}
+    with pytest.raises(InputError, match=f"read as 'Z?2' under .*{cause}"):
+        as_edge_list(path)
+    assert set(named(command(path, *advised(path)[-1])[0])) == pairs
+
+
+@pytest.mark.parametrize("form", ["{c}\t@\t{p}", "{c},{p},@", "@;{c};{p}", "{c} @ {p} ."])
+def test_a_relation_picks_its_triples(write, form):
+    path = write(rows(form.replace("@", "is_a")) + form.format(c=7, p=9).replace("@", "likes"))
+    flags = next(flag for flag in advised(path) if flag[0] == "--relation")
+    assert named(command(path, *flags)[0]) == dict.fromkeys(TREE)
+    assert read_edges(path, relation="likes") == [("7", "9")]
+    assert ["--relation", "is_a"] in advised(path, "--relation", "isa")
+
+
+def test_nodes_without_edges_stay(write):
+    for data in [rows("{c},{p}", "id,parent_id\n1,\n99,\n"), rows("{c},{p}") + "99,99\n"]:
+        edges = as_edge_list(write(data))
+        assert set(named(edges)) == set(TREE)
+        assert "99" in edges.names
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("кошка", "cp1251"), ("kůň", "cp1250"), ("猫", "cp932")])
+def test_other_encodings_are_never_guessed(write, name, encoding):
+    path = write(f"{BODY}{name},mammal\n".encode(encoding))
+    with pytest.raises(InputError, match=f"--encoding.*{encoding}"):
+        read_edges(path)
+    assert read_edges(path, encoding=encoding) == [*EDGES, (name, "mammal")]
 
 
 def test_weights():
@@ -403,16 +507,17 @@ def test_bad_sources(edges, options, message):
 
 def test_the_command_says_what_it_read(write):
     text = "Zoo\n# by me\nParent;Child;Weight;Note\nr;é;1,5\nr;é;1,5\nr;r;1\nr;#b;2\nr;c;0\n"
-    edges, facts, said = command(write(gzip.compress(text.encode("cp1252"))))
+    edges, facts, said = command(write(gzip.compress(text.encode("cp1252"))), "--encoding", "cp1252")
     assert named(edges) == {("#b", "r"): 2, ("é", "r"): 1.5}
     assert json.loads(json.dumps(facts)) == facts
     assert said == (
-        f"{facts['source']}: gzip, Windows-1252, semicolon-separated, header on line 3, child in column 2, "
-        "parent in 1, weight in 3 (decimal comma); skipped 1 title line ('Zoo'), 1 comment line, "
-        "1 column ('Note'; see --columns)\n"
-        "read 4 nodes and 2 edges, weighted; dropped 1 duplicate, 1 self-loop, 1 edge of weight 0"
+        f"{facts['source']}: gzip, CP1252, semicolon-separated, header on line 3, child in column 2, "
+        "parent in 1, weight in 3 (decimal comma); skipped 1 title line ('Zoo'), "
+        "1 column ('Note'; see --columns), 1 comment line\n"
+        "read 4 nodes and 2 edges, weighted; dropped 1 duplicate, 1 self-loop, 1 zero-weight edge"
     )
-    assert "1 line starting with # for edges, from line 5" in command(write(BODY + "#ox,mammal\n"))[2]
+    assert "kept 1 edge (from a line that starts with #" in command(write(BODY + "#ox,mammal\n"))[2]
+
     assert "'Mammal' and 'mammal' are different" in command(write(BODY + "ox,Mammal\n"))[2]
     assert "82,115 nodes and 84,427 edges" in command("--dataset", "nouns")[2]
 

@@ -15,6 +15,7 @@ CHOICES = {
     "holdout_from": ("edges", "closure"),
     "decimal": ("point", "comma"),
     "duplicates": ("max", "min", "sum"),
+    "input_format": ("table", "paths", "xlsx", "mtx", "graphml", "gml", "obo", "newick"),
     "format": ("word2vec", "csv"),
     "coordinates": ("stored", "poincare"),
 }
@@ -159,7 +160,10 @@ def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Where a subcommand's edges are, and how to read them."""
     either_source = parser.add_mutually_exclusive_group(required=required)
     either_source.add_argument(
-        "edges", nargs="?", metavar="EDGES", help="a child and its parent on each line; - for standard input"
+        "edges",
+        nargs="?",
+        metavar="EDGES",
+        help="a table of children and parents, or a graph file; - for standard input",
     )
     either_source.add_argument(
         "--dataset", choices=CHOICES["dataset"], help="a bundled hierarchy, in place of EDGES"
@@ -167,7 +171,7 @@ def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
     group = parser.add_argument_group("reading EDGES", "needed only where the file itself leaves a doubt")
     either = argparse.BooleanOptionalAction
-    group.add_argument("--delimiter", help="tab, comma, semicolon, space, or one character")
+    group.add_argument("--delimiter", help="tab, comma, semicolon, space, pipe, or one character")
     group.add_argument("--header", action=either, help="whether the first row holds column titles")
     order = group.add_mutually_exclusive_group()
     order.add_argument("--columns", metavar="CHILD,PARENT[,WEIGHT]", help="titles, or numbers from 1")
@@ -180,11 +184,18 @@ def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
             help=f"the {first} stands to the left",
         )
     group.add_argument("--skip-rows", type=int, default=0, metavar="N", help="ignore the first N lines")
-    group.add_argument("--comments", action=either, help="all lines that start with # are comments, or none")
+    group.add_argument(
+        "--comments", action=either, help="all lines that start with # or %% are comments, or none"
+    )
     group.add_argument("--quotes", action=either, help='whether " encloses a cell, or is part of a name')
-    group.add_argument("--encoding", help="default: by the BOM, else UTF-8, else Windows-1252")
+    group.add_argument("--encoding", help="default: UTF-8, or what a byte-order mark says")
     group.add_argument("--decimal", choices=CHOICES["decimal"], help="the decimal mark of the weights")
     group.add_argument("--duplicates", choices=CHOICES["duplicates"], help="join a repeated edge's weights")
+    group.add_argument("--relation", metavar="NAME", help="of triples or an ontology, keep this relation")
+    group.add_argument(
+        "--input-format", choices=CHOICES["input_format"], help="default: by the file's suffix"
+    )
+    group.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
 
 
 def _model(command: argparse.ArgumentParser) -> None:

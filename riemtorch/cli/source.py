@@ -31,7 +31,10 @@ def read(
     """Read the edges and say what was read. The same facts come back as plain data."""
     if not given(options):
         raise InputError("there are no edges to read: name a file, - for standard input, or a --dataset")
-    reading = Options(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Options)})
+    names = {field.name for field in dataclasses.fields(Options)}
+    reading = Options(
+        **{name: value for name, value in vars(options).items() if name in names and value is not None}
+    )
     edges, facts = read_file(path(options) or "-", reading, undirected=undirected)
     facts["source"] = options.dataset or facts["source"]
     for line in describe(facts):

@@ -1,8 +1,9 @@
 """Write a file whole, or not at all."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 from uuid import uuid4
@@ -16,17 +17,19 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended without an error."""
     target = Path(path).resolve()
-    draft = _draft_of(target)
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+        with _draft_beside(target) as draft:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+    except OSError as error:  # a failed write, as on a full disk, names no file
+        if error.errno and (error.filename is None or str(error.filename).endswith(".partial")):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
 
 
 def check_output(path: PathLike, flag: str = "--out", inputs: Iterable[PathLike] = ()) -> None:
@@ -42,9 +45,8 @@ def check_output(path: PathLike, flag: str = "--out", inputs: Iterable[PathLike]
                 raise InputError(f"{flag} {path} would overwrite the input: choose another name")
             if not os.access(target, os.W_OK):
                 raise InputError(f"{flag} {path} is read-only: choose another name")
-        draft = _draft_of(target.resolve())
-        draft.touch()
-        draft.unlink()
+        with _draft_beside(target.resolve()):
+            pass
     except OSError as error:
         raise InputError(
             f"{flag} {path} cannot be written in the folder {target.absolute().parent} "
@@ -52,5 +54,29 @@ def check_output(path: PathLike, flag: str = "--out", inputs: Iterable[PathLike]
         ) from None
 
 
-def _draft_of(target: Path) -> Path:
-    return target.with_name(f".{uuid4().hex}.partial")
+@contextmanager
+def _draft_beside(target: Path) -> Iterator[Path]:
+    """An empty file, locked while it is in use. One that nobody has locked was left by a killed run."""
+    for left in target.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
+        with suppress(OSError), ExitStack() as stack:
+            _lock(left, stack, wait=False)
+            left.unlink()
+    with ExitStack() as stack:
+        while True:  # another run may remove it in the moment before it is locked
+            draft = target.with_name(f".{uuid4().hex}.partial")
+            draft.touch()
+            stack.callback(draft.unlink, missing_ok=True)
+            with suppress(OSError):  # a file system without locks keeps what killed runs leave
+                _lock(draft, stack, wait=True)
+            if draft.exists():
+                break
+        yield draft
+
+
+def _lock(path: Path, stack: ExitStack, wait: bool) -> None:
+    if sys.platform != "win32":  # which refuses to remove an open file anyway
+        import fcntl
+
+        descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

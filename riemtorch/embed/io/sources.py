@@ -1,4 +1,4 @@
-"""Edges from pairs of names, a sparse matrix or a file."""
+"""Edges from pairs of names, a sparse matrix, a DataFrame, a networkx graph or a file."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,10 @@ from scipy import sparse
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.reading import limits
-from riemtorch.embed.io.reading.collecting import Collector, merge
-from riemtorch.embed.io.reading.file import read_file, read_rows
+from riemtorch.embed.io.reading.collecting import Collector, merge, name_of
+from riemtorch.embed.io.reading.file import finish, read_file, read_path
+from riemtorch.embed.io.reading.formats.graphs import from_networkx
+from riemtorch.embed.io.reading.formats.sheets import from_frame
 from riemtorch.embed.io.reading.options import Options
 
 
@@ -23,7 +25,9 @@ def as_edge_list(
     - (child, parent) or (child, parent, weight) items, whose names become `str`;
     - a SciPy sparse matrix, whose entry [i, j] is the weight of the edge from child i to parent j,
       with `names` for its rows (default: their numbers);
-    - the path of a text file, or "-" for standard input, with the `reading_options` of `Options`;
+    - the path of a file, or "-" for standard input, with the `reading_options` of `Options`;
+    - a pandas DataFrame, which is read like a table with a header;
+    - a networkx graph, whose edges run from child to parent unless `parent_first=True`;
     - an `EdgeList`.
 
     With `undirected`, (a, b) and (b, a) are one edge.
@@ -33,7 +37,11 @@ def as_edge_list(
         raise InputError("`names` labels the rows of a sparse matrix; other sources hold their own names")
     if isinstance(source, str | os.PathLike):
         return read_file(source, options, undirected=undirected)[0]
-    if unused := sorted(reading_options.keys() - {"duplicates"}):
+    if hasattr(source, "itertuples"):
+        return finish(from_frame(source, options), options, undirected)
+    if hasattr(source, "is_multigraph"):
+        return finish(from_networkx(source, options), options, undirected)
+    if unused := sorted(reading_options.keys() - {"duplicates", "lengths"}):
         raise InputError(f"`{unused[0]}` says how to read a file, but the edges are not a path: leave it out")
     if isinstance(source, EdgeList):
         if not undirected or (source.pairs[:, 0] < source.pairs[:, 1]).all():
@@ -45,11 +53,11 @@ def as_edge_list(
 
 
 def read_edges(path: str | os.PathLike[str], **reading_options: Any) -> list[tuple[str, str]]:
-    """The (child, parent) pairs of a text file in its order, with repeats and self-loops.
+    """The (child, parent) pairs of a file in its order, with repeats and self-loops.
 
     Rows of weight 0 are left out. Unlike `as_edge_list`, this does not ask whether the file looks reversed.
     """
-    rows = read_rows(path, Options(**reading_options)).edges
+    rows = read_path(path, Options(**reading_options)).edges
     names, pairs, weights = list(rows.index), rows.pairs, rows.weights
     if weights is not None:
         pairs = pairs[weights > 0]
@@ -60,7 +68,7 @@ def _from_items(items: Any) -> Collector:
     if not isinstance(items, Iterable) or isinstance(items, bytes | Mapping):
         raise InputError(
             f"cannot take edges from a {type(items).__name__}: pass (child, parent) pairs, "
-            "a SciPy sparse matrix or a path"
+            "a SciPy sparse matrix, a DataFrame, a networkx graph or a path"
         )
     edges, width = Collector("edge"), 0
     for number, item in enumerate(items, start=1):
@@ -76,22 +84,13 @@ def _from_items(items: Any) -> Collector:
             weight = float(values[2]) if width == 3 else None
         except (TypeError, ValueError, OverflowError):
             raise InputError(f"edge {number}: the weight {values[2]!r:.80} is not a number") from None
-        child, parent = _name(values[0]), _name(values[1])
+        child, parent = name_of(values[0]), name_of(values[1])
         if not child or not parent:
             raise InputError(f"edge {number}: {item!r:.80} lacks a name; a root needs no edge of its own")
         edges.add(child, parent, weight, number)
     if not width:
         raise InputError("there are no edges: pass at least one (child, parent) pair")
     return edges
-
-
-def _name(value: Any) -> str:
-    """Empty for a missing value. An array with a column of weights holds node 7 as 7.0."""
-    if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return "" if value is None else str(value)
 
 
 def _from_matrix(
@@ -102,7 +101,7 @@ def _from_matrix(
         raise InputError(f"the matrix must be square and real, but is {matrix.shape} of {matrix.dtype}")
     limits.check(size, limits.MOST_NODES, "nodes", "the matrix")
     limits.check(matrix.nnz, limits.MOST_EDGES, "entries", "the matrix")
-    labels = [_name(name) for name in (range(size) if names is None else names)]
+    labels = [name_of(name) for name in (range(size) if names is None else names)]
     if len(labels) != size or len(set(labels)) != size or not all(labels):
         raise InputError(
             f"`names` must hold a different name for each of the {size:,} rows, "

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +35,9 @@ class Collector:
         self._ends.append(index.setdefault(child, len(index)))
         self._ends.append(index.setdefault(parent, len(index)))
         self.numbers.append(number)
-        if len(index) > limits.MOST_NODES or number > limits.MOST_EDGES:
+        if len(index) > limits.MOST_NODES or len(self.numbers) > limits.MOST_EDGES:
             limits.check(len(index), limits.MOST_NODES, "nodes", f"{self.unit} {number}: the graph")
-            limits.check(number, limits.MOST_EDGES, "edges", f"{self.unit} {number}: the graph")
+            limits.check(len(self.numbers), limits.MOST_EDGES, "edges", f"{self.unit} {number}: the graph")
 
     @property
     def pairs(self) -> np.ndarray:
@@ -46,13 +47,18 @@ class Collector:
     def weights(self) -> np.ndarray | None:
         return np.frombuffer(self._weights, np.float64) if self._weights else None
 
-    def join(self, spellings: dict[str, str]) -> None:
-        """Make each key the same node as its value."""
-        same = np.arange(len(self.index))
-        for spelling, name in spellings.items():
-            same[self.index.pop(spelling)] = self.index[name]
-        self.pairs[:] = (np.cumsum(same == np.arange(len(same))) - 1)[same][self.pairs]
-        self.index = {name: node for node, name in enumerate(self.index)}
+    def declare(self, name: str) -> None:
+        """Keep a node even if no edge has it."""
+        self.index.setdefault(name, len(self.index))
+        limits.check(len(name), limits.LONGEST_NAME, "characters", f"the name {name[:40]!r}")
+        limits.check(len(self.index), limits.MOST_NODES, "nodes", "the graph")
+
+    def rename(self, names: dict[str, str]) -> None:
+        """Give each key its value for a name. Nodes that then have the same name become one."""
+        if names:
+            index: dict[str, int] = {}
+            nodes = [index.setdefault(names.get(name, name), len(index)) for name in self.index]
+            self.pairs[:], self.index = np.array(nodes)[self.pairs], index
 
     def edge_list(self, undirected: bool, duplicates: str | None) -> EdgeList:
         names = sorted(self.index)
@@ -69,6 +75,15 @@ class Collector:
                 f"{self.unit} {self.numbers[second]} repeats {word} {self.numbers[first]}: "
             ),
         )
+
+
+def name_of(value: Any) -> str:
+    """Empty for a missing value. An array with a column of weights holds node 7 as 7.0."""
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
 
 
 def merge(

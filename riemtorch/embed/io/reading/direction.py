@@ -6,11 +6,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.edge_list import EdgeList
-from riemtorch.embed.io.reading.rows import Rows
+from riemtorch.embed.io.reading.report import Reading, count
 
 
-def check_direction(rows: Rows, edges: EdgeList) -> None:
+def check_direction(reading: Reading, edges: EdgeList) -> None:
     """A forest has at least as many leaves as roots, and so has its closure. Other hierarchies come close."""
     size = len(edges.names)
     parents, children = (np.bincount(column, minlength=size) for column in edges.pairs.T)
@@ -26,12 +27,13 @@ def check_direction(rows: Rows, edges: EdgeList) -> None:
             return
     busiest = int(parents.argmax())
     child, parent = (edges.names[node] for node in edges.pairs[edges.pairs[:, 0].searchsorted(busiest)])
-    row = int((rows.edges.pairs == [rows.edges.index[child], rows.edges.index[parent]]).all(axis=1).argmax())
+    read = reading.edges
+    row = int((read.pairs == [read.index[child], read.index[parent]]).all(axis=1).argmax())
     flags = ["--child-first (parent_first=False)", "--parent-first (parent_first=True)"]
-    keep, turn = flags if rows.layout.columns.child < rows.layout.columns.parent else flags[::-1]
-    raise rows.text.error(
-        rows.edges.numbers[row],
-        f"the file looks reversed: it makes {parent!r} one of {parents[busiest]:,} parents of {child!r}, and has "
-        f"{roots:,} roots to {leaves:,} {'leaf' if leaves == 1 else 'leaves'}; pass {turn} if {child!r} is the "
-        f"parent, {keep} if it is the child, or --undirected",
+    keep, turn = flags[::-1] if reading.parent_first else flags
+    raise InputError(
+        f"{read.unit} {read.numbers[row]}: the hierarchy looks reversed: it makes {parent!r} one of "
+        f"{count(parents[busiest], 'parent')} of {child!r}, and has {roots:,} roots to {leaves:,} "
+        f"{'leaf' if leaves == 1 else 'leaves'}; pass {turn} if {child!r} is the parent, {keep} if it is the "
+        "child, or --undirected"
     )

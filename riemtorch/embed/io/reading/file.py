@@ -1,16 +1,15 @@
-"""Read an edge file from end to end."""
+"""Choose the reader for a file, and finish what any reader has read."""
 
 import os
 import unicodedata
 from typing import Any
 
+from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.reading.direction import check_direction
-from riemtorch.embed.io.reading.doubts import check_reading
-from riemtorch.embed.io.reading.layout import find_layout
+from riemtorch.embed.io.reading.formats import READERS, format_of
 from riemtorch.embed.io.reading.options import Options
-from riemtorch.embed.io.reading.report import facts
-from riemtorch.embed.io.reading.rows import Rows, scan
+from riemtorch.embed.io.reading.report import Reading, count, facts
 from riemtorch.embed.io.reading.text import open_text
 
 
@@ -18,31 +17,31 @@ def read_file(
     path: str | os.PathLike[str], options: Options, *, undirected: bool
 ) -> tuple[EdgeList, dict[str, Any]]:
     """The edges, and what was read as plain data."""
-    rows = read_rows(path, options)
-    edges = rows.edges.edge_list(undirected, options.duplicates)
-    if not undirected and not rows.layout.columns.settled:
-        check_direction(rows, edges)
-    return edges, facts(rows, edges, options)
+    reading = read_path(path, options)
+    edges = finish(reading, options, undirected)
+    return edges, facts(reading, edges)
 
 
-def read_rows(path: str | os.PathLike[str], options: Options) -> Rows:
+def read_path(path: str | os.PathLike[str], options: Options) -> Reading:
     with open_text(path, options.encoding) as text:
-        rows = scan(text, find_layout(text, options), options)
-    _join_spellings(rows)
-    check_reading(rows, options)
-    return rows
+        reading = READERS[options.input_format or format_of(text, options)](text, options)
+    reading.form[:0] = ["gzip"] * text.gzip
+    index = reading.edges.index  # an accent may be stored with its letter or after it
+    composed = ((name, unicodedata.normalize("NFC", name)) for name in index if not name.isascii())
+    if twins := {name: twin for name, twin in composed if twin != name and twin in index}:
+        reading.edges.rename(twins)
+        reading.notes.append(f"joined {count(len(twins), 'name')} whose accents are stored in two ways")
+    return reading
 
 
-def _join_spellings(rows: Rows) -> None:
-    """An accent may be stored with its letter or after it. Where a file has both, they are one name."""
-    index = rows.edges.index
-    spellings = {
-        name: composed
-        for name in index
-        if not name.isascii()
-        and (composed := unicodedata.normalize("NFC", name)) != name
-        and composed in index
-    }
-    if spellings:
-        rows.edges.join(spellings)
-        rows.joined_spellings = len(spellings)
+def finish(reading: Reading, options: Options, undirected: bool) -> EdgeList:
+    if not reading.edges.numbers:
+        raise InputError(f"{reading.source} holds no edges")
+    if reading.undirected and not undirected:
+        raise InputError(
+            f"{reading.source} says that its edges have no direction: pass --undirected (undirected=True)"
+        )
+    edges = reading.edges.edge_list(undirected, options.duplicates)
+    if not undirected and not reading.settled:
+        check_direction(reading, edges)
+    return edges

@@ -2,12 +2,16 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from riemtorch.embed.errors import InputError
 
-DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "space": " "}
-CHOICES = {"decimal": ("point", "comma"), "duplicates": ("max", "min", "sum")}
+DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "space": " ", "pipe": "|"}
+CHOICES = {
+    "decimal": ("point", "comma"),
+    "duplicates": ("max", "min", "sum"),
+    "input_format": ("table", "paths", "xlsx", "mtx", "graphml", "gml", "obo", "newick"),
+}
 
 
 @dataclass
@@ -20,13 +24,19 @@ class Options:
     parent_first: bool | None = None
     skip_rows: int = 0
     comments: bool | None = None
-    """Whether every line that starts with # is a comment, or none."""
+    """Whether every line that starts with # or % is a comment, or none."""
     quotes: bool | None = None
     """Whether quotes enclose a cell even if the lines in it look like edges, or never."""
     encoding: str | None = None
     decimal: str | None = None
     duplicates: str | None = None
     """How to join the weights of an edge that is repeated."""
+    relation: str | None = None
+    """The one relation to keep, of triples or of an ontology."""
+    input_format: str | None = None
+    sheet: str | None = None
+    lengths: bool = False
+    """Whether weights are wanted as lengths, which a Newick tree then supplies."""
 
     def __post_init__(self) -> None:
         if self.delimiter is not None:
@@ -45,7 +55,8 @@ class Options:
             raise InputError(f"--skip-rows must be a whole number, 0 or more, not {self.skip_rows!r}")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
-                raise InputError(f"--{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}")
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} must be {' or '.join(choices)}, not {getattr(self, name)!r}")
         try:
             io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
         except LookupError:
@@ -53,9 +64,12 @@ class Options:
                 f"--encoding {self.encoding!r} is unknown: try utf-8, utf-16 or cp1252"
             ) from None
 
-    @property
-    def quoted(self) -> bool:
-        return self.quotes is None or self.quotes
+    def allow(self, where: str, *names: str) -> None:
+        """Refuse the options that this kind of source would ignore."""
+        for field in fields(self):
+            ignored = field.name not in (*names, "duplicates", "input_format", "lengths")
+            if ignored and getattr(self, field.name) != field.default:
+                raise InputError(f"--{field.name.replace('_', '-')} does not apply to {where}: leave it out")
 
     @property
     def wanted(self) -> list[str]:

@@ -1,108 +1,69 @@
-"""From a path to lines of text, with the size checked before anything is kept."""
+"""From a path to bytes of a checked size, and from those to lines of text."""
 
 import codecs
 import gzip
 import io
 import os
-import re
-import stat
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from functools import partial
+from typing import Any
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
 
 _BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
-_NAME_THE_ENCODING = "name its encoding with --encoding (encoding=)"
 
 
 class Text:
-    """A file that can be read more than once."""
+    """An open file that can be read more than once."""
 
-    def __init__(self, name: str, file: IO[bytes], encoding: str | None) -> None:
-        self.name, self._size = name, file.seek(0, os.SEEK_END)
-        limits.check(self._size, limits.MOST_BYTES, "bytes", name)
-        file.seek(0)
-        self.gzip = file.read(2) == b"\x1f\x8b"
-        file.seek(0)
-        self._bytes: Any = gzip.GzipFile(fileobj=file, mode="rb") if self.gzip else file
-        head = self._bytes.read(4)
-        if head == b"PK\3\4":
-            raise InputError(
-                f"{name} is a zip archive, such as .xlsx or .npz, not text: save the edges as CSV"
-            )
-        declared = encoding or next((codec for bom, codec in _BOMS.items() if head.startswith(bom)), None)
-        self.encoding = declared or "utf-8"
-        bad_line, has_accents = self._survey()
-        if bad_line and not declared and not has_accents:
-            self.encoding = "windows-1252"
-            bad_line, _ = self._survey()
-        if bad_line:
-            raise InputError(
-                f"{name}, line {bad_line}: this is not {self.encoding} text; mend the line, or {_NAME_THE_ENCODING}"
-            )
+    def __init__(self, name: str, file: Any, encoding: str | None = None) -> None:
+        self.name, stored = name, file.seek(0, os.SEEK_END)
+        limits.check(stored, limits.MOST_BYTES, "bytes", name)
+        self._file = file
+        self.gzip = self.bytes().read(2) == b"\x1f\x8b"
+        if self.gzip:
+            self._file = gzip.GzipFile(fileobj=self.bytes(), mode="rb")
+        self.size = lines = 0
+        for chunk in iter(partial(self.bytes().read, 1 << 20), b""):
+            self.size, lines = self.size + len(chunk), lines + chunk.count(b"\n")
+            limits.check_expansion(stored, self.size, name)
+            limits.check(lines, limits.MOST_EDGES, "lines", name)
+        self.head = self.bytes().read(64)
+        marked = (codec for boms, codec in _BOMS.items() if self.head.startswith(boms))
+        self.encoding = encoding or next(marked, "utf-8")
+
+    def bytes(self) -> Any:
+        self._file.seek(0)
+        return self._file
+
+    def characters(self) -> io.TextIOWrapper:
+        return _Borrowed(self.bytes(), self.encoding)
 
     def lines(self, skip: int = 0) -> Iterator[tuple[int, str]]:
-        """Numbered from 1, without the blank ones."""
-        for number, line in enumerate(self._from_the_start(), start=1):
-            line = line.rstrip().lstrip("\ufeff")  # files that were joined have a BOM in the middle
-            if line and number > skip:
-                yield number, line
+        """Each line after the first `skip`, with its number from 1."""
+        longest = limits.LONGEST_LINE
+        for number, line in enumerate(iter(partial(self.characters().readline, longest + 1), ""), start=1):
+            if "\0" in line:
+                advice = "save the edges as CSV, or, for UTF-16 with no BOM, pass --encoding utf-16-le"
+                raise self.error(number, f"a NUL byte, so this is not plain text; {advice}")
+            if len(line) > longest and line[-1] != "\n":
+                raise self.error(number, f"longer than the limit of {longest:,} characters")
+            if number > skip:
+                yield number, line.lstrip("\ufeff")  # files that were joined have a BOM in the middle
 
     def error(self, number: int, message: str) -> InputError:
         return InputError(f"{self.name}, line {number}: {message}")
 
-    def _from_the_start(self) -> IO[str]:
-        self._bytes.seek(0)
-        return _BorrowingWrapper(self._bytes, self.encoding, errors="surrogateescape")
 
-    def _survey(self) -> tuple[int, bool]:
-        """The first line that does not decode (or 0), and whether anything but ASCII does."""
-        stream = self._from_the_start()
-        line, column, size, bad_line, has_accents = 1, 0, 0, 0, False
-        while chunk := stream.read(limits.LONGEST_LINE):  # so only a line that spans chunks can be too long
-            if (position := chunk.find("\0")) >= 0:
-                raise self.error(
-                    line + chunk.count("\n", 0, position),
-                    "a NUL byte, so this is not plain text; save the edges as CSV, or, for UTF-16 with no BOM, "
-                    "pass --encoding utf-16-le (encoding=)",
-                )
-            if not chunk.isascii():
-                has_accents = has_accents or bool(_DECODED.search(chunk))
-                if not bad_line and (match := _UNDECODED.search(chunk)):
-                    bad_line = line + chunk.count("\n", 0, match.start())
-            first, last = chunk.find("\n"), chunk.rfind("\n")
-            column += len(chunk) if first < 0 else first
-            if column > limits.LONGEST_LINE:
-                raise self.error(
-                    line,
-                    f"longer than the limit of {limits.LONGEST_LINE:,} characters; write one edge a line",
-                )
-            column = column if last < 0 else len(chunk) - last - 1
-            line, size = line + chunk.count("\n"), size + len(chunk)
-            limits.check(line - 1, limits.MOST_EDGES, "lines", self.name)
-            limits.check(size, limits.MOST_BYTES, "characters", self.name)
-            if size > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * self._size):
-                raise InputError(
-                    f"{self.name} expands more than {limits.MOST_EXPANSION} times, which is the limit: "
-                    "if it is an edge list, decompress it first"
-                )
-        return bad_line, has_accents
-
-
-class _BorrowingWrapper(io.TextIOWrapper):
+class _Borrowed(io.TextIOWrapper):
     def close(self) -> None:
         """The bytes stay open for the next pass."""
 
@@ -112,8 +73,8 @@ def open_text(path: str | os.PathLike[str], encoding: str | None) -> Iterator[Te
     name = "standard input" if path == "-" else os.fspath(path)
     try:
         with ExitStack() as stack:
-            file: IO[bytes] = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            if path == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            if path == "-" or not os.path.isfile(path):
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 while chunk := pipe.read(1 << 20):
                     limits.check(file.tell() + len(chunk), limits.MOST_BYTES, "bytes", name)
@@ -123,7 +84,8 @@ def open_text(path: str | os.PathLike[str], encoding: str | None) -> Iterator[Te
         raise InputError(f"{name} is a damaged gzip file ({error}): fetch or compress it again") from None
     except UnicodeError as error:
         raise InputError(
-            f"{name} cannot be decoded ({error}): save it again, or {_NAME_THE_ENCODING}"
+            f"{name} cannot be decoded ({error}): name its encoding with --encoding (encoding=), such as cp1252 "
+            "for Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic or cp932 for Japanese"
         ) from None
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from None

@@ -1,0 +1,109 @@
+"""Graphs that SciPy and networkx read: Matrix Market, GraphML and GML."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from scipy import sparse
+from scipy.io import mminfo, mmread
+
+from riemtorch.embed.errors import InputError
+from riemtorch.embed.io.reading import limits
+from riemtorch.embed.io.reading.collecting import Collector, name_of
+from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_entities
+from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.report import Reading
+from riemtorch.embed.io.reading.text import Text
+
+
+def read_matrix_market(text: Text, options: Options) -> Reading:
+    options.allow("Matrix Market, unless with --input-format table", "parent_first", "columns")
+    limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
+    with parsing(text.name, "Matrix Market"):
+        # SciPy's parser keeps its stream after an error, and must not find it closed.
+        data = text.bytes().read().removeprefix(b"\xef\xbb\xbf") + b"\n"
+        size, columns, entries, _, field, symmetry = mminfo(io.BytesIO(data))
+        if size != columns or field == "complex":
+            raise InputError(f"{text.name} must be square and real, but is {size} by {columns} and {field}")
+        limits.check(size, limits.MOST_NODES, "nodes", text.name)
+        limits.check(entries, limits.MOST_EDGES, "entries", text.name)
+        matrix = sparse.coo_array(mmread(io.BytesIO(data)))
+    if symmetry != "general":
+        matrix = sparse.tril(matrix)
+    edges = zip(matrix.row.tolist(), matrix.col.tolist(), matrix.data.tolist(), strict=True)
+    names = {row: str(row + 1) for row in range(size)}
+    return _collect(text.name, "Matrix Market", names, edges, symmetry == "general", options)
+
+
+def read_graphml(text: Text, options: Options) -> Reading:
+    options.allow("GraphML", "parent_first", "columns")
+    limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
+    networkx = extra("networkx", text.name)
+    with parsing(text.name, "GraphML"), warnings.catch_warnings(action="ignore"):
+        refuse_entities(text.bytes(), text.name)
+        graph = networkx.read_graphml(text.bytes(), force_multigraph=True)
+    numbered = all(node == f"n{place}" for place, node in enumerate(graph))  # as igraph and yEd write them
+    return _from_graph(graph, text.name, "GraphML", options, labelled=numbered)
+
+
+def read_gml(text: Text, options: Options) -> Reading:
+    options.allow("GML", "parent_first", "columns", "encoding")
+    limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
+    networkx = extra("networkx", text.name)
+    with parsing(text.name, "GML"):
+        # Published files repeat edges, which networkx takes only in a multigraph.
+        source = re.sub(
+            r"\bgraph\s*\[", r"\g<0> multigraph 1 ", text.characters().read().lstrip("\ufeff"), count=1
+        )
+        graph = networkx.parse_gml(source, label=None)
+    return _from_graph(graph, text.name, "GML", options, labelled=True)
+
+
+def from_networkx(graph: Any, options: Options) -> Reading:
+    options.allow("a networkx graph", "parent_first", "columns")
+    return _from_graph(graph, "the graph", "networkx", options, labelled=False)
+
+
+def _from_graph(graph: Any, source: str, kind: str, options: Options, labelled: bool) -> Reading:
+    """If `labelled`, labels stand in for the ids, provided that they tell the nodes apart."""
+    attempts = [dict(graph.nodes(data=title)) for title in ("name", "label") if labelled]
+    for labels in [*attempts, {node: node for node in graph}]:
+        names = {node: name_of(label) for node, label in labels.items()}
+        if len(set(names.values()) - {""}) == len(names):
+            edges = graph.edges(data="weight", default=graph.graph.get("edge_default", {}).get("weight", 1))
+            return _collect(source, kind, names, edges, graph.is_directed(), options)
+    raise InputError(
+        f"{source} has a node with no name, or two with the same text, like 1 and '1': rename one"
+    )
+
+
+def _collect(
+    source: str, kind: str, names: dict[Any, str], edges: Iterable[Any], directed: bool, options: Options
+) -> Reading:
+    """An edge counts as a row of source, target and weight."""
+    if options.columns and (
+        sorted(options.wanted[:2]) != ["1", "2"] or options.wanted[2:] not in ([], ["3"])
+    ):
+        raise InputError(
+            f"--columns for {kind} takes 1 for an edge's source, 2 for its target and 3 for its weight"
+        )
+    turned, weighted = bool(options.parent_first) or options.wanted[:1] == ["2"], len(options.wanted) != 2
+    found = Collector(f"{source}, edge")
+    for name in names.values():
+        found.declare(name)
+    for number, (start, end, weight) in enumerate(edges, start=1):
+        try:
+            value = float(weight) if weighted else 1.0
+        except (TypeError, ValueError, OverflowError):
+            value = -1.0
+        if not 0 <= value < float("inf"):
+            raise InputError(
+                f"{source}, edge {number}: the weight is {weight!r:.40}, but must be a finite number >= 0; "
+                f"--columns {'2,1' if turned else '1,2'} (columns=) ignores the weights"
+            )
+        found.add(names[end if turned else start], names[start if turned else end], value, number)
+    direction = "undirected" if not directed else "parent to child" if turned else "child to parent"
+    settled = options.parent_first is not None or bool(options.columns)
+    return Reading(source, found, [kind, direction], settled, undirected=not directed)

@@ -1,0 +1,154 @@
+"""Judge the graph that a table gave. Each doubt is a line, and a message with the flags that settle it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+
+from riemtorch.embed.io.reading.collecting import Collector
+from riemtorch.embed.io.reading.table.layout import Layout
+from riemtorch.embed.io.reading.table.rows import Line, Row, width_of
+from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, key, suggest, titled, values
+
+_HEADER = "pass --header if it holds column titles, or --no-header if it is an edge (header=)"
+_QUOTES = "pass --quotes if they are its text, or --no-quotes if they are edges (quotes=)"
+_COMMENT = (
+    "this may be a comment; pass --comments if it is one, or --no-comments if it is an edge (comments=)"
+)
+
+
+@dataclass
+class Aside:
+    """What only the whole graph can confirm. `marked` counts off the edges whose line starts with # or %."""
+
+    comments: list[Line] = field(default_factory=list)
+    roots: list[Row] = field(default_factory=list)
+    spanning: list[Row] = field(default_factory=list)
+    marked: list[int] = field(default_factory=list)
+
+
+def judge(edges: Collector, layout: Layout, aside: Aside) -> None:
+    options = layout.options
+    for number, message in chain(
+        _rows_that_are_edges(edges, layout, aside),
+        _comments(edges, layout, aside) if options.comments is None else (),
+        _edges_that_are_titles(edges, layout) if options.header is None else (),
+        _wrong_columns(edges, layout) if not options.columns and not options.relation else (),
+    ):
+        raise layout.error(number, message)
+
+
+def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
+    (child, parent, weight, _), index, body, header = layout.columns, edges.index, layout.body, layout.header
+    causes = [f"{name} stands beside {name[:-2]}" for name in index if _is_float(name) and name[:-2] in index]
+    children, parents = (np.bincount(column, minlength=len(index)) > 0 for column in edges.pairs.T)
+    if not (children & parents).any():  # a hierarchy of two levels, or the wrong columns
+        named = titled(header, [])
+        if not named and 4 < 0.9 * len(edges.pairs) <= min(parents.sum(), children.sum()):
+            causes.append("nearly every parent has one child and no parent, so a column may be missing")
+        for place in set(range(layout.width)) - {child, parent}:
+            names, title = values(body, place), key(header[place]) if header else "none"
+            varied = place != weight or len(names) > min(parents.sum(), children.sum())
+            varied = len(names) > max(20, 0.9 * len(body)) if named else varied
+            if varied and title not in ("", *WEIGHT) and len(names & index.keys()) > max(1, len(names) / 4):
+                causes.append(f"no parent is also a child, while column {place + 1} holds names of nodes")
+    if causes:
+        names_in_order = list(islice(index, 6))
+        read = (" under ".join(f"{names_in_order[node]!r:.40}" for node in pair) for pair in edges.pairs[:3])
+        chosen = ",".join(str(place + 1) for place in (child, parent, weight) if place is not None)
+        better = f"pass {suggest(body, layout.width)}; or " if layout.width > 2 else ""
+        advice = f"{better}confirm this reading with --columns {chosen} (columns=)"
+        yield edges.numbers[0], f"read as {', '.join(read)}, {causes[0]}; {advice}"
+
+
+def _is_float(name: str) -> bool:
+    return name.endswith(".0") and name[:-2].lstrip("-").isdecimal()
+
+
+def float_parents(edges: Collector) -> dict[str, str]:
+    """pandas writes a column of ids that has a gap as 1.0, 2.0, and the children's column as 1, 2."""
+    floats = np.fromiter(map(_is_float, edges.index), bool)
+    names = {name: name[:-2] for name in edges.index if _is_float(name)} if floats.any() else {}
+    return names if (floats[edges.pairs] == [0, 1]).all() and edges.index.keys() & names.values() else {}
+
+
+def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
+    """A header in unknown words, a title or a line of counts makes an edge that the others do not bear out."""
+    index, pairs, first, header = edges.index, edges.pairs, edges.numbers[0], layout.header
+    uses, names = np.bincount(pairs.ravel()), list(index)
+    lone = (uses[pairs] == 1).all(axis=1)
+    for row in np.flatnonzero(lone)[:1000]:  # sorting a file moves its header among the edges
+        ends = [names[node] for node in pairs[row]]
+        if row and titled(ends, []) and not _are_ids_like(ends, list(set(names[:50]) - set(ends))):
+            keep = f"pass --{'no-' * (not header)}header (header=) if it is an edge"
+            yield edges.numbers[row], f"these look like column titles; remove the line, or {keep}"
+    if width_of(header) == 2 and all(map(str.isdecimal, layout.options.wanted)) and index.keys() & header:
+        yield layout.header_line, f"this looks like a header, but names a node; {_HEADER}"
+    rest = (pairs != pairs[0]).any(axis=1)
+    if header or pairs[0, 0] == pairs[0, 1] or not rest.any():
+        return
+    ends, others = names[:2], names[2:2000]
+    skip = f"pass --skip-rows {first} (skip_rows=) to skip it, or --no-header if it is an edge"
+    nodes, rows = len(index) - np.count_nonzero(uses[:2] == 1), len(pairs) - 1
+    if rows > 3 and set(ends) in ({str(nodes), str(rows)}, {str(nodes), str(rows / 2).removesuffix(".0")}):
+        yield first, f"this counts the nodes and edges below it; {skip}"
+    if (pairs[rest] > 1).all() and not _are_ids_like(ends, others):
+        rare = rest.sum() > 2 and lone[rest].mean() < 0.1
+        among_ids = rest.sum() > 1 and all("0" in _shape(name) for name in others)
+        if rare or among_ids or WORDS & set(map(key, ends)):
+            advice = f"{_HEADER}, or --skip-rows {first} for a title"
+            yield first, f"{ends[0]!r} and {ends[1]!r} are on no other line; {advice}"
+    steps = np.diff(edges.numbers[:20])  # "animal taxonomy" would put a new root above `animal`
+    if layout.delimiter == " " and uses[1] == 1 and len(steps) > 2 and steps[0] > 1 == steps[1:].max():
+        yield first, f"this line stands apart, like a title; {skip}"
+
+
+def _are_ids_like(names: list[str], others: list[str]) -> bool:
+    """`dog.n.01` is like `sea_lion.n.02`. The titles `V1` and `V2` are like no id but `V3`."""
+    if counted := re.fullmatch(r"(\D+)[01]\t\1[12]", "\t".join(names)):
+        return any(other.startswith(counted[1]) for other in others)
+    return all("0" in shape and shape in map(_shape, others) for shape in map(_shape, names))
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "0", re.sub(r"[^\d.:/]+", "a", name))
+
+
+def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
+    """A title, a quoted cell or a root's row may be a broken edge."""
+    (child, parent, _, settled), index, above = layout.columns, edges.index, Counter[str]()
+    for number, _, text in aside.spanning if layout.options.quotes is None else ():
+        if sum(layout.parent_in(line) in index for line in text.split("\n")) > 1:  # one is the row's own
+            yield number, f"a quoted cell runs over lines that look like edges; {_QUOTES}"
+    for number, cells, line in layout.titles:
+        words = re.split(r"[\s,;]+", line.strip(" \t\n,;"))[1:][-1:] + re.split("[,;]", line.strip())[1:][-1:]
+        if layout.header:
+            words = [cell for cell in cells if cell] if 1 < width_of(cells) <= layout.width else []
+            above.update(set(words) if layout.delimiter != " " else ())
+        if any(word in index or above[word] > 1 for word in words):
+            skip = f"pass --skip-rows {layout.titles[-1][0]} (skip_rows=) if it is a title"
+            yield number, f"{line.strip()[:80]!r} may be an edge above the table; mend or move it, or {skip}"
+    for number, cells, line in aside.roots:
+        whole = len(cells) > parent or not set(cells[child]) & set(",;\t |")
+        if cells[child] not in index and not (settled and whole):
+            yield number, f"the parent is missing in {line.strip()[:80]!r}; fill it in, or remove the line"
+
+
+def _comments(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
+    index, pairs, names = edges.index, edges.pairs, list(edges.index)
+    for number, line in aside.comments:  # "% of sales" may be a name
+        if line[:1] == "%" and layout.delimiter != " " and layout.parent_in(line) in index:
+            yield number, _COMMENT
+    distinct = np.concatenate([np.delete(pairs, aside.marked, 0), np.unique(pairs[aside.marked], axis=0)])
+    uses = np.bincount(distinct.ravel())
+    for row in aside.marked:  # `#tag` is a name if its edge joins the graph, and `tag` is no node
+        bare = [names[node][1:] for node in pairs[row] if names[node][0] in "#%"]
+        if len(bare) < 2 and (uses[pairs[row]].max() < 2 or any(name in index for name in bare)):
+            yield edges.numbers[row], _COMMENT
+    for node, name in enumerate(names):
+        if " # " in name and name.partition(" # ")[0].rstrip() in index:
+            advice = "put that on its own line, or pass --no-comments (comments=False) if it is a name"
+            yield edges.numbers[(pairs == node).argmax() // 2], f"{name[:80]!r} ends in a comment; {advice}"

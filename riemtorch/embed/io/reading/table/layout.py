@@ -1,0 +1,198 @@
+"""Tell from the first rows what the delimiter is, where the edges start and which columns hold them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from riemtorch.embed.errors import InputError
+from riemtorch.embed.io.reading.options import DELIMITERS, Options, delimiter_name
+from riemtorch.embed.io.reading.table.rows import Line, Row, is_marked, split, width_of
+from riemtorch.embed.io.reading.table.titles import (
+    WEIGHT,
+    WORDS,
+    Columns,
+    Table,
+    is_number,
+    key,
+    relation_column,
+    suggest,
+    titled,
+    values,
+)
+
+_SAMPLE_ROWS, _TOP_ROWS = 1000, 20
+_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d*,\d+([eE][-+]?\d+)?")  # 1,234 may be a thousand
+
+
+class Layout:
+    """`width` is the usual number of cells, `titles` are the rows above the table, and `body` its first rows."""
+
+    def __init__(self, name: str, lines: Callable[[], Iterable[Line]], options: Options) -> None:
+        self.name, self.options, self._lines = name, options, lines
+        self.delimiter = options.delimiter or self._find_delimiter()
+        rows, comments = self._sample(self.delimiter)
+        if not rows:
+            raise InputError(f"{name} holds no edges: write a child and its parent on each line")
+        if not (table := self._table(rows, self.delimiter)):
+            raise self.error(
+                rows[0][0],
+                f"expected a child and a parent, but found {rows[0][2].strip()[:80]!r}; name what stands between "
+                "them with --delimiter (delimiter=), or the kind of file with --input-format",
+            )
+        self.width = _usual_width(table)
+        self.header_line, self.header, self._known = self._find_header(rows, comments)
+        edges = (row[0] for row in rows[:_TOP_ROWS] if not row[1] or self._may_be_edge(row[1]))
+        first = self.header_line or next(edges, 0)
+        self.titles = [row for row in rows if row[0] < first]
+        self.start = 1 + (self.header_line or max((row[0] for row in self.titles), default=0))
+        self.body = [cells for number, cells, _ in rows if number >= self.start]
+        if not self.body:
+            raise InputError(f"{name} holds a header on line {self.header_line} but no edges")
+        self.columns = self._chosen_columns() if options.columns else self._find_columns()
+        self.width = len(self.header) or self.width
+        weights = set() if self.columns.weight is None else values(self.body, self.columns.weight)
+        self.decimal = options.decimal or (
+            "comma" if any(map(_DECIMAL_COMMA.fullmatch, weights)) else "point"
+        )
+
+    def error(self, number: int, message: str) -> InputError:
+        return InputError(f"{self.name}, line {number}: {message}")
+
+    def parent_in(self, line: str) -> str:
+        """The parent that a line would name if its quotes and its # meant nothing."""
+        return "".join(line.split(self.delimiter.strip(" ") or None)[self.columns.parent :][:1]).strip('" \n')
+
+    def _sample(self, mark: str) -> tuple[list[Row], list[Line]]:
+        """The first rows, without those like `#a remark` unless there are no others."""
+        comments: list[Line] = []
+        rows = list(islice(split(self._lines(), mark, self.options, comments), _SAMPLE_ROWS))
+        remarks = {
+            number: line
+            for number, cells, line in rows
+            if is_marked(line, self.options) and (width_of(cells) < 2 or (" " in line and mark != "\t"))
+        }
+        others = [row for row in rows if row[0] not in remarks]
+        return others or rows, sorted([*comments, *remarks.items()])
+
+    def _table(self, rows: list[Row], mark: str) -> Table:
+        """The rows that this delimiter splits. Any title holds spaces, so for those the width must fit too."""
+        table = [cells for _, cells, _ in rows if width_of(cells) > 1]
+        width = _usual_width(table) if table and mark == " " else None
+        return [cells for cells in table if width in (None, len(cells))]
+
+    def _find_delimiter(self) -> str:
+        """The first of `DELIMITERS` that splits most rows, unless another makes as good a graph of them."""
+        samples = {mark: self._sample(mark)[0] for mark in DELIMITERS.values()}
+        tables = {mark: self._table(rows, mark) for mark, rows in samples.items()}
+        if all(row[0].endswith((",", ";")) for row in tables["\t"]):
+            tables["\t"] = []  # tabs only line up the columns
+        share = {mark: len(tables[mark]) / max(1, len(rows)) for mark, rows in samples.items()}
+        marks = [mark for mark in share if share[mark] >= min(0.5, max(share.values()))]
+        for mark in marks:
+            headers = (row for row in tables[mark][:_TOP_ROWS] if titled(row, []))
+            if any(mark != " " or WORDS.issuperset(map(key, row)) for row in headers):
+                return mark
+        if any(_commas_are_decimal(tables[mark]) for mark in marks if mark != ","):
+            marks = [mark for mark in marks if mark != ","]
+        best, inner = (
+            marks[0],
+            {mark: len(values(tables[mark], 0) & values(tables[mark], 1)) for mark in marks},
+        )
+        for rival in marks[1:] if best != "\t" and tables[best] else ():
+            # Spaces and pipes are common in names, so they count only where they join more of the rows.
+            if share[rival] >= share[best] and inner[rival] >= inner[best] + (rival in " |"):
+                number, _, line = next(row for row in samples[best] if best in row[2])
+                raise self.error(
+                    number,
+                    f"{line.strip()[:80]!r} and the other lines split in two ways; pass --delimiter "
+                    f"{delimiter_name(best)} or --delimiter {delimiter_name(rival)} (delimiter=)",
+                )
+        return best
+
+    def _find_header(self, rows: list[Row], comments: list[Line]) -> tuple[int, list[str], Columns | None]:
+        """Its line and titles, and the columns that it names."""
+        options = self.options
+        top = [(number, cells) for number, cells, _ in rows[:_TOP_ROWS]]
+        first = next(number for number, cells, _ in rows if width_of(cells) == self.width)
+        for number, line in [line for line in comments if line[0] < first][: -_TOP_ROWS - 1 : -1]:
+            for mark in (self.delimiter, " "):
+                for _, cells, _ in split([(number, line.lstrip("#% \t"))], mark, options, []):
+                    known = WORDS.issuperset(map(key, cells)) or (mark != " " and titled(cells, []))
+                    top += [(number, cells)] if known and len(cells) == self.width else []
+        wanted = {title for title in options.wanted if not title.isdecimal()}
+        names = Counter(cell for _, cells, _ in rows for cell in cells)
+        keys = set(map(key, names))
+
+        def is_header(cells: list[str]) -> bool:
+            if wanted:
+                return wanted <= {cell.casefold() for cell in cells}
+            stems = {"node1", "id1"} & set(map(key, cells))
+            numbered = any(stem[:-1] + digit in keys for stem in stems for digit in "03")
+            if numbered and not WORDS & set(map(key, cells)) - {"node1", "node2", "id1", "id2"}:
+                return False  # beside node3, node1 is a name
+            return bool(titled(cells, [])) and (self.delimiter != " " or len(cells) == self.width)
+
+        found = [row for row in top if is_header(row[1])]
+        for row in [row for row in top if width_of(row[1]) >= self.width and not found and not wanted][:1]:
+            unique = all(names[cell] == 1 for cell in row[1] if cell)
+            if options.header or (unique and titled(row[1], [], loosely=True) and not titled(row[1], [])):
+                found = [row]
+        if not found or options.header is False:
+            return 0, [], None
+        # A title such as "child, parent, and more" has fewer known words than the header below it.
+        number, header = max(found, key=lambda row: sum(key(cell) in WORDS for cell in row[1]))
+        body = [row[1] for row in rows if row[0] > number]
+        return number, header, titled(header, body) or titled(header, body, loosely=True)
+
+    def _may_be_edge(self, cells: list[str]) -> bool:
+        if self.delimiter != " ":
+            return sum(map(bool, cells)) > 1
+        return len(cells) == self.width or (
+            len(cells) > 1 and bool(self.options.columns or self.options.relation)
+        )
+
+    def _chosen_columns(self) -> Columns:
+        wanted, most = self.options.wanted, max(map(len, [self.header, *self.body]))
+        places = {title.casefold(): place for place, title in enumerate(self.header)}
+        places |= {str(place + 1): place for place in range(most)}
+        chosen = [places[title] for title in wanted if title in places]
+        if len(set(chosen)) != len(wanted):
+            raise self.error(
+                self.header_line or self.start,
+                f"cannot find the columns {', '.join(wanted)} in {self.header or self.body[0]!r:.120}; "
+                f"--columns (columns=) takes titles from the header, or numbers from 1 to {most}",
+            )
+        return Columns(chosen[0], chosen[1], chosen[2] if len(chosen) == 3 else None, settled=True)
+
+    def _find_columns(self) -> Columns:
+        columns, third = self._known, key("".join((self.header or self.body[0])[2:3]))
+        if columns is None and self.options.relation and self.width > 2:
+            holding = (place for place in (1, 2, 0) if self.options.relation in values(self.body, place))
+            child, parent = sorted({0, 1, 2} - {next(holding, relation_column(self.body))})
+            columns = Columns(child, parent)
+        elif columns is None:
+            weighted = (
+                self.width == 3 and any(map(is_number, values(self.body, 2))) and third not in WORDS - WEIGHT
+            )
+            if self.width != 2 and not weighted:
+                raise self.error(
+                    self.header_line or self.start,
+                    f"expected a child, a parent and perhaps a weight, but the rows start {self.body[:3]!r:.200}; "
+                    f"name the child's and the parent's column (columns=), as with {suggest(self.body, self.width)}",
+                )
+            columns = Columns(0, 1, 2 if weighted else None)
+        if self.options.parent_first is None:
+            return columns
+        child, parent = sorted(columns[:2], reverse=self.options.parent_first)
+        return Columns(child, parent, columns.weight, settled=True)
+
+
+def _usual_width(table: Table) -> int:
+    return Counter(map(width_of, table)).most_common(1)[0][0]
+
+
+def _commas_are_decimal(table: Table) -> bool:
+    weights = [row[2] for row in table if width_of(row) == 3 and is_number(row[2])]
+    in_names = sum("," in row[0] + row[1] for row in table)
+    return 2 * in_names < len(table) < 2 * len(weights) and "," in "".join(weights)
