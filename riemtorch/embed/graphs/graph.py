@@ -39,7 +39,7 @@ class Graph:
     ) -> None:
         if lengths and not undirected:
             raise InputError("only an undirected graph has lengths: pass --undirected (undirected=True)")
-        found = as_edge_list(edges, undirected=undirected, **options)
+        found = as_edge_list(edges, undirected=undirected, lengths=lengths, **options)
         if not len(found.pairs):
             raise InputError("there is no edge between two different nodes, so there is nothing to embed")
         self.names, self.pairs = found.names, found.pairs
