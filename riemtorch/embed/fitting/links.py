@@ -14,23 +14,27 @@ from riemtorch.embed.fitting.product import Product
 from riemtorch.embed.fitting.walks import Walk
 from riemtorch.embed.graphs.graph import Graph
 
-_EPOCHS, _TRIAL_EPOCHS = 600, 60
+_EPOCHS, _TRIAL_EPOCHS = 400, 60
 _DRAWS = 4  # partners of each kind for a node in an epoch
 _BLOCK, _MOST_BLOCKS = 2048, 8
+
 _SET_ASIDE = 0.1  # of the edges
 _FEWEST_SET_ASIDE, _MOST_PAIRS = 20, 20_000
-_CHECKS, _PATIENCE = 30, 10
-_LR = 1.5
-_SCALES = {"lorentz": 2.0, "poincare": 2.0, "euclidean": 2.0, "sphere": 4.0}
+_CHECKS = 30  # in a whole probe
+_PATIENCE = 10  # checks without a new best
+
+# At full weight, isolated nodes gather at the origin and look like each other's missing neighbours.
+_ISOLATED_WEIGHT = 0.4
+_LR = 1.5  # times the optimizer's usual rate
+_SCALES = {"lorentz": 2.0, "poincare": 2.0, "euclidean": 2.0, "sphere": 4.0}  # at the start
 _PACES = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 0.4, "sphere": 0.4}
-_SCALE_LR = 0.01
 
 
 class LinksFit(Fit):
     """An epoch is one step, in which each node meets a few of its neighbours and as many random nodes.
 
     A probe, with at most half of the epochs, trains without some edges and stops once their AUC no longer
-    rises. The model is then fitted afresh on all edges, for as long as did the probe good.
+    rises. The model is then fitted afresh on all edges, for as long as the probe improved.
     """
 
     def __init__(self, graph: Graph, options: Options) -> None:
@@ -48,11 +52,13 @@ class LinksFit(Fit):
         self._probing = (
             count >= _FEWEST_SET_ASIDE and len(self._absent) > 0 and options.init is None and self.epochs > 1
         )
+        # Without a probe, spaces are compared on edges that were trained on.
         self._present = rng.permutation(graph.pairs)[: count if self._probing else _MOST_PAIRS]
         if options.trial:
             self.epochs = min(self.epochs, _TRIAL_EPOCHS)
         elif options.epochs is None and not self._probing:
             self.epochs //= 2
+        # The probe's planned length, and once it is over, the epoch at which it ended.
         self._probe_epochs = (self.epochs if options.trial else self.epochs // 2) if self._probing else 0
         self._start(graph.without(self._present) if self._probing else graph)
         self._best_auc, self._best_epochs = self._auc(), 0
@@ -75,7 +81,7 @@ class LinksFit(Fit):
             raise Diverged
         first, last = (0, self._probe_epochs) if self._probing else (self._probe_epochs, self.epochs)
         paces = [_PACES[factor.kind] for factor in self.options.factors]
-        self.step(epoch - first, last - first, paces, _SCALE_LR)
+        self.step(epoch - first, last - first, paces)
         self._product.confine()
         if self._probing:
             self._judge(epoch + 1)
@@ -92,7 +98,10 @@ class LinksFit(Fit):
         )
         # One threshold serves all nodes, so a popular node has to lie near everything.
         threshold = (near.mean() + far.mean()) / 2
-        loss = (softplus(near - threshold) + softplus(threshold - far)).sum()
+        weights = torch.as_tensor(
+            np.where(self._walk.degrees[nodes], 1, _ISOLATED_WEIGHT)[:, None], device=device
+        )
+        loss = (weights * softplus(near - threshold) + softplus(threshold - far)).sum()
         loss.backward()
         return loss.item() / _DRAWS
 

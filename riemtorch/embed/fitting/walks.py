@@ -11,6 +11,7 @@ from riemtorch.embed.spaces import Factor
 _JUMP = 0.1  # in edges
 _ROUNDS, _STEPS_A_ROUND = 10, 10
 _NEAREST_RADIUS, _RADIUS_SLOPE = 0.5, 0.25
+_PRIOR_DEGREE = 5  # a few edges say little about a node's popularity
 
 
 class Walk:
@@ -55,7 +56,8 @@ class Walk:
             # Otherwise small components, which mix with nothing, would come to outweigh the largest.
             directions = _unit(directions - directions.mean(0))
         directions += 0.01 * rng.standard_normal(directions.shape)  # no gradient parts equal points
-        radii = _NEAREST_RADIUS + _RADIUS_SLOPE * np.log((self.degrees.max() + 5) / (self.degrees + 5))
+        popularity = self.degrees + _PRIOR_DEGREE
+        radii = _NEAREST_RADIUS + _RADIUS_SLOPE * np.log(popularity.max() / popularity)
         parts = np.split(directions, np.cumsum([factor.dim for factor in factors])[:-1], 1)
         # Past a sphere's equator, points would draw together again.
         return np.hstack(
