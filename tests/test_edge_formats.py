@@ -178,6 +178,7 @@ def test_networkx_graphs_and_data_frames():
         ("a.gml", "graph [ " + "a [ " * 5000, "GML"),
         ("a.xlsx", "a,b\n", "xlsx"),
         ("a.obo", "a,b\n", "no edges"),
+        ("a.json", '[{"id":1,"parent":2}]', "not read"),
         ("a.nwk", "((a,b);", "out of place"),
         ("a.nwk", "((a,b)", "does not close"),
         ("a.nwk", "(a,b);(a,c);", "more than one tree"),

@@ -262,6 +262,8 @@ LONG = "".join(f"n{i},root\n" for i in range(30))
         ("oak,tree\nash,tree\nchild,parent\n" + BODY, "line 2: .* above the table"),
         (LONG + "child,parent\n" + LONG, "line 31: .* column titles"),
         ("child,parent,weight\na,r,1\nb,r,1,5\n", "line 3: expected 3 columns"),
+        ("child,parent,weight\na,r,1\nTotal,,1\n", "line 3: the parent is missing"),
+        (BODY + "x" * 70_000 + "\n" + BODY, "line 5: longer"),
         ("a,r,1\nb,r,\nc,r,2\n", "line 2: the weight is missing"),
         ("a;r;1,5\nb;r;1.234\n", "line 2: the weight '1.234'"),
         *((f"a,r,1\nb,r,{weight}\n", "line 2: the weight") for weight in ["-1", "nan", "inf", "n/a"]),
@@ -362,7 +364,7 @@ def advised(*arguments):
     """The flags that the refusal spells out, in its order."""
     with pytest.raises(InputError) as error:
         command(*arguments)
-    flags = r"--(?:columns|relation|skip-rows|delimiter|sheet|input-format) [^\s;]+|--[a-z-]+"
+    flags = r"(?:--header )?--(?:columns|relation|skip-rows|delimiter|sheet|input-format) (?:'.*?'|[^\s;]+)|--[a-z-]+"
     return [shlex.split(flag) for flag in re.findall(flags, str(error.value))]
 
 
@@ -402,6 +404,12 @@ def test_exports_of_one_tree(write, data):
         rows("{c},{p},n/a", "child,parent,weight\n"),
         rows("{c},{p}", "child,parent\n") + "2,1,see above\n",
         rows("{c} > {p}"),
+        rows("{c},Ann {c},{p}", "employee_id,name,manager_id\n1,Boss,\n"),
+        rows("{c},{c},{p}", ",0,1\n"),
+        rows("{p},{c},{p}", ",V1,V2\n"),
+        rows("{c},is a,{p}", "head,relation,tail\n"),
+        rows("{c} {p}\t1\t1230000{c}"),
+        rows('"{c}" {c} {p}', '"from" "to"\n').replace('\n"', '\n"r'),
     ],
     ids=lambda data: repr(data[:24]),
 )
@@ -419,6 +427,7 @@ def test_an_implausible_graph_is_shown_and_can_be_confirmed(write, data, cause):
     with pytest.raises(InputError, match=f"read as 'Z?2' under .*{cause}"):
         as_edge_list(path)
     assert set(named(command(path, *advised(path)[-1])[0])) == pairs
+    assert set(named(as_edge_list(path, part=True))) == pairs
 
 
 @pytest.mark.parametrize("form", ["{c}\t@\t{p}", "{c},{p},@", "@;{c};{p}", "{c} @ {p} ."])

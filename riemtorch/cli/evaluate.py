@@ -19,7 +19,9 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     kind, result = _kind(options, model), dict[str, Any]()
     held_out = []
     if source.given(options):
-        edges, result["read"] = source.read(options, say, undirected=kind["undirected"])
+        edges, result["read"] = source.read(
+            options, say, undirected=kind["undirected"], lengths=kind["lengths"]
+        )
         if kind["lengths"] and edges.weights is None and options.lengths is None:
             raise embed.InputError(
                 f"{options.model} was trained on edge lengths, and these edges have none other than 1: "
@@ -31,7 +33,9 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
         pairs, lengths = _own_edges(options, model, kind), model.lengths if kind["lengths"] else None
         held_out += [] if model.held_out is None else [model.held_out]
     if options.held_out is not None:
-        of_file = argparse.Namespace(**vars(options) | {"edges": options.held_out, "dataset": None})
+        of_file = argparse.Namespace(
+            **vars(options) | {"edges": options.held_out, "dataset": None, "part": True}
+        )
         edges, result["read_held_out"] = source.read(of_file, say, undirected=kind["undirected"])
         held_out.append(rows_of(edges.names, model.names)[edges.pairs])
         check_unseen(held_out[-1], model)

@@ -26,7 +26,7 @@ def path(options: argparse.Namespace) -> Path | None:
 
 
 def read(
-    options: argparse.Namespace, say: Callable[[str], None], *, undirected: bool
+    options: argparse.Namespace, say: Callable[[str], None], *, undirected: bool, lengths: bool = False
 ) -> tuple[EdgeList, dict[str, Any]]:
     """Read the edges and say what was read. The same facts come back as plain data."""
     if not given(options):
@@ -35,6 +35,7 @@ def read(
     reading = Options(
         **{name: value for name, value in vars(options).items() if name in names and value is not None}
     )
+    reading.lengths |= lengths
     edges, facts = read_file(path(options) or "-", reading, undirected=undirected)
     facts["source"] = options.dataset or facts["source"]
     for line in describe(facts):

@@ -61,9 +61,10 @@ class Collector:
             self.pairs[:], self.index = np.array(nodes)[self.pairs], index
 
     def edge_list(self, undirected: bool, duplicates: str | None) -> EdgeList:
-        names = sorted(self.index)
-        rank = np.empty(len(names), np.int32)
-        rank[np.fromiter(map(self.index.__getitem__, names), np.int32, len(names))] = np.arange(len(names))
+        names = list(self.index)
+        order = sorted(range(len(names)), key=names.__getitem__)
+        names, rank = [names[node] for node in order], np.empty(len(names), np.int32)
+        rank[order] = np.arange(len(names))
         word = self.unit.rpartition(" ")[2]
         return merge(
             names,

@@ -42,6 +42,6 @@ def finish(reading: Reading, options: Options, undirected: bool) -> EdgeList:
             f"{reading.source} says that its edges have no direction: pass --undirected (undirected=True)"
         )
     edges = reading.edges.edge_list(undirected, options.duplicates)
-    if not undirected and not reading.settled:
+    if not undirected and not reading.settled and not options.part:
         check_direction(reading, edges)
     return edges

@@ -6,6 +6,7 @@ MOST_NODES = 50_000_000
 MOST_EDGES = 100_000_000  # and lines of a file
 MOST_BYTES = 4_000_000_000  # of a file, also after decompression
 MOST_PARSED_BYTES = 500_000_000  # of a format that is parsed in memory, at many times its size
+MOST_SHEET_ROWS = 1_048_576  # as in Excel
 LONGEST_LINE = 65_536
 LONGEST_NAME = 1_000
 MOST_EXPANSION = 250  # by gzip or zip, which shrink real edge lists 3 to 50 times

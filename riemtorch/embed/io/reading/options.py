@@ -37,6 +37,8 @@ class Options:
     sheet: str | None = None
     lengths: bool = False
     """Whether weights are wanted as lengths, which a Newick tree then supplies."""
+    part: bool = False
+    """Whether these are only some edges of a graph, so that their shape proves nothing."""
 
     def __post_init__(self) -> None:
         if self.delimiter is not None:
@@ -67,7 +69,7 @@ class Options:
     def allow(self, where: str, *names: str) -> None:
         """Refuse the options that this kind of source would ignore."""
         for field in fields(self):
-            ignored = field.name not in (*names, "duplicates", "input_format", "lengths")
+            ignored = field.name not in (*names, "duplicates", "input_format", "lengths", "part")
             if ignored and getattr(self, field.name) != field.default:
                 raise InputError(f"--{field.name.replace('_', '-')} does not apply to {where}: leave it out")
 

@@ -29,7 +29,7 @@ class Reading:
 def facts(reading: Reading, edges: EdgeList) -> dict[str, Any]:
     notes, index = list(reading.notes), reading.edges.index
     for name in index:  # two names may be one, mistyped
-        plain = unicodedata.normalize("NFKC", name).lower().rstrip(".")
+        plain = (name if name.isascii() else unicodedata.normalize("NFKC", name)).lower().rstrip(".")
         if plain != name and plain in index:
             notes.append(f"{name!r:.40} and {plain!r:.40} are different nodes")
             break

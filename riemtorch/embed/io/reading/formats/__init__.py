@@ -21,12 +21,23 @@ READERS: dict[str, Callable[[Text, Options], Reading]] = {
 }
 _SUFFIXES = {f".{name}": name for name in ("obo", "xlsx", "mtx", "graphml", "gml", "newick")}
 _SUFFIXES |= {".xlsm": "xlsx", ".nwk": "newick", ".tre": "newick", ".treefile": "newick"}
-_STARTS = {b"%%MatrixMarket": "mtx", b"format-version:": "obo"}
+_STARTS = {
+    (b"%%MatrixMarket", b"%MatrixMarket"): "mtx",
+    (b"format-version:",): "obo",
+    (b"<?xml",): "graphml",
+    (b"((",): "newick",
+}
+_UNREAD = (".json", ".jsonl", ".dot", ".gv", ".gexf", ".owl", ".ttl")
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh91AY", b"PAR1\x15")
 
 
 def format_of(text: Text, options: Options) -> str:
     suffix = PurePath(text.name.lower().removesuffix(".gz")).suffix
+    if suffix in _UNREAD:
+        raise InputError(
+            f"{text.name}: {suffix} files are not read; save the edges as CSV, or pass --input-format table "
+            "if this is a table"
+        )
     if found := _SUFFIXES.get(suffix) or next(
         (name for start, name in _STARTS.items() if text.head.startswith(start)), None
     ):

@@ -16,6 +16,7 @@ from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_
 from riemtorch.embed.io.reading.options import Options
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.text import Text
+from riemtorch.embed.limits import check_memory
 
 
 def read_matrix_market(text: Text, options: Options) -> Reading:
@@ -29,6 +30,7 @@ def read_matrix_market(text: Text, options: Options) -> Reading:
             raise InputError(f"{text.name} must be square and real, but is {size} by {columns} and {field}")
         limits.check(size, limits.MOST_NODES, "nodes", text.name)
         limits.check(entries, limits.MOST_EDGES, "entries", text.name)
+        check_memory(250 * size, f"a graph of {size:,} nodes", "use less input")
         matrix = sparse.coo_array(mmread(io.BytesIO(data)))
     if symmetry != "general":
         matrix = sparse.tril(matrix)

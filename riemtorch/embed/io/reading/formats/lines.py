@@ -21,7 +21,9 @@ def read_delimited(text: Text, options: Options) -> Reading:
     if options.sheet:
         raise InputError("--sheet applies only to a workbook: leave it out")
     top = _top(text, options)
-    from_networkx = bool(top) and 2 * sum(bool(_ATTRIBUTES.search(line)) for line in top) > len(top)
+    from_networkx = bool(top) and 2 * sum(
+        line[-1] == "}" and bool(_ATTRIBUTES.search(line)) for line in top
+    ) > len(top)
 
     def lines() -> Iterator[Line]:
         found = text.lines(options.skip_rows)

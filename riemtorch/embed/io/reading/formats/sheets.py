@@ -45,7 +45,7 @@ def read_xlsx(text: Text, options: Options) -> Reading:
                 if flags
                 else f"{text.name} holds no edges"
             )
-        reading = _from_rows(text.name, chosen[0].values, options)
+        reading = _from_rows(text.name, chosen[0].values, limits.MOST_SHEET_ROWS, options)
     reading.form[0] = f"sheet {chosen[0].title!r}"
     return reading
 
@@ -57,13 +57,14 @@ def from_frame(frame: Any, options: Options) -> Reading:
         frame = frame.reset_index()
     rows = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     options = dataclasses.replace(options, header=True, comments=False)
-    return _from_rows("the DataFrame", chain([frame.columns], rows), options)
+    return _from_rows("the DataFrame", chain([frame.columns], rows), limits.MOST_EDGES + 1, options)
 
 
-def _from_rows(name: str, rows: Iterable[Iterable[Any]], options: Options) -> Reading:
+def _from_rows(name: str, rows: Iterable[Iterable[Any]], most: int, options: Options) -> Reading:
     table = io.TextIOWrapper(io.BytesIO(), "utf-8", errors="backslashreplace", newline="")
     writer, size = csv.writer(table, delimiter="\t"), 0
-    for row in rows:
+    for number, row in enumerate(rows, start=1):
+        limits.check(number, most, "rows", name)
         cells = [name_of(value).replace("\r", "").replace("\n", " ") for value in row]
         size += writer.writerow(cells)
         limits.check(size, limits.MOST_PARSED_BYTES, "characters", name)

@@ -11,7 +11,7 @@ import numpy as np
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.table.layout import Layout
 from riemtorch.embed.io.reading.table.rows import Line, Row, width_of
-from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, key, suggest, titled, values
+from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, key, titled, values
 
 _HEADER = "pass --header if it holds column titles, or --no-header if it is an edge (header=)"
 _QUOTES = "pass --quotes if they are its text, or --no-quotes if they are edges (quotes=)"
@@ -36,14 +36,15 @@ def judge(edges: Collector, layout: Layout, aside: Aside) -> None:
         _rows_that_are_edges(edges, layout, aside),
         _comments(edges, layout, aside) if options.comments is None else (),
         _edges_that_are_titles(edges, layout) if options.header is None else (),
-        _wrong_columns(edges, layout) if not options.columns and not options.relation else (),
+        _wrong_columns(edges, layout) if not (options.columns or options.relation or options.part) else (),
     ):
         raise layout.error(number, message)
 
 
 def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
     (child, parent, weight, _), index, body, header = layout.columns, edges.index, layout.body, layout.header
-    causes = [f"{name} stands beside {name[:-2]}" for name in index if _is_float(name) and name[:-2] in index]
+    floats = (name for name in index if name[-2:] == ".0" and _is_float(name))
+    causes = [f"{name} stands beside {name[:-2]}" for name in floats if name[:-2] in index]
     children, parents = (np.bincount(column, minlength=len(index)) > 0 for column in edges.pairs.T)
     if not (children & parents).any():  # a hierarchy of two levels, or the wrong columns
         named = titled(header, [])
@@ -59,7 +60,7 @@ def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
         names_in_order = list(islice(index, 6))
         read = (" under ".join(f"{names_in_order[node]!r:.40}" for node in pair) for pair in edges.pairs[:3])
         chosen = ",".join(str(place + 1) for place in (child, parent, weight) if place is not None)
-        better = f"pass {suggest(body, layout.width)}; or " if layout.width > 2 else ""
+        better = f"pass {layout.advice()}; or " if layout.width > 2 else ""
         advice = f"{better}confirm this reading with --columns {chosen} (columns=)"
         yield edges.numbers[0], f"read as {', '.join(read)}, {causes[0]}; {advice}"
 
@@ -70,9 +71,12 @@ def _is_float(name: str) -> bool:
 
 def float_parents(edges: Collector) -> dict[str, str]:
     """pandas writes a column of ids that has a gap as 1.0, 2.0, and the children's column as 1, 2."""
-    floats = np.fromiter(map(_is_float, edges.index), bool)
-    names = {name: name[:-2] for name in edges.index if _is_float(name)} if floats.any() else {}
-    return names if (floats[edges.pairs] == [0, 1]).all() and edges.index.keys() & names.values() else {}
+    if not any(map(_is_float, islice(edges.index, 1000))):
+        return {}
+    names = {name: name[:-2] for name in edges.index if _is_float(name)}
+    floats, whole = np.array([(name in names, name.isdecimal()) for name in edges.index]).T
+    mixed = floats[edges.pairs[:, 0]].any() or whole[edges.pairs[:, 1]].any()
+    return names if not mixed and edges.index.keys() & names.values() else {}
 
 
 def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
@@ -119,7 +123,7 @@ def _shape(name: str) -> str:
 
 def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
     """A title, a quoted cell or a root's row may be a broken edge."""
-    (child, parent, _, settled), index, above = layout.columns, edges.index, Counter[str]()
+    (child, parent, weight, settled), index, above = layout.columns, edges.index, Counter[str]()
     for number, _, text in aside.spanning if layout.options.quotes is None else ():
         if sum(layout.parent_in(line) in index for line in text.split("\n")) > 1:  # one is the row's own
             yield number, f"a quoted cell runs over lines that look like edges; {_QUOTES}"
@@ -132,8 +136,9 @@ def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iter
             skip = f"pass --skip-rows {layout.titles[-1][0]} (skip_rows=) if it is a title"
             yield number, f"{line.strip()[:80]!r} may be an edge above the table; mend or move it, or {skip}"
     for number, cells, line in aside.roots:
-        whole = len(cells) > parent or not set(cells[child]) & set(",;\t |")
-        if cells[child] not in index and not (settled and whole):
+        whole = len(cells) > parent or _are_ids_like([cells[child]], list(islice(index, 20)))
+        total = weight is not None and any(cells[weight:][:1])
+        if cells[child] not in index and (total or not settled or not whole):
             yield number, f"the parent is missing in {line.strip()[:80]!r}; fill it in, or remove the line"
 
 

@@ -1,5 +1,6 @@
 """Tell from the first rows what the delimiter is, where the edges start and which columns hold them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -59,6 +60,14 @@ class Layout:
     def error(self, number: int, message: str) -> InputError:
         return InputError(f"{self.name}, line {number}: {message}")
 
+    def advice(self) -> str:
+        """The flags for the likeliest graph. A first row is a header if it has a gap, or only words of its own."""
+        first, *rest = self.body
+        own = not any(map(is_number, first)) and not any(set(first) & set(row) for row in rest)
+        if self.header or not rest or not (own or first[:1] == [""]):
+            return suggest(self.body, self.width)
+        return "--header " + suggest(rest if any(first[:1]) else [["", *row[1:]] for row in rest], self.width)
+
     def parent_in(self, line: str) -> str:
         """The parent that a line would name if its quotes and its # meant nothing."""
         return "".join(line.split(self.delimiter.strip(" ") or None)[self.columns.parent :][:1]).strip('" \n')
@@ -85,7 +94,7 @@ class Layout:
         """The first of `DELIMITERS` that splits most rows, unless another makes as good a graph of them."""
         samples = {mark: self._sample(mark)[0] for mark in DELIMITERS.values()}
         tables = {mark: self._table(rows, mark) for mark, rows in samples.items()}
-        if all(row[0].endswith((",", ";")) for row in tables["\t"]):
+        if all(re.fullmatch(r".*[,;]\t.*|\d+ \d+\t\d+", "\t".join(row[:2])) for row in tables["\t"]):
             tables["\t"] = []  # tabs only line up the columns
         share = {mark: len(tables[mark]) / max(1, len(rows)) for mark, rows in samples.items()}
         marks = [mark for mark in share if share[mark] >= min(0.5, max(share.values()))]
@@ -148,9 +157,8 @@ class Layout:
     def _may_be_edge(self, cells: list[str]) -> bool:
         if self.delimiter != " ":
             return sum(map(bool, cells)) > 1
-        return len(cells) == self.width or (
-            len(cells) > 1 and bool(self.options.columns or self.options.relation)
-        )
+        chosen = [int(place) for place in self.options.wanted if place.isdecimal()]
+        return len(cells) == self.width or len(cells) >= max(chosen, default=math.inf)
 
     def _chosen_columns(self) -> Columns:
         wanted, most = self.options.wanted, max(map(len, [self.header, *self.body]))
@@ -179,7 +187,7 @@ class Layout:
                 raise self.error(
                     self.header_line or self.start,
                     f"expected a child, a parent and perhaps a weight, but the rows start {self.body[:3]!r:.200}; "
-                    f"name the child's and the parent's column (columns=), as with {suggest(self.body, self.width)}",
+                    f"name the child's and the parent's column (columns=), as with {self.advice()}",
                 )
             columns = Columns(0, 1, 2 if weighted else None)
         if self.options.parent_first is None:

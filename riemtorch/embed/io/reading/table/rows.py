@@ -39,14 +39,14 @@ def split(lines: Iterable[Line], delimiter: str, options: Options, comments: lis
     reader = csv.reader(feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     while True:
         try:
-            cells = list(map(str.strip, next(reader)))
-        except StopIteration:
+            for raw in reader:
+                if any(cells := list(map(str.strip, raw))):
+                    yield first, cells, "".join(held)
+                held.clear()
             return
-        except csv.Error:
-            cells = _as_typed(held[0], delimiter) if len(held) == 1 else []
-        if any(cells) or (not cells and held[0].strip()):
-            yield first, cells, "".join(held)
-        held.clear()
+        except csv.Error:  # the reader goes on with the next line
+            yield first, _as_typed(held[0], delimiter) if len(held) == 1 else [], "".join(held)
+            held.clear()
 
 
 def _as_typed(line: str, delimiter: str) -> list[str]:

@@ -9,7 +9,6 @@ from riemtorch.embed.io.reading.report import Reading, count
 from riemtorch.embed.io.reading.table.judging import Aside, float_parents, judge
 from riemtorch.embed.io.reading.table.layout import Layout
 from riemtorch.embed.io.reading.table.rows import Line, is_comment, is_marked, split, width_of
-from riemtorch.embed.io.reading.table.titles import suggest
 
 
 def read_table(name: str, lines: Callable[[], Iterable[Line]], options: Options) -> Reading:
@@ -54,9 +53,7 @@ def read_table(name: str, lines: Callable[[], Iterable[Line]], options: Options)
         else:
             raise layout.error(number, _fault(line.strip()[:80], cells, layout))
     if not edges.numbers:
-        cause = (
-            f" of the relation {relation!r}: pass {suggest(layout.body, layout.width)}" if relation else ""
-        )
+        cause = f" of the relation {relation!r}: pass {layout.advice()}" if relation else ""
         raise InputError(f"{name} holds no edges{cause}")
     if floats := float_parents(edges):
         edges.rename(floats)
@@ -87,6 +84,9 @@ def _fault(line: str, cells: list[str], layout: Layout) -> str:
     ends, unweighted = cells[child:][:1] + cells[parent:][:1], f"--columns {child + 1},{parent + 1}"
     if not cells or "\n" in "".join(ends):
         return f"a quote in {line!r} does not close on its line; close it, or pass --no-quotes (quotes=False)"
+    if not layout.options.columns and cells == layout.body[0] and "--header" in (flags := layout.advice()):
+        flags = flags.removesuffix(" --columns 1,2")
+        return f"{line!r} is no edge; mend it, or pass {flags} if it holds column titles (header=True)"
     if len(ends) < 2 or not all(ends):
         return f"a name is missing in {line!r}; fill it in or remove the line"
     if width_of(cells) > layout.width and not layout.options.columns:
@@ -98,8 +98,7 @@ def _fault(line: str, cells: list[str], layout: Layout) -> str:
     advice = "mend it"
     if _number(cell, other) is not None:
         advice = f"write it with no thousands mark, or pass --decimal {other} (decimal=)"
-    elif cell and not layout.header and cells == layout.body[0]:
-        advice = "pass --header (header=True) if this line holds column titles"
+
     fault = f"{cell[:40]!r} is not a plain number with a decimal {layout.decimal}" if cell else "is missing"
     return f"the weight {fault} in {line!r}; {advice}; {unweighted} ignores the weights"
 
@@ -119,7 +118,7 @@ def _report(layout: Layout, edges: Collector) -> Reading:
     titles = ", ".join(repr(layout.header[place]) if layout.header else str(place + 1) for place in ignored)
     reading.skipped["line (at the top)"] = layout.options.skip_rows
     if layout.titles:
-        reading.skipped[f"title line ({layout.titles[0][2].strip()!r:.60})"] = len(layout.titles)
+        reading.skipped[f"title line ({layout.titles[0][2].strip()[:60]!r})"] = len(layout.titles)
     reading.skipped[f"column ({titles:.80}; see --columns)"] = len(ignored)
     reading.layout = {
         "delimiter": delimiter_name(layout.delimiter),

@@ -46,7 +46,7 @@ def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | N
     if any(map(is_number, header)):
         return None
     parents = under(_PARENT) or (
-        under({word for word in keys if word.startswith("parent")}) if loosely else []
+        under({word for word in keys if re.fullmatch(r"parent\w*", word)}) if loosely else []
     )
     children, ids = under(_CHILD), [place for place, cell in enumerate(header) if cell.lower().endswith("id")]
     known = {*under(_NODE), *ids} - {*parents}
@@ -80,8 +80,9 @@ def suggest(table: Table, width: int) -> str:
     shared = {pair: len(names[pair[0]] & names[pair[1]]) for pair in permutations(range(len(names)), 2)}
     pair = max(shared, key=lambda pair: (shared[pair], shared[pair] and len(names[pair[0]])))
     flags, column = f"--columns {pair[0] + 1},{pair[1] + 1}", relation_column(table)
-    kinds = Counter(cell for row in table for cell in row[column : column + 1])
-    if width not in (3, 4) or column in pair or 2 * len(kinds) > len(table) or any(map(is_number, kinds)):
+    kinds = Counter(cell for row in table for cell in row[column : column + 1] if cell)
+    few = 0 < 2 * len(kinds) <= len(table) and not any(map(is_number, kinds))
+    if width not in (3, 4) or column in pair or not few:
         return flags
     relations = " or ".join(f"--relation {shlex.quote(kind)}" for kind, _ in kinds.most_common(12))
     return f"{flags} for all rows, or {relations} for those of one relation"
