@@ -10,7 +10,7 @@ from riemtorch import __version__
 
 CHOICES = {
     "dataset": ("mammals", "nouns"),
-    "objective": ("rank", "links"),
+    "objective": ("rank", "distortion", "links"),
     "optimizer": ("adam", "sgd", "psgd", "lamb", "muon", "shampoo", "soap"),
     "holdout_from": ("edges", "closure"),
     "decimal": ("point", "comma"),

@@ -28,7 +28,9 @@ class Options(NamedTuple):
     epochs: int | None
     seed: int
     device: torch.device
-    init: WarmStart | None = None
+    init: WarmStart | None
+    shared: dict[str, Any]
+    """What the trials of several spaces and the final run need to compute only once."""
     trial: bool = False
     """Whether this is a brief run, made only to compare spaces by `Fit.error`."""
 

@@ -14,6 +14,7 @@ from riemtorch.embed import limits
 from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.fitting.checkpoints import Checkpoints
+from riemtorch.embed.fitting.distortion.fit import DistortionFit
 from riemtorch.embed.fitting.fit import Diverged, Fit, Options
 from riemtorch.embed.fitting.links import LinksFit
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
@@ -25,7 +26,7 @@ from riemtorch.embed.io.files import PathLike
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.spaces import Factor, factors_of, name_of
 
-OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit, "links": LinksFit}
+OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit, "distortion": DistortionFit, "links": LinksFit}
 DEFAULT_DIM = 10
 
 
@@ -102,6 +103,7 @@ class Training:
             int(seed),
             torch.device(device),
             start,
+            shared={},
         )
         self.graph, self.epoch = graph, 0
         self._checkpoints: Checkpoints | None = None

@@ -1,0 +1,1 @@
+"""The distortion objective: distances should equal the lengths of shortest paths."""
