@@ -348,7 +348,7 @@ def test_chains_stars_and_random_orders_pass(write):
     pick = random.Random(0)
     chain, star = [(i + 1, i) for i in range(50)], [(i, 0) for i in range(1, 50)]
     dags = [[sorted(pick.sample(range(60), 2)) for _ in range(120)] for _ in range(50)]
-    for edges in [chain, star, [(1, 2), (1, 3)], *dags]:
+    for edges in [chain, chain[::-1], star, [(1, 2), (1, 3)], *dags]:
         read = as_edge_list(write("".join(f"{c} {p}\n" for c, p in edges)))
         assert set(named(read)) == {(str(c), str(p)) for c, p in edges}
 

@@ -62,7 +62,7 @@ class Collector:
 
     def edge_list(self, undirected: bool, duplicates: str | None) -> EdgeList:
         names = list(self.index)
-        order = sorted(range(len(names)), key=names.__getitem__)
+        order = sorted(self.index.values(), key=names.__getitem__)
         names, rank = [names[node] for node in order], np.empty(len(names), np.int32)
         rank[order] = np.arange(len(names))
         word = self.unit.rpartition(" ")[2]

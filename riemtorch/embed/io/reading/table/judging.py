@@ -97,7 +97,9 @@ def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
     ends, others = names[:2], names[2:2000]
     skip = f"pass --skip-rows {first} (skip_rows=) to skip it, or --no-header if it is an edge"
     nodes, rows = len(index) - np.count_nonzero(uses[:2] == 1), len(pairs) - 1
-    if rows > 3 and set(ends) in ({str(nodes), str(rows)}, {str(nodes), str(rows / 2).removesuffix(".0")}):
+    counts = ({str(nodes), str(rows)}, {str(nodes), str(rows / 2).removesuffix(".0")})
+    is_chain = uses.max() == 2 and not lone[0]  # "9 8" above "8 7", ..., "1 0"
+    if rows > 3 and set(ends) in counts and not is_chain:
         yield first, f"this counts the nodes and edges below it; {skip}"
     if (pairs[rest] > 1).all() and not _are_ids_like(ends, others):
         rare = rest.sum() > 2 and lone[rest].mean() < 0.1

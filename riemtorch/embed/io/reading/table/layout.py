@@ -104,10 +104,8 @@ class Layout:
                 return mark
         if any(_commas_are_decimal(tables[mark]) for mark in marks if mark != ","):
             marks = [mark for mark in marks if mark != ","]
-        best, inner = (
-            marks[0],
-            {mark: len(values(tables[mark], 0) & values(tables[mark], 1)) for mark in marks},
-        )
+        best = marks[0]
+        inner = {mark: len(values(tables[mark], 0) & values(tables[mark], 1)) for mark in marks}
         for rival in marks[1:] if best != "\t" and tables[best] else ():
             # Spaces and pipes are common in names, so they count only where they join more of the rows.
             if share[rival] >= share[best] and inner[rival] >= inner[best] + (rival in " |"):
@@ -143,10 +141,11 @@ class Layout:
             return bool(titled(cells, [])) and (self.delimiter != " " or len(cells) == self.width)
 
         found = [row for row in top if is_header(row[1])]
-        for row in [row for row in top if width_of(row[1]) >= self.width and not found and not wanted][:1]:
-            unique = all(names[cell] == 1 for cell in row[1] if cell)
-            if options.header or (unique and titled(row[1], [], loosely=True) and not titled(row[1], [])):
-                found = [row]
+        full = next((row for row in top if width_of(row[1]) >= self.width), None)
+        if full and not found and not wanted:
+            unique = all(names[cell] == 1 for cell in full[1] if cell)
+            if options.header or (unique and titled(full[1], [], loosely=True) and not titled(full[1], [])):
+                found = [full]
         if not found or options.header is False:
             return 0, [], None
         # A title such as "child, parent, and more" has fewer known words than the header below it.
