@@ -116,7 +116,7 @@ def test_isolated_nodes_lie_nearest_to_hubs_and_do_not_look_linked(hyperbolic):
     lengths, degrees = distances(fit(graph, 8, epochs=100)), np.diff(graph.targets.indptr)
     assert lengths[300:, np.argsort(degrees)[-10:]].mean() < lengths[300:, degrees == 1].mean()
     apart = lengths[300:, 300:][~np.eye(20, dtype=bool)]
-    assert np.median(apart) > np.median(lengths[tuple(hyperbolic.missing.T)])
+    assert np.median(apart) > np.quantile(lengths[tuple(hyperbolic.missing.T)], 0.75)
 
 
 @pytest.mark.parametrize("unit", [1, 1e-200, 4e307])
