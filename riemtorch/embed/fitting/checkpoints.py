@@ -12,7 +12,7 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoints:

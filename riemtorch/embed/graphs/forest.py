@@ -31,7 +31,7 @@ def spanning_forest(graph: Graph) -> Forest:
         parents = _deepest_parents(lists_of(graph.targets), depths)
     else:
         order, parents = _from_hubs(graph.targets)
-    places, sizes = _depth_first(order, parents)
+    places, sizes = depth_first(order, parents)
     nodes = np.argsort(places)
     targets = graph.targets[nodes]
     _renumber(targets.indices, places)
@@ -64,7 +64,8 @@ def _deepest_parents(targets: Lists, depths: np.ndarray) -> np.ndarray:
 
 
 @jit
-def _depth_first(order: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def depth_first(order: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's number in depth-first order, and its subtree's size. In `order` parents come first."""
     sizes = np.ones(len(order) + 1, np.int32)  # the last entries stand for the roots' parent, -1
     for i in range(len(order) - 1, -1, -1):
         sizes[parents[order[i]]] += sizes[order[i]]

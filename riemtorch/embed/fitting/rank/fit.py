@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 from riemtorch import ManifoldParameter
 from riemtorch.embed import limits
@@ -13,8 +14,9 @@ from riemtorch.embed.fitting.product import nudged
 from riemtorch.embed.fitting.rank.autograd import AutogradLoss
 from riemtorch.embed.fitting.rank.coordinates import COORDINATES, Joined
 from riemtorch.embed.fitting.rank.fused import FusedLoss
-from riemtorch.embed.fitting.rank.recipe import recipe_for
-from riemtorch.embed.fitting.rank.start import starting_tangents
+from riemtorch.embed.fitting.rank.recipe import for_skeleton, recipe_for, wants_skeleton
+from riemtorch.embed.fitting.rank.skeleton import skeleton_of, with_twigs
+from riemtorch.embed.fitting.rank.start import skeleton_tangents, starting_tangents
 from riemtorch.embed.graphs.forest import Forest, spanning_forest
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.model import Embedding
@@ -26,7 +28,7 @@ _TRIAL_SAMPLE = 2000
 
 
 class RankFit(Fit):
-    """An epoch visits every node once. The points are stored in the order of a spanning forest."""
+    """An epoch visits every node once, or those of the skeleton. They are stored in a spanning forest's order."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         super().__init__(graph, options)
@@ -35,19 +37,30 @@ class RankFit(Fit):
         self._joined = Joined(factors, init.scales if init else None, device) if len(factors) > 1 else None
         self._coordinates = self._joined or COORDINATES[space]
         # A product's loss is that of hyperbolic space, applied to the product's distance.
-        self._recipe = recipe_for(graph, dim, "lorentz" if self._joined else space, options.epochs)
-        fused = not self._joined and space == "lorentz" and device.type == "cpu"
-        _check_size(graph, dim, self._recipe.batches, fused)
+        self._recipe = self._whole_recipe = recipe_for(
+            graph, dim, "lorentz" if self._joined else space, options.epochs
+        )
+        self._fused = not self._joined and space == "lorentz" and device.type == "cpu"
+        _check_size(graph, dim, self._recipe.batches, self._fused)
         self.epochs = math.ceil(self._recipe.epochs * (_TRIAL if options.trial else 1))
         default_lr = round(options.optimizer.lr * self._coordinates.step_scale * self._recipe.pace, 6)
         self.lr = default_lr if options.lr is None else options.lr
+        self._set_up(not self._joined and init is None and wants_skeleton(graph, dim, space))
 
-        rng, forest = np.random.default_rng(options.seed), spanning_forest(graph)
-        self._table = ManifoldParameter(self._start(forest, rng).to(device), self._coordinates.manifold)
+    def _set_up(self, skeleton: bool) -> None:
+        rng, forest = np.random.default_rng(self.options.seed), spanning_forest(self.graph)
+        self._skeleton, self._recipe = skeleton_of(forest) if skeleton else None, self._whole_recipe
+        if self._skeleton:
+            forest, self._recipe = self._skeleton.forest, for_skeleton(self._recipe, self._skeleton.forest)
+        start = self._start(forest, rng).to(self.options.device)
+        self._table = ManifoldParameter(start, self._coordinates.manifold)
         self.prepare([self._table], self._coordinates.log_scales, forest.places)
-        self._loss = FusedLoss(forest, rng) if fused else AutogradLoss(self._coordinates, forest, rng)
+        self._loss = FusedLoss(forest, rng) if self._fused else AutogradLoss(self._coordinates, forest, rng)
 
     def _start(self, forest: Forest, rng: np.random.Generator) -> torch.Tensor:
+        if self._skeleton:
+            vectors = skeleton_tangents(self._skeleton, self.options.factors[0].dim, self._recipe, rng)
+            return self._coordinates.start(torch.from_numpy(vectors))
         if (init := self.options.init) is None:
             tangents = []
             for _, dim in self.options.factors:
@@ -73,10 +86,18 @@ class RankFit(Fit):
                     raise Diverged
                 self.step(step, self.epochs * batches, scale_lr=0.002)
                 total += misses
-        return {"misses": total / self.graph.targets.nnz}
+        return {"misses": total / self._loss.forest.targets.nnz}
 
     def result(self) -> tuple[np.ndarray, np.ndarray | None]:
-        points = self._coordinates.points(self._table.detach().as_subclass(torch.Tensor)).cpu().numpy()
+        table = self._table.detach().as_subclass(torch.Tensor)
+        if self._skeleton:
+            dim = self.options.factors[0].dim
+            origin = self._coordinates.start(table.new_zeros(1, dim))
+            radii = 2 * self._coordinates.manifold.dist(origin, table).cpu().numpy()
+            directions = normalize(table[:, -dim:]).cpu().numpy()
+            tangents = with_twigs(self._skeleton, radii, directions, np.random.default_rng(self.options.seed))
+            return self._coordinates.points(self._coordinates.start(torch.from_numpy(tangents))).numpy(), None
+        points = self._coordinates.points(table).cpu().numpy()
         scales = self._joined.scales().detach().cpu().numpy() if self._joined else None
         return points[self._loss.forest.places], scales
 
@@ -86,9 +107,15 @@ class RankFit(Fit):
         return 1 - score(self.graph, model, sample=_TRIAL_SAMPLE).mean_average_precision
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"remembered": torch.from_numpy(self._loss.remembered)}
+        return super().state() | {
+            "remembered": torch.from_numpy(self._loss.remembered),
+            "skeleton": self._skeleton is not None,
+        }
 
     def load(self, state: dict[str, Any]) -> None:
+        # A run goes on as it began, and one of format 1 trained every node.
+        if (skeleton := state.get("skeleton", False)) != (self._skeleton is not None):
+            self._set_up(skeleton)
         super().load(state)
         self._loss.remembered[:] = state["remembered"].numpy()
 

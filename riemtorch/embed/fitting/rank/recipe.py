@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph
 
+from riemtorch.embed.graphs.forest import Forest
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.spaces import HYPERBOLIC
 
@@ -64,6 +65,21 @@ def recipe_for(graph: Graph, dim: int, space: str, epochs: int | None) -> Recipe
     sharpest = min(max(1.2 * dim, 3.0), 8.0)
     first, last = Stage(min(dim / 2, 3.0), urgency, softening), Stage(sharpest, 0.0, softening)
     return Recipe(epochs, batches, pace, bool(allotted), stretch, spread, first, last)
+
+
+def wants_skeleton(graph: Graph, dim: int, space: str) -> bool:
+    """Whether to train the skeleton alone. More dimensions have room for all nodes, at smaller radii."""
+    return graph.closure and graph.holdout_from != "closure" and space in HYPERBOLIC and 2 <= dim < 8
+
+
+def for_skeleton(recipe: Recipe, forest: Forest) -> Recipe:
+    """Return the recipe for a hierarchy's skeleton, given that for the whole."""
+    recipe = recipe._replace(batches=min(recipe.batches, max(5, len(forest.sizes) // 1500)))
+    if not recipe.allotted:
+        return recipe
+    # Arcs leave no target far behind, and a soft loss would only spend the radius that the twigs need.
+    first = recipe.first._replace(sharpness=3.0, urgency=0.0)
+    return recipe._replace(first=first, last=recipe.last._replace(sharpness=10.0))
 
 
 def _is_tangled(graph: Graph) -> bool:

@@ -6,11 +6,14 @@ its direction. A hierarchy is reconstructed when these caps nest as its subtrees
 
 import numpy as np
 
+from riemtorch.embed.fitting.rank.arcs import arcs_of
 from riemtorch.embed.fitting.rank.recipe import Recipe
+from riemtorch.embed.fitting.rank.skeleton import Skeleton
 from riemtorch.embed.graphs.forest import Forest
 from riemtorch.embed.jit import Lists, jit, lists_of
 
 _LEAF_BONUS = 2.0  # in radius: a leaf's cap need hold nothing
+_SKELETON_STRETCH, _SKELETON_SPREAD = 0.39, 0.8  # beside those of the whole graph
 
 
 def starting_tangents(forest: Forest, dim: int, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
@@ -20,20 +23,37 @@ def starting_tangents(forest: Forest, dim: int, recipe: Recipe, rng: np.random.G
     share = sizes / count
     radii = -recipe.stretch * np.log(share) + _LEAF_BONUS * (sizes == 1)
     if recipe.allotted:
-        # No gradient would lead out of the circle's plane, so each node is lifted by a part of its cap.
-        lifts = rng.standard_normal((count, dim - 2)) * (0.3 * np.exp(-radii / 2))[:, None]
-        directions = np.hstack([_allotted(forest), lifts])
+        directions = _lifted(_allotted(forest), radii, dim, rng)
     else:
         directions = _inherited(forest, dim, share, recipe.spread, rng)
     return _normalise(directions) * radii[:, None]
+
+
+def skeleton_tangents(skeleton: Skeleton, dim: int, recipe: Recipe, rng: np.random.Generator) -> np.ndarray:
+    """The same for a skeleton. It always starts from arcs, since random directions can lock its top in a tangle."""
+    angles, radii = arcs_of(skeleton, rng)
+    if recipe.allotted:
+        return _normalise(_lifted(angles, radii, dim, rng)) * radii[:, None]
+    # With dimensions to spare, each subtree leaves the circle its own way, and near enough the origin to move.
+    forest = skeleton.forest
+    share = (1 + np.bincount(forest.targets.indices, minlength=len(angles))) / len(angles)
+    radii = _SKELETON_STRETCH * recipe.stretch * radii
+    directions = _lifted(angles, radii, dim, rng)
+    directions[:, 2:] += _inherited(forest, dim - 2, share, _SKELETON_SPREAD * recipe.spread, rng)
+    return _normalise(directions) * radii[:, None]
+
+
+def _lifted(angles: np.ndarray, radii: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:
+    """No gradient would lead out of the circle's plane, so each node is lifted by a part of its cap."""
+    lifts = rng.standard_normal((len(angles), dim - 2)) * (0.3 * np.exp(-radii / 2))[:, None]
+    return np.column_stack([np.cos(angles), np.sin(angles), lifts])
 
 
 def _allotted(forest: Forest) -> np.ndarray:
     """In few dimensions random directions would collide, so each subtree has its own arc of a circle."""
     angles = 2 * np.pi * (np.arange(len(forest.sizes)) + forest.sizes / 2) / len(forest.sizes)
     # A node shares the middle of its arc with an only child, and no gradient parts equal directions.
-    angles += 0.1 * np.pi / len(forest.sizes) * (forest.sizes > 1)
-    return np.column_stack([np.cos(angles), np.sin(angles)])
+    return angles + 0.1 * np.pi / len(forest.sizes) * (forest.sizes > 1)
 
 
 def _inherited(
