@@ -42,7 +42,8 @@ def test_a_stand_in_has_the_ancestors_and_the_weights_of_its_twigs():
     ],
     ids=["star", "chain", "five trees"],
 )
-def test_twigs_are_placed_exactly(edges, dim, space):
+def test_twigs_are_placed_exactly(edges, dim, space, monkeypatch):
+    monkeypatch.setattr("riemtorch.embed.fitting.rank.recipe._SMALL", 0)
     graph = embed.Graph(edges)
     model = embed.train(graph, dim, manifold=space, epochs=10)
     assert brute_force_score(model, graph.targets) == (1, 1)

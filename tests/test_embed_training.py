@@ -137,7 +137,7 @@ def test_the_seed_decides_the_result_whatever_the_order_or_the_threads():
 
 @pytest.mark.parametrize("space", ["lorentz", "poincare"])
 def test_long_steps_stay_within_float64(space):
-    graph = embed.Graph(random_edges(60, second_parents=3))
+    graph = embed.Graph([(i, (i - 1) // 3) for i in range(1, 40)])
     points = torch.from_numpy(embed.train(graph, 2, manifold=space, epochs=300, lr=1.0).points)
     assert 20 < MANIFOLDS[space].dist0(points).max() < 34
 

@@ -12,6 +12,7 @@ from riemtorch.embed.spaces import HYPERBOLIC
 
 _RARE = 0.002  # a share of the nodes
 _FARTHEST_START = 24.0
+_SMALL = 5000  # nodes
 
 
 class Stage(NamedTuple):
@@ -51,7 +52,7 @@ def recipe_for(graph: Graph, dim: int, space: str, epochs: int | None) -> Recipe
         epochs = max(round(epochs * min(50 / (40 + pairs / count), 1)), 10)
     batches = max(min(20, math.ceil(count / 16)), math.ceil((pairs + 40 * count) / 3e6))
     # Arcs are nearly exact for a forest, but leave second parents far off, which more dimensions avoid.
-    single_parents = graph.closure and np.mean(graph.parent_counts() > 1) <= _RARE
+    single_parents = _is_nearly_a_forest(graph)
     allotted = dim == 2 or (dim == 3 and graph.closure) or (2 < dim < 8 and single_parents)
     # In few dimensions caps must shrink faster to stay apart, up to what float64 can resolve.
     stretch = min(1.8 if allotted else max(4.5 / dim, 0.55), 1.8, _FARTHEST_START / math.log(count))
@@ -69,6 +70,10 @@ def recipe_for(graph: Graph, dim: int, space: str, epochs: int | None) -> Recipe
 
 def wants_skeleton(graph: Graph, dim: int, space: str) -> bool:
     """Whether to train the skeleton alone. More dimensions have room for all nodes, at smaller radii."""
+    if len(graph) <= _SMALL and _is_nearly_a_forest(graph):
+        return (
+            False  # it is reconstructed either way, and a picture of it is clearer with its twigs spread out
+        )
     return graph.closure and graph.holdout_from != "closure" and space in HYPERBOLIC and 2 <= dim < 8
 
 
@@ -80,6 +85,10 @@ def for_skeleton(recipe: Recipe, forest: Forest) -> Recipe:
     # Arcs leave no target far behind, and a soft loss would only spend the radius that the twigs need.
     first = recipe.first._replace(sharpness=3.0, urgency=0.0)
     return recipe._replace(first=first, last=recipe.last._replace(sharpness=10.0))
+
+
+def _is_nearly_a_forest(graph: Graph) -> bool:
+    return graph.closure and bool(np.mean(graph.parent_counts() > 1) <= _RARE)
 
 
 def _is_tangled(graph: Graph) -> bool:
