@@ -143,10 +143,17 @@ def test_long_steps_stay_within_float64(space):
 
 
 @pytest.mark.parametrize(
-    "options", [{"manifold": "sphere"}, *({"optimizer": name} for name in embed.OPTIMIZERS)], ids=str
+    "options",
+    [
+        {"manifold": "sphere"},
+        {"manifold": "lorentz:2,sphere:2"},
+        {"manifold": "lorentz:2,sphere:2", "objective": "distortion"},
+        *({"optimizer": name} for name in embed.OPTIMIZERS),
+    ],
+    ids=str,
 )
 def test_a_run_resumes_exactly(tmp_path, monkeypatch, options):
-    graph, path = embed.Graph(random_edges(80)), tmp_path / "checkpoint"
+    graph, path = random_edges(80), tmp_path / "checkpoint"
     whole = embed.train(graph, 4, epochs=6, **options)
     run_epoch, seen = embed.Training._run_epoch, []
 
@@ -161,7 +168,7 @@ def test_a_run_resumes_exactly(tmp_path, monkeypatch, options):
         embed.train(graph, 4, epochs=6, checkpoint=path, checkpoint_every=0, **options)
     resumed = embed.train(graph, 4, epochs=6, checkpoint=path, resume=True, **options)
     assert seen == [0, 1, 2, 3, 3, 4, 5]
-    assert np.array_equal(resumed.points, whole.points)
+    assert np.array_equal(resumed.points, whole.points) and np.array_equal(resumed.scales, whole.scales)
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):

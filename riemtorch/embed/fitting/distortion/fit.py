@@ -34,7 +34,7 @@ class DistortionFit(Fit):
             options.shared["landmarks"] = landmarks_of(graph, np.random.default_rng(options.seed))
         rng = np.random.default_rng([options.seed, 0])
         self._landmarks: Landmarks = options.shared["landmarks"]
-        self.epochs = min(max(12_000_000 // count, 400), 3000) if options.epochs is None else options.epochs
+        self.epochs = min(max(10_000_000 // count, 400), 2000) if options.epochs is None else options.epochs
         if options.trial:
             self._landmarks, self.epochs = (
                 self._landmarks.sample(_TRIAL_NODES, rng),
@@ -69,8 +69,9 @@ class DistortionFit(Fit):
             ):  # both ends of a pair follow the scale: see `_follow`
                 terms.log_scales[i] -= 2 * scales[i] * (gradient * _outward(self._tables[i])).sum()
         log_scales.grad, before = terms.log_scales, log_scales.detach().clone()
-        # Steps are measured in mean paths, whatever a factor's scale.
-        self.step(epoch, self.epochs, [1 / scale for scale in scales], scale_lr=0.03)
+        # Steps are measured in mean paths, whatever a factor's scale. They shrink faster than the scales'
+        # steps do, because noisy points make a flatter space look better than it is.
+        self.step(epoch, self.epochs, [(1 - epoch / self.epochs) / scale for scale in scales], scale_lr=0.025)
         self._follow(before)
         return {"distortion": distortion}
 
@@ -110,8 +111,12 @@ class DistortionFit(Fit):
             )
             for gradient, more in zip(gradients, blocks[-1].points, strict=True):
                 gradient[known.small] += more[:, 0]
-        errors, pairs, _, for_scales = zip(*blocks, strict=True)
-        return Terms(sum(errors), sum(pairs), gradients, sum(for_scales))
+        return Terms(
+            torch.stack([block.errors for block in blocks]).sum(),
+            torch.stack([block.pairs for block in blocks]).sum(),
+            gradients,
+            torch.stack([block.log_scales for block in blocks]).sum(0),
+        )
 
     @torch.no_grad()
     def _follow(self, before: Tensor) -> None:

@@ -60,8 +60,9 @@ def landmarks_of(graph: Graph, rng: np.random.Generator) -> Landmarks:
     lengths = np.empty((len(rows), len(graph)), np.float32)
     for start in range(0, len(rows), 32):
         lengths[start : start + 32] = path_lengths(graph, rows[start : start + 32]) / longest
-    seen = lengths[:64] if np.isfinite(lengths[:64]).sum() > 64 else partner_lengths / longest
-    mean = float(seen[np.isfinite(seen) & (seen > 0)].mean(dtype=np.float64))
+    # Landmarks may all be isolated nodes, and then that unit stays.
+    seen = lengths[:64][np.isfinite(lengths[:64]) & (lengths[:64] > 0)]
+    mean = float(seen.mean(dtype=np.float64)) if len(seen) else 1.0
     lengths /= mean
     unit = mean * longest
     return Landmarks(

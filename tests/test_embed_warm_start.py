@@ -1,0 +1,73 @@
+"""A model that starts from an earlier one keeps its layout, and places the new nodes."""
+
+import numpy as np
+import pytest
+from hierarchies import random_edges, write_edges
+
+from riemtorch import cli, embed
+from riemtorch.embed.checks import checked_geometry
+
+OLD = random_edges(150, second_parents=999)
+NEW = [*OLD, ("a", "n040"), ("b", "a"), ("c", "n003")]
+
+
+def distances(model, names):
+    rows = [model.names.index(name) for name in names]
+    return checked_geometry(model).from_rows(rows)[:, rows]
+
+
+def joint_distances(old, new):
+    """How far each old node has moved, beside the mean distance between nodes."""
+    rows, count = [new.names.index(name) for name in old.names], len(old.names)
+    both = embed.Embedding(
+        [str(i) for i in range(2 * count)],
+        np.vstack([old.points, new.points[rows]]),
+        old.manifold,
+        scales=old.scales,
+    )
+    moved = checked_geometry(both).between(np.arange(2 * count).reshape(2, -1).T)
+    return moved / distances(old, old.names).mean()
+
+
+@pytest.mark.parametrize(
+    ("objective", "space"),
+    [
+        ("rank", "lorentz"),
+        ("rank", "poincare"),
+        ("rank", "lorentz:3,sphere:2"),
+        ("distortion", "poincare:3,sphere:2"),
+    ],
+)
+def test_a_few_new_nodes_leave_the_layout(objective, space):
+    options = {"objective": objective, "epochs": 60 if objective == "rank" else 300}
+    old = embed.train(OLD, 5, manifold=space, **options)
+    new, afresh = embed.train(NEW, init=old, **options), embed.train(NEW, 5, manifold=space, **options)
+    assert new.manifold == space
+    assert np.median(joint_distances(old, new)) < 0.1 < 0.3 < np.median(joint_distances(old, afresh))
+    if objective == "rank":
+        assert (
+            embed.score(NEW, new).mean_average_precision
+            > embed.score(NEW, afresh).mean_average_precision - 0.02
+        )
+        ancestors = embed.Graph(NEW).targets[[new.names.index("b")]].indices
+        nearest = [name for name, _ in embed.neighbors(new, "b", len(ancestors))]
+        assert {"a", "n040"} <= set(nearest)
+    else:
+        assert distances(new, ["b", "n040"])[0, 1] == pytest.approx(2, rel=0.3)
+        assert embed.distortion(NEW, new) < 1.1 * embed.distortion(NEW, afresh)
+
+
+def test_the_command_may_replace_the_model_that_it_starts_from(tmp_path, capsys):
+    out, old = str(tmp_path / "model.npz"), embed.train(OLD, 4, epochs=30)
+    old.save(out)
+    command = ["embed", write_edges(tmp_path / "new.tsv", NEW), "--init", out, "--out", out, "--epochs", "10"]
+    assert cli.main([*command, "--dim", "5"]) != 0
+    assert "leave out --manifold and --dim" in capsys.readouterr().err
+    assert cli.main(command) == 0
+    new = embed.Embedding.load(out)
+    assert len(new.names) == 153 and np.median(joint_distances(old, new)) < 0.1
+
+
+def test_a_model_of_other_nodes_is_refused():
+    with pytest.raises(embed.InputError, match="none of the graph's nodes"):
+        embed.train([("x", "y")], init=embed.train(OLD, 2, epochs=0))
