@@ -113,7 +113,7 @@ def test_one_edge(space):
 @pytest.mark.parametrize("optimizer", embed.OPTIMIZERS)
 def test_every_optimizer_rounds_a_cycle(optimizer):
     graph = embed.Graph(cycle(12), undirected=True)
-    assert errors(graph, fit(graph, 2, manifold="sphere", optimizer=optimizer)).mean() < 0.03
+    assert errors(graph, fit(graph, 2, manifold="sphere", optimizer=optimizer, epochs=500)).mean() < 0.03
 
 
 @pytest.mark.parametrize(

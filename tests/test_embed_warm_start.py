@@ -54,7 +54,16 @@ def test_a_few_new_nodes_leave_the_layout(objective, space):
         assert {"a", "n040"} <= set(nearest)
     else:
         assert distances(new, ["b", "n040"])[0, 1] == pytest.approx(2, rel=0.3)
-        assert embed.distortion(NEW, new) < 1.1 * embed.distortion(NEW, afresh)
+        assert embed.distortion(NEW, new) < 1.05 * embed.distortion(OLD, old)
+
+
+def test_a_subtree_that_moves_follows_its_new_parent_and_the_rest_stay():
+    old, child = embed.train(OLD, 8, epochs=60), "n020"
+    moved = [(a, "n007" if a == child else b) for a, b in OLD]
+    graph, new = embed.Graph(moved), embed.train(moved, init=old, epochs=100)
+    subtree = graph.targets[:, [graph.names.index(child)]].toarray()[:, 0] | (np.array(graph.names) == child)
+    assert moved != OLD and joint_distances(old, new)[~subtree].max() < 1e-6
+    assert embed.score(graph, old).mean_rank > 1.2 > 1.05 > embed.score(graph, new).mean_rank
 
 
 def test_the_command_may_replace_the_model_that_it_starts_from(tmp_path, capsys):

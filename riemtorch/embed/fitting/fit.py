@@ -73,23 +73,23 @@ class Fit(ABC):
         self._scale_optimizer = (
             None if log_scales is None else torch.optim.Adam([log_scales], betas=(0.9, 0.99))
         )
-        self._is_new: Tensor | None = None
+        self._is_free: Tensor | None = None
         if (init := self.options.init) is not None:
-            is_new = init.is_new if places is None else init.is_new[np.argsort(places)]
-            self._is_new = torch.as_tensor(is_new, device=self.options.device)
+            is_free = init.is_free if places is None else init.is_free[np.argsort(places)]
+            self._is_free = torch.as_tensor(is_free, device=self.options.device)
 
     def step(
         self, step: int, steps: int, paces: Sequence[float] | None = None, scale_lr: float = 0.01
     ) -> None:
         """Apply the gradients, with warm-up and linear decay. `paces` multiplies each parameter's rate.
 
-        From an earlier model, the new nodes first find their places alone. Then all move, but gently.
+        From an earlier model, the new nodes first find their places alone. Then all may move, but gently.
         """
         rate, new_only = _schedule(step, steps), None
         if (init := self.options.init) is not None and init.pace < 1:
-            alone = int(_NEW_NODES_ALONE * steps) if init.is_new.any() else 0
+            alone = int((_NEW_NODES_ALONE if init.pace else 1) * steps) if init.is_free.any() else 0
             if step < alone:
-                rate, new_only = _schedule(step, alone), self._is_new
+                rate, new_only = _schedule(step, alone), self._is_free
             else:
                 rate = init.pace * _schedule(step - alone, steps - alone)
         for points, group, pace in zip(

@@ -63,7 +63,7 @@ class DistortionFit(Fit):
         if not math.isfinite(distortion := float(terms.errors / terms.pairs.clamp_min(1))):
             raise Diverged
         for i, (table, gradient) in enumerate(zip(self._product.tables, terms.points, strict=True)):
-            table.grad = gradient / _LANDMARKS_A_STEP
+            table.grad = gradient / min(_LANDMARKS_A_STEP, len(self._landmarks.rows))
             if (
                 self.options.factors[i].kind in HYPERBOLIC
             ):  # both ends of a pair follow the scale: see `_follow`

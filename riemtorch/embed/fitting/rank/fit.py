@@ -77,8 +77,8 @@ class RankFit(Fit):
         for step, batch in enumerate(np.array_split(nodes, batches), epoch * batches):
             if len(batch):
                 progress = step / (self.epochs * batches)
-                # A layout that is to be kept goes on under the loss that it ended with.
-                stage = self._recipe.stage(1 - (1 - progress) * init.pace if init else progress)
+                # A layout that moves gently goes on under the loss that it ended with.
+                stage = self._recipe.stage(1 - (1 - progress) * init.pace if init and init.pace else progress)
                 misses, self._table.grad = self._loss.evaluate(
                     self._table, np.sort(batch), stage, int(rng.integers(2**62))
                 )
