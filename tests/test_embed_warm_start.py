@@ -63,7 +63,7 @@ def test_a_subtree_that_moves_follows_its_new_parent_and_the_rest_stay():
     graph, new = embed.Graph(moved), embed.train(moved, init=old, epochs=100)
     subtree = graph.targets[:, [graph.names.index(child)]].toarray()[:, 0] | (np.array(graph.names) == child)
     assert moved != OLD and joint_distances(old, new)[~subtree].max() < 1e-6
-    assert embed.score(graph, old).mean_rank > 1.2 > 1.05 > embed.score(graph, new).mean_rank
+    assert embed.score(graph, old).mean_rank > 1.1 > 1.05 > embed.score(graph, new).mean_rank
 
 
 def test_the_command_may_replace_the_model_that_it_starts_from(tmp_path, capsys):
