@@ -37,7 +37,8 @@ def spanning_forest(graph: Graph) -> Forest:
     _renumber(targets.indices, places)
     targets.has_sorted_indices = False
     targets.sort_indices()
-    return Forest(places, np.append(places, -1)[parents[nodes]], sizes[nodes], targets, graph.closure)
+    parents = np.append(places, -1)[parents[nodes]].astype(np.int32)
+    return Forest(places, parents, sizes[nodes], targets, graph.closure)
 
 
 def _from_hubs(targets: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
