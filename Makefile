@@ -67,6 +67,7 @@ bench-convergence: $(VENV)/.peers
 
 bench-embedding: $(VENV)/.peers
 	$(BIN)/python benchmarks/embedding.py
+	$(BIN)/python benchmarks/graphs.py
 
 bench-solvers: $(VENV)/.peers
 	$(BIN)/python benchmarks/solvers.py

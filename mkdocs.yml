@@ -53,6 +53,7 @@ nav:
       - performance.md
   - Embeddings:
       - embeddings.md
+      - graphs.md
       - edge-files.md
       - embedding-tools.md
   - Development:

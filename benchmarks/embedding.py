@@ -5,9 +5,6 @@ Ours is timed as a whole command, scoring included. A peer gets that time for tr
 
 import argparse
 import contextlib
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,23 +13,14 @@ import geoopt
 import numpy as np
 import torch
 from gensim.models.poincare import PoincareModel
+from timing import run_embed
 
 from riemtorch import embed
 
-CASES = [("mammals", 2), ("mammals", 5), ("nouns", 5), ("nouns", 10)]
+CASES = [("mammals", 2), ("mammals", 5), ("nouns", 2), ("nouns", 5), ("nouns", 10)]
 # The best of 0.01, 0.03, 0.1 and 0.3 for geoopt, and of 0.1 (its default), 0.3 and 1 for gensim, on the mammals.
 GEOOPT_LR, GENSIM_LR = 0.1, 0.3
 BATCH, NEGATIVES = 512, 50
-
-
-def run_command(*arguments: object) -> tuple[dict, float, float]:
-    """Its JSON, its seconds and its peak memory in GB."""
-    # The child reports its own peak: what `wait4` gives would include this process's at the fork.
-    program = "from riemtorch.cli import main; main(); print(open('/proc/self/status').read())"
-    command, start = [sys.executable, "-c", program, "embed", "--json", *arguments], time.perf_counter()
-    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
-    seconds, (result, _, status) = time.perf_counter() - start, output.partition("\n")
-    return json.loads(result), seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
 def with_gensim(graph: embed.Graph, dim: int, seconds: float, lr: float = GENSIM_LR) -> embed.Embedding:
@@ -80,12 +68,12 @@ def with_geoopt(graph: embed.Graph, dim: int, seconds: float, lr: float = GEOOPT
 
 
 def compare(folder: Path, seeds: int) -> None:
-    run_command("--dataset", "mammals", "--epochs", 1, "--out", folder / "warm-up.npz")
+    run_embed("--dataset", "mammals", "--epochs", 1, "--out", folder / "warm-up.npz")
     for dataset, dim in CASES:
         times = []
         for seed in range(seeds):
             out = folder / f"{dataset}-{dim}-{seed}.npz"
-            result, seconds, memory = run_command(
+            result, seconds, memory = run_embed(
                 "--dataset", dataset, "--dim", dim, "--seed", seed, "--out", out
             )
             times.append(seconds)
@@ -109,9 +97,7 @@ def scale(folder: Path) -> None:
         np.savetxt(
             folder / "tree.tsv", np.c_[children, np.random.default_rng(0).integers(children)], "%d", "\t"
         )
-        result, seconds, memory = run_command(
-            folder / "tree.tsv", "--epochs", 10, "--out", folder / "tree.npz"
-        )
+        result, seconds, memory = run_embed(folder / "tree.tsv", "--epochs", 10, "--out", folder / "tree.npz")
         print(
             f"{count:,} nodes, {result['pairs']:,} pairs: {describe(result)}, {seconds:.1f} s, {memory:.2f} GB"
         )

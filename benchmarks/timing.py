@@ -1,7 +1,10 @@
 """Time several contenders in one run."""
 
+import json
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +46,16 @@ def timed_training(
         schedule.step()
     seconds = clock() - start
     return model.validation_loss(), seconds
+
+
+def run_embed(*arguments: object) -> tuple[dict, float, float]:
+    """Run `riemtorch embed`, and return its JSON, its seconds and its peak memory in GB."""
+    # The child reports its own peak: what `wait4` gives would include this process's at the fork.
+    program = "from riemtorch.cli import main; main(); print(open('/proc/self/status').read())"
+    command, start = [sys.executable, "-c", program, "embed", "--json", *arguments], time.perf_counter()
+    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+    seconds, (result, _, status) = time.perf_counter() - start, output.partition("\n")
+    return json.loads(result), seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
 def machine() -> str:
