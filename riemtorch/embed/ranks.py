@@ -29,8 +29,10 @@ def count_intruders(
     coordinates = np.hstack([chart.coordinates for chart in geometry.charts])
     point_scales = np.column_stack([chart.scale for chart in geometry.charts])
     factors = (
-        np.cumsum([0, *(chart.coordinates.shape[1] for chart in geometry.charts)]),
-        np.array([-1 if kind in HYPERBOLIC else int(kind == "sphere") for kind, _ in geometry.factors]),
+        np.cumsum([0, *(chart.coordinates.shape[1] for chart in geometry.charts)], dtype=np.int64),
+        np.array(
+            [-1 if kind in HYPERBOLIC else int(kind == "sphere") for kind, _ in geometry.factors], np.int64
+        ),
         geometry.scales,
     )
     # Close points of a like scale share a tile, so that most tiles are ruled out by their box.

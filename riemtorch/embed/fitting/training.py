@@ -70,7 +70,7 @@ class Training:
             "lorentz:5,sphere:5", or "auto", which tries a few briefly and lists their errors in `tried`.
         optimizer: A key of `OPTIMIZERS`.
         lr: The peak learning rate. By default it suits the objective, the optimizer and the space.
-        epochs: How often each node is visited. By default it suits the graph's size.
+        epochs: How many passes are made over the nodes. By default it suits the graph's size.
         seed: What all random choices follow from.
         device: Where the points are trained.
         init: An earlier model, or its file, to start from. Nodes are matched by name.
