@@ -88,7 +88,7 @@ def test_gml_may_repeat_edges_and_labels(write):
 def test_obo(write):
     path = write(
         "a.obo",
-        'format-version: 1.4\n\n[Term]\nid: X:1\n\n[Term]\nis_a: X:1 {source="a"} ! one\nid: X:2\n'
+        'format-version: 1.4\n\n[Term]\nid: X:1\n[Term]\nis_a: X:1 {source="a"} ! one\nid: X:2\n'
         "relationship: part_of X:3 ! three\n\n[Term]\nid: X:9\nis_a: X:1\nis_obsolete: true\n\n"
         "[Typedef]\nid: part_of\nis_a: overlaps\n\n[Term]\nid: X:3\nis_a: X:1\nis_a: X:2",
     )

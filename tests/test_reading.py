@@ -96,6 +96,8 @@ def saved_files(draw):
     if set(graph.values()) == {1}:
         graph = dict.fromkeys(graph)
     options = {"encoding": encoding} if encoding == "cp1252" else {}
+    if names[0] in ("NA", "null", "-"):  # a root of this name could mean no parent
+        options["nulls"] = False
     return graph, gzip.compress(data) if draw(st.booleans()) else data, options
 
 
@@ -232,6 +234,10 @@ def test_edges_are_not_taken_for_anything_else(write, text, edges):
         ("source,target\n" + TURNED, 5, "--parent-first", EDGES),
         ("target,source\n" + BODY, 5, "--child-first", EDGES),
         (TURNED, 4, "--child-first", [edge[::-1] for edge in EDGES]),
+        (BODY + "animal,NA\n", 5, "--nulls", EDGES),
+        (BODY + "animal,NA\n", 5, "--no-nulls", [*EDGES, ("animal", "NA")]),
+        ("id parent note\na  r\nb  r  x\nc  r  y\n", 2, "--delimiter space", [(c, "r") for c in "abc"]),
+        ("label,name,parent\nr,r,\nA,a,r\nB,b,r\n", 1, "--columns 2,3", [("a", "r"), ("b", "r")]),
         ("a;r;1,234\n", 1, "--decimal comma", [("a", "r")]),
         ("a,r,1\na,r,2\n", 2, "--duplicates max", [("a", "r")]),
         (BODY.encode("utf-16-le"), 1, "--encoding utf-16-le", EDGES),
@@ -264,6 +270,8 @@ LONG = "".join(f"n{i},root\n" for i in range(30))
         ("child,parent,weight\na,r,1\nb,r,1,5\n", "line 3: expected 3 columns"),
         ("child,parent,weight\na,r,1\nTotal,,1\n", "line 3: the parent is missing"),
         (BODY + "x" * 70_000 + "\n" + BODY, "line 5: longer"),
+        ("id parent name\n1  top\n2 1 b\n3 1 c\n", "line 2: .* which cell"),
+        ("id name parent\n1 a 0\n2  1\n3 c 1\n", "line 3: .* which cell"),
         ("a,r,1\nb,r,\nc,r,2\n", "line 2: the weight is missing"),
         ("a;r;1,5\nb;r;1.234\n", "line 2: the weight '1.234'"),
         *((f"a,r,1\nb,r,{weight}\n", "line 2: the weight") for weight in ["-1", "nan", "inf", "n/a"]),
@@ -437,6 +445,22 @@ def test_a_relation_picks_its_triples(write, form):
     assert named(command(path, *flags)[0]) == dict.fromkeys(TREE)
     assert read_edges(path, relation="likes") == [("7", "9")]
     assert ["--relation", "is_a"] in advised(path, "--relation", "isa")
+
+
+@pytest.mark.parametrize("word", ["NULL", r"\N", "NA", "None", "nan"])
+@pytest.mark.parametrize("top", ["id,parent_id\n1,@\n99,@\n@,@\n", "1,@\n99,@\n"])
+@pytest.mark.parametrize("form", ["{c},{p}", "{c},{p}.0"])
+def test_a_null_among_ids_is_no_parent(write, word, top, form):
+    edges, _, said = command(write(rows(form, top.replace("@", word))))
+    assert set(named(edges)) == set(TREE)
+    assert set(edges.names) == {*map(str, range(1, 31)), "99"}
+    assert f"took {word} for no parent" in said
+
+
+def test_na_with_a_row_of_its_own_is_a_name(write):
+    assert read_edges(write("US,NA\nNA,world\nworld,NULL\n")) == [("US", "NA"), ("NA", "world")]
+    assert read_edges(write("US,NA\nNA,NULL\nCA,NA\n")) == [("US", "NA"), ("CA", "NA")]
+    assert read_edges(write("US,NA\nCA,NA\n"), part=True) == [("US", "NA"), ("CA", "NA")]
 
 
 def test_nodes_without_edges_stay(write):

@@ -188,6 +188,7 @@ def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "--comments", action=either, help="all lines that start with # or %% are comments, or none"
     )
     group.add_argument("--quotes", action=either, help='whether " encloses a cell, or is part of a name')
+    group.add_argument("--nulls", action=either, help="whether a parent such as NULL or NA means none")
     group.add_argument("--encoding", help="default: UTF-8, or what a byte-order mark says")
     group.add_argument("--decimal", choices=CHOICES["decimal"], help="the decimal mark of the weights")
     group.add_argument("--duplicates", choices=CHOICES["duplicates"], help="join a repeated edge's weights")

@@ -27,6 +27,8 @@ class Options:
     """Whether every line that starts with # or % is a comment, or none."""
     quotes: bool | None = None
     """Whether quotes enclose a cell even if the lines in it look like edges, or never."""
+    nulls: bool | None = None
+    """Whether a parent such as NULL or NA, which has no row of its own, means none."""
     encoding: str | None = None
     decimal: str | None = None
     duplicates: str | None = None

@@ -12,7 +12,7 @@ from riemtorch.embed.io.reading.text import Text
 READERS: dict[str, Callable[[Text, Options], Reading]] = {
     "table": lines.read_delimited,
     "paths": lines.read_paths,
-    "obo": lines.read_obo,
+    "obo": graphs.read_obo,
     "xlsx": sheets.read_xlsx,
     "mtx": graphs.read_matrix_market,
     "graphml": graphs.read_graphml,

@@ -1,9 +1,10 @@
-"""Graphs that SciPy and networkx read: Matrix Market, GraphML and GML."""
+"""Graphs that SciPy, networkx and obonet read: Matrix Market, GraphML, GML and OBO."""
 
 import io
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from scipy import sparse
@@ -61,6 +62,33 @@ def read_gml(text: Text, options: Options) -> Reading:
         )
         graph = networkx.parse_gml(source, label=None)
     return _from_graph(graph, text.name, "GML", options, labelled=True)
+
+
+def read_obo(text: Text, options: Options) -> Reading:
+    options.allow("OBO", "relation", "encoding")
+    limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
+    obonet, relation = extra("obonet", text.name), options.relation or "is_a"
+    with parsing(text.name, "OBO"):
+        graph = obonet.read_obo(nullcontext(_obo_links(text)))
+    links = [(term, parent, 1) for term, parent, kind in graph.edges(keys=True) if kind == relation]
+    if graph.edges and not links:
+        flags = " or ".join(f"--relation {kind}" for kind in sorted({edge[2] for edge in graph.edges})[:12])
+        raise InputError(f"{text.name} holds no edges of the relation {relation!r}: pass {flags}")
+    terms = {term: term for term in graph}
+    reading = _collect(text.name, f"OBO, relation {relation}", terms, links, True, Options(parent_first=False))
+    reading.skipped["link (of another relation; see --relation)"] = len(graph.edges) - len(links)
+    return reading
+
+
+def _obo_links(text: Text) -> Iterator[str]:
+    """Only the lines that hold the graph, since obonet keeps all, and needs blank lines between stanzas alone."""
+    yield "ontology: edges"
+    for _, line in text.lines():
+        line = " ".join(line.partition("!")[0].partition("{")[0].split())
+        if line.startswith("["):
+            yield from ("", line) if line == "[Term]" else ("", "[Instance]")
+        elif line.startswith(("id:", "is_a:", "relationship:", "is_obsolete:")):
+            yield line
 
 
 def from_networkx(graph: Any, options: Options) -> Reading:

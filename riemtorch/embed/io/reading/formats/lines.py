@@ -1,4 +1,4 @@
-"""Formats that are read line by line: tables, networkx's edge lists, lists of paths, and OBO."""
+"""Formats that are read line by line: tables, networkx's edge lists, and lists of paths."""
 
 import re
 from collections.abc import Iterator
@@ -130,34 +130,3 @@ def read_paths(text: Text, options: Options) -> Reading:
     )
 
 
-def read_obo(text: Text, options: Options) -> Reading:
-    options.allow("OBO", "relation", "encoding")
-    relation, relations = options.relation or "is_a", set()
-    reading = Reading(text.name, Collector(f"{text.name}, line"), ["OBO", f"relation {relation}"])
-    stanza, term, obsolete, links = "", "", False, list[tuple[int, str, str]]()
-    for number, line in chain(text.lines(), [(0, "[End]")]):
-        tag, _, rest = line.strip().partition(":")
-        words = rest.partition("!")[0].split()
-        if tag.startswith("["):
-            if stanza == "[Term]" and term and not obsolete:
-                reading.edges.declare(term)
-                for place, kind, parent in links:
-                    relations.add(kind)
-                    if kind == relation:
-                        reading.edges.add(term, parent, None, place)
-                    else:
-                        reading.skipped["link (of another relation; see --relation)"] += 1
-            reading.skipped["obsolete term"] += stanza == "[Term]" and obsolete
-            stanza, term, obsolete, links = tag, "", False, []
-        elif tag == "id" and words:
-            term = words[0]
-        elif tag == "is_obsolete":
-            obsolete = words[:1] == ["true"]
-        elif tag == "is_a" and words:
-            links.append((number, tag, words[0]))
-        elif tag == "relationship" and len(words) > 1:
-            links.append((number, words[0], words[1]))
-    if relations and relation not in relations:
-        flags = " or ".join(f"--relation {kind}" for kind in sorted(relations)[:12])
-        raise InputError(f"{text.name} holds no edges of the relation {relation!r}: pass {flags}")
-    return reading

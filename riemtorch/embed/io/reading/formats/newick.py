@@ -1,4 +1,7 @@
-"""Newick trees. The parser has no recursion, since real trees are thousands of levels deep."""
+"""Newick trees. The parser has no recursion, since real trees are thousands of levels deep.
+
+Biopython's would misread with no error: it takes `Homo sapiens` for `sapiens`, and `a:[&rate=1]5` for a node `5`.
+"""
 
 import math
 import re

@@ -19,7 +19,7 @@ from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.table.scanning import read_table
 from riemtorch.embed.io.reading.text import Text
 
-_OPTIONS = ("columns", "parent_first", "relation", "decimal")
+_OPTIONS = ("columns", "parent_first", "relation", "decimal", "nulls")
 
 
 def read_xlsx(text: Text, options: Options) -> Reading:

@@ -26,6 +26,7 @@ class Aside:
 
     comments: list[Line] = field(default_factory=list)
     roots: list[Row] = field(default_factory=list)
+    nulls: list[Row] = field(default_factory=list)
     spanning: list[Row] = field(default_factory=list)
     marked: list[int] = field(default_factory=list)
 

@@ -17,6 +17,7 @@ from riemtorch.embed.io.reading.table.titles import (
     is_number,
     key,
     relation_column,
+    rival,
     suggest,
     titled,
     values,
@@ -174,6 +175,10 @@ class Layout:
 
     def _find_columns(self) -> Columns:
         columns, third = self._known, key("".join((self.header or self.body[0])[2:3]))
+        if columns and (other := rival(self.header, self.body, columns)) is not None:
+            rest = ",".join(str(place + 1) for place in columns[1:3] if place is not None)
+            flags = (f"--columns {place + 1},{rest} for {self.header[place]!r}" for place in (columns.child, other))
+            raise self.error(self.header_line, f"two columns fit as the child; pass {', or '.join(flags)}")
         if columns is None and self.options.relation and self.width > 2:
             holding = (place for place in (1, 2, 0) if self.options.relation in values(self.body, place))
             child, parent = sorted({0, 1, 2} - {next(holding, relation_column(self.body))})

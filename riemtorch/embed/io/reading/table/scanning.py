@@ -1,6 +1,8 @@
 """Stream the rows of a table into edges."""
 
+import re
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
@@ -9,60 +11,41 @@ from riemtorch.embed.io.reading.report import Reading, count
 from riemtorch.embed.io.reading.table.judging import Aside, float_parents, judge
 from riemtorch.embed.io.reading.table.layout import Layout
 from riemtorch.embed.io.reading.table.rows import Line, is_comment, is_marked, split, width_of
+from riemtorch.embed.io.reading.table.titles import is_number
+
+_NEVER_NAMES = frozenset({"NULL", "\\N", "<NA>", "#N/A", "(null)", "[NULL]", "<null>"})
+_NULLS = _NEVER_NAMES | {"null", "Null", "NA", "N/A", "n/a", "None", "none", "NONE", "nan", "NaN", "nil", "-"}
 
 
-def read_table(name: str, lines: Callable[[], Iterable[Line]], options: Options) -> Reading:
+def read_table(
+    name: str, lines: Callable[[], Iterable[Line]], options: Options, nulls: frozenset[str] = _NULLS
+) -> Reading:
     """`lines` gives the numbered lines from the start, each time it is called."""
-    layout, edges, aside = Layout(name, lines, options), Collector(f"{name}, line"), Aside()
-    reading = _report(layout, edges)
-    child, parent, weight, _ = layout.columns
-    header, relation, start, skipped = layout.header, options.relation, layout.start, reading.skipped
-    fewest, most = max(child, parent, weight or 0) + 1, None if options.columns or relation else layout.width
-    for row in split(lines(), layout.delimiter, options, aside.comments):
-        number, cells, line = row
-        spans = '"' in line and "\n" in line[:-1]
-        marked = ("#" in line or "%" in line) and is_marked(line, options)
-        if spans:
-            aside.spanning.append(row)
-        if number < start:
-            skipped["comment line"] += marked and number != layout.header_line and row not in layout.titles
-            continue
-        if header and (cells == header or (marked and cells[1:] == header[1:] and cells[0][1:] == header[0])):
-            skipped["repeated header"] += 1
-            continue
-        if (
-            relation
-            and cells
-            and (relation not in cells or relation in cells[child:][:1] + cells[parent:][:1])
-        ):
-            skipped["row (of another relation)"] += 1
-            continue
-        fits = most is None or len(cells) <= most or not any(cells[most:])
-        if fits and len(cells) >= fewest and cells[child] and cells[parent]:
-            value = None if weight is None else _number(cells[weight], layout.decimal)
-            if (weight is None or value is not None) and not (spans and "\n" in cells[child] + cells[parent]):
-                if marked:
-                    aside.marked.append(len(edges.numbers))
-                edges.add(cells[child], cells[parent], value, number)
-                continue
-        # A spreadsheet puts quotes around a comment that holds the delimiter.
-        if (marked and not spans) or (width_of(cells) == 1 and is_comment(cells[0], options)):
-            skipped["comment line"] += 1
-        elif fits and any(own := cells[child:][:1]) and not any(cells[parent:][:1]) and "\n" not in own[0]:
-            aside.roots.append(row)
-        else:
-            raise layout.error(number, _fault(line.strip()[:80], cells, layout))
+    layout = Layout(name, lines, options)
+    reading, aside = _report(layout), Aside()
+    _scan(lines(), layout, frozenset() if options.nulls is False else nulls, reading, aside)
+    edges, (child, parent, _, _) = reading.edges, layout.columns
+    words = {cells[parent]: number for number, cells, _ in reversed(aside.nulls)}
+    roots = [cells[child] for _, cells, _ in aside.roots + aside.nulls if [cells[child]] != cells[parent:][:1]]
+    if real := words.keys() & chain(edges.index, roots):  # with a row of its own, NA is a name
+        return read_table(name, lines, options, nulls - real)
+    if doubted := [word for word in words if word not in _NEVER_NAMES and not options.nulls]:
+        if options.part:
+            return read_table(name, lines, options, nulls & _NEVER_NAMES)
+        if not edges.index or not all(map(is_number, edges.index)):
+            advice = "pass --nulls if it means that there is none, or --no-nulls if it is a name (nulls=)"
+            raise layout.error(words[doubted[0]], f"the parent {doubted[0]!r} has no row of its own; {advice}")
+    reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in words]
     if not edges.numbers:
-        cause = f" of the relation {relation!r}: pass {layout.advice()}" if relation else ""
+        cause = f" of the relation {options.relation!r}: pass {layout.advice()}" if options.relation else ""
         raise InputError(f"{name} holds no edges{cause}")
     if floats := float_parents(edges):
         edges.rename(floats)
         reading.notes.append("took parents such as {} for {}".format(*next(iter(floats.items()))))
     judge(edges, layout, aside)
     linked = len(edges.index)
-    for _, cells, _ in aside.roots:
-        edges.declare(cells[child])
-    skipped["comment line"] += sum(number != layout.header_line for number, _ in aside.comments)
+    for root in roots:
+        edges.declare(root)
     for found, thing in [
         (len(edges.index) - linked, "node (with no parent and no child)"),
         (len(aside.spanning), "row (of several lines)"),
@@ -70,6 +53,48 @@ def read_table(name: str, lines: Callable[[], Iterable[Line]], options: Options)
     ]:
         reading.notes += [f"kept {count(found, thing)}"] if found else []
     return reading
+
+
+def _scan(lines: Iterable[Line], layout: Layout, nulls: frozenset[str], reading: Reading, aside: Aside) -> None:
+    """Take each row for an edge, a root or a comment, or refuse it."""
+    options, header, edges, skipped = layout.options, layout.header, reading.edges, reading.skipped
+    (child, parent, weight, _), relation, width = layout.columns, options.relation, layout.width
+    fewest, any_width = max(child, parent, weight or 0) + 1, bool(options.columns or relation)
+    may_shift = layout.delimiter == " " and not options.delimiter
+    for row in split(lines, layout.delimiter, options, aside.comments):
+        number, cells, line = row
+        spans = '"' in line and "\n" in line[:-1]
+        marked = ("#" in line or "%" in line) and is_marked(line, options)
+        if spans:
+            aside.spanning.append(row)
+        if number < layout.start:
+            skipped["comment line"] += marked and number != layout.header_line and row not in layout.titles
+            continue
+        if header and (cells == header or (marked and cells[1:] == header[1:] and cells[0][1:] == header[0])):
+            skipped["repeated header"] += 1
+            continue
+        if may_shift and 1 < len(cells) < width and not marked and re.search(r"^\s|\s\s", line.rstrip()):
+            advice = 'write "" for it, or pass --delimiter space (delimiter=) if only the last cells are empty'
+            raise layout.error(number, f"spaces do not show which cell of {line[:-1]!r:.80} is empty; {advice}")
+        own = cells[child] if child < len(cells) else ""
+        above = cells[parent] if parent < len(cells) else ""
+        value = _number(cells[weight], layout.decimal) if weight is not None and len(cells) >= fewest else None
+        fits = own and "\n" not in own and (len(cells) <= width or any_width or not any(cells[width:]))
+        if relation and cells and (relation not in cells or relation in (own, above)):
+            skipped["row (of another relation)"] += 1
+        elif fits and above in nulls:
+            aside.nulls.append(row)
+        elif fits and above and "\n" not in above and (weight is None or value is not None):
+            if marked:
+                aside.marked.append(len(edges.numbers))
+            edges.add(own, above, value, number)
+        elif (marked and not spans) or (width_of(cells) == 1 and is_comment(cells[0], options)):
+            skipped["comment line"] += 1  # a spreadsheet puts quotes around one that holds the delimiter
+        elif fits and not above:
+            aside.roots.append(row)
+        else:
+            raise layout.error(number, _fault(line.strip()[:80], cells, layout))
+    skipped["comment line"] += sum(number != layout.header_line for number, _ in aside.comments)
 
 
 def _number(cell: str, decimal: str) -> float | None:
@@ -103,7 +128,7 @@ def _fault(line: str, cells: list[str], layout: Layout) -> str:
     return f"the weight {fault} in {line!r}; {advice}; {unweighted} ignores the weights"
 
 
-def _report(layout: Layout, edges: Collector) -> Reading:
+def _report(layout: Layout) -> Reading:
     """An empty reading that describes the layout. Lines and columns count from 1."""
     child, parent, weight, settled = layout.columns
     form = [
@@ -113,7 +138,7 @@ def _report(layout: Layout, edges: Collector) -> Reading:
     ]
     if weight is not None:
         form.append(f"weight in {weight + 1}" + " (decimal comma)" * (layout.decimal == "comma"))
-    reading = Reading(layout.name, edges, form, settled, parent_first=parent < child)
+    reading = Reading(layout.name, Collector(f"{layout.name}, line"), form, settled, parent_first=parent < child)
     ignored = [place for place in range(layout.width) if place not in (child, parent, weight)]
     titles = ", ".join(repr(layout.header[place]) if layout.header else str(place + 1) for place in ignored)
     reading.skipped["line (at the top)"] = layout.options.skip_rows

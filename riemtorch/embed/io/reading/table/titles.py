@@ -69,6 +69,17 @@ def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | N
     return next((Columns(*pair, weight) for pair in ends), None)
 
 
+def rival(header: list[str], body: Table, columns: Columns) -> int | None:
+    """A column whose title and values make it as good a child as the chosen one, but with other names."""
+    own, named = values(body, columns.child), values(body, columns.parent)
+    for place, title in enumerate(header):
+        names = values(body, place)
+        alike = {key(title), key(header[columns.child])} <= _NODE - {"id"} and 2 * len(names) > len(own)
+        if alike and place != columns.parent and names != own and len(names & named) == len(own & named):
+            return place
+    return None
+
+
 def relation_column(table: Table) -> int:
     """Of a triple's three columns, the one with the fewest different values."""
     return min((1, 2, 0), key=lambda column: len(values(table, column)))
