@@ -94,6 +94,7 @@ def test_obo(write):
     )
     assert read_edges(path) == [("X:2", "X:1"), ("X:3", "X:1"), ("X:3", "X:2")]
     assert as_edge_list(path).names == ["X:1", "X:2", "X:3"]
+    assert "skipped 1 obsolete term, 1 link" in command(path)[2]
     assert read_edges(path, relation="part_of") == [("X:2", "X:3")]
 
 
@@ -103,6 +104,7 @@ def test_newick(write):
     lengths |= {("c_d", "90_5"): 0.4, ("e", "90_5"): 0.4}
     assert named(as_edge_list(path, lengths=True)) == lengths
     assert named(as_edge_list(path)) == dict.fromkeys(lengths)
+    assert as_edge_list(write("a.nwk", "(Homo sapiens,Pan)7;")).names == ["7", "Homo sapiens", "Pan"]
     deep = "(" * 3000 + "x" + "".join(f",n{level})" for level in range(3000)) + ";"
     assert len(as_edge_list(write("a.tre", deep)).pairs) == 6000
 

@@ -270,8 +270,8 @@ LONG = "".join(f"n{i},root\n" for i in range(30))
         ("child,parent,weight\na,r,1\nb,r,1,5\n", "line 3: expected 3 columns"),
         ("child,parent,weight\na,r,1\nTotal,,1\n", "line 3: the parent is missing"),
         (BODY + "x" * 70_000 + "\n" + BODY, "line 5: longer"),
-        ("id parent name\n1  top\n2 1 b\n3 1 c\n", "line 2: .* which cell"),
-        ("id name parent\n1 a 0\n2  1\n3 c 1\n", "line 3: .* which cell"),
+        ("id parent name\n1         top\n2  1      b\n3  1      c\n", "line 2: .* which cell"),
+        ("parent,child\n" + TURNED + "dog,NULL\ncat,NULL\n", "line 6: NULL is the child"),
         ("a,r,1\nb,r,\nc,r,2\n", "line 2: the weight is missing"),
         ("a;r;1,5\nb;r;1.234\n", "line 2: the weight '1.234'"),
         *((f"a,r,1\nb,r,{weight}\n", "line 2: the weight") for weight in ["-1", "nan", "inf", "n/a"]),
@@ -372,7 +372,8 @@ def advised(*arguments):
     """The flags that the refusal spells out, in its order."""
     with pytest.raises(InputError) as error:
         command(*arguments)
-    flags = r"(?:--header )?--(?:columns|relation|skip-rows|delimiter|sheet|input-format) (?:'.*?'|[^\s;]+)|--[a-z-]+"
+    valued = "columns|relation|skip-rows|delimiter|sheet|input-format"
+    flags = rf"(?:--header |--skip-rows \d+ )?--(?:{valued}) (?:'.*?'|[^\s;]+)|--[a-z-]+"
     return [shlex.split(flag) for flag in re.findall(flags, str(error.value))]
 
 
@@ -387,6 +388,10 @@ def advised(*arguments):
         rows("{c},{p}.0", "id,parent_id\n1,\n"),
         rows("{c},{p}.0"),
         rows("{c}\t{p}\tt\t", "id\tparent\tname\t\n1\t\troot\t\n") + "30\t10\tt\tnote\n",
+        rows("{c} {p} t{c}", "id parent name\n1  top\n"),
+        rows("{c} t{c} {p}", "id name parent\n").replace(" t7 ", "  "),
+        rows("| {c} | {p} |", "| child | parent |\n|---|:--|\n"),
+        rows("{c:<4}{p}", "id  parent_id\n--  ---------\n1\n"),
         rows("{c} {p} {{}}"),
         rows("{c},{p},{{'colour': 'dark, red', 'weight': 1}}"),
     ],
@@ -415,6 +420,9 @@ def test_exports_of_one_tree(write, data):
         rows("{c},Ann {c},{p}", "employee_id,name,manager_id\n1,Boss,\n"),
         rows("{c},{c},{p}", ",0,1\n"),
         rows("{p},{c},{p}", ",V1,V2\n"),
+        rows('"r{c}" {c} {p}', '"id" "parent"\n"r1" 1 NA\n'),
+        rows('"{c}"\t{c}\t{p}', '"id"\t"parent"\n'),
+        rows("{c} {c} {p} t", " id parent_id name\n"),
         rows("{c},is a,{p}", "head,relation,tail\n"),
         rows("{c} {p}\t1\t1230000{c}"),
         rows('"{c}" {c} {p}', '"from" "to"\n').replace('\n"', '\n"r'),

@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,27 +54,16 @@ class Collector:
 
     def rename(self, names: dict[str, str]) -> None:
         """Give each key its value for a name. Nodes that then have the same name become one."""
-        if names:
-            index: dict[str, int] = {}
-            nodes = [index.setdefault(names.get(name, name), len(index)) for name in self.index]
-            self.pairs[:], self.index = np.array(nodes)[self.pairs], index
+        index: dict[str, int] = {}
+        nodes = [index.setdefault(names.get(name, name), len(index)) for name in self.index]
+        self.pairs[:], self.index = np.array(nodes)[self.pairs], index
 
     def edge_list(self, undirected: bool, duplicates: str | None) -> EdgeList:
         names = list(self.index)
         order = sorted(self.index.values(), key=names.__getitem__)
         names, rank = [names[node] for node in order], np.empty(len(names), np.int32)
         rank[order] = np.arange(len(names))
-        word = self.unit.rpartition(" ")[2]
-        return merge(
-            names,
-            rank[self.pairs],
-            self.weights,
-            undirected,
-            duplicates,
-            lambda first, second: (
-                f"{self.unit} {self.numbers[second]} repeats {word} {self.numbers[first]}: "
-            ),
-        )
+        return merge(names, rank[self.pairs], self.weights, undirected, duplicates, self)
 
 
 def name_of(value: Any) -> str:
@@ -93,7 +81,7 @@ def merge(
     weights: np.ndarray | None,
     undirected: bool,
     duplicates: str | None,
-    locate: Callable[[int, int], str] = lambda first, second: "",
+    source: Collector | None = None,
 ) -> EdgeList:
     """Sort the pairs, and drop self-loops, repeats and edges of weight 0."""
     if undirected:
@@ -110,10 +98,11 @@ def merge(
         if len(clashes) and duplicates is None:
             first, second = sorted(rows[clashes[0] :][:2])
             child, parent = (names[node] for node in pairs[first])
+            unit, numbers = (source.unit, source.numbers) if source else ("edge", range(1, len(pairs) + 1))
+            where = f"{unit} {numbers[second]} repeats {unit.split()[-1]} {numbers[first]}"
             raise InputError(
-                f"{locate(first, second)}the edge between {child!r} and {parent!r} has the weights "
-                f"{weights[first]} and {weights[second]}; keep one, or pass --duplicates max, min or "
-                "sum (duplicates=)"
+                f"{where}: the edge between {child!r} and {parent!r} has the weights {weights[first]} and "
+                f"{weights[second]}; keep one, or pass --duplicates max, min or sum (duplicates=)"
             )
         with np.errstate(over="ignore"):
             join = {"sum": np.add, "min": np.minimum}.get(duplicates or "", np.maximum)

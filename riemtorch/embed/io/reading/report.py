@@ -25,6 +25,10 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     layout: dict[str, Any] = field(default_factory=dict)
 
+    def note(self, verb: str, number: int, thing: str) -> None:
+        if number:
+            self.notes.append(f"{verb} {count(number, thing)}")
+
 
 def facts(reading: Reading, edges: EdgeList) -> dict[str, Any]:
     notes, index = list(reading.notes), reading.edges.index
@@ -49,18 +53,13 @@ def facts(reading: Reading, edges: EdgeList) -> dict[str, Any]:
 
 def describe(read: dict[str, Any]) -> list[str]:
     """A line on the form of the file, and one on the graph."""
-    dropped = {
-        "duplicate": read["duplicates"],
-        "self-loop": read["self_loops"],
-        "zero-weight edge": read["zero_weights"],
-    }
-    graph = f"{count(read['nodes'], 'node')} and {count(read['edges'], 'edge')}"
-    return [
-        f"{read['source']}: {', '.join(read['form'])}{_listed('skipped', read['skipped'])}",
-        "; ".join(
-            [f"read {graph}{', weighted' * read['weighted']}{_listed('dropped', dropped)}", *read["notes"]]
-        ),
-    ]
+    dropped = {"duplicate": "duplicates", "self-loop": "self_loops", "zero-weight edge": "zero_weights"}
+    form = ", ".join(read["form"]) + _listed("skipped", read["skipped"])
+    graph = (
+        f"{count(read['nodes'], 'node')} and {count(read['edges'], 'edge')}" + ", weighted" * read["weighted"]
+    )
+    graph += _listed("dropped", {thing: read[key] for thing, key in dropped.items()})
+    return [f"{read['source']}: {form}", "; ".join([f"read {graph}", *read["notes"]])]
 
 
 def count(number: int, thing: str) -> str:

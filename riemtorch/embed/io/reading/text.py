@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain, islice
 from typing import Any
 
 from riemtorch.embed.errors import InputError
@@ -50,22 +49,15 @@ class Text:
 
     def lines(self, skip: int = 0) -> Iterator[tuple[int, str]]:
         """Each line after the first `skip`, with its number from 1."""
-        return islice(enumerate(chain.from_iterable(self._blocks()), start=1), skip, None)
-
-    def _blocks(self) -> Iterator[list[str]]:
-        """Lines are checked many at a time, which is faster."""
-        stream, longest, first = self.characters(), limits.LONGEST_LINE, 1
-        while block := stream.read(longest) + stream.readline(longest + 1):
-            if "\0" in block:
+        longest = limits.LONGEST_LINE
+        for number, line in enumerate(iter(partial(self.characters().readline, longest + 1), ""), start=1):
+            if "\0" in line:
                 advice = "save the edges as CSV, or, for UTF-16 with no BOM, pass --encoding utf-16-le"
-                number = first + block.count("\n", 0, block.index("\0"))
                 raise self.error(number, f"a NUL byte, so this is not plain text; {advice}")
-            # Files that were joined have a BOM in the middle.
-            lines = list(io.StringIO(block.lstrip("\ufeff").replace("\n\ufeff", "\n")))
-            if lines and len(lines[-1].rstrip("\n")) > longest:  # the others fit in one read
-                raise self.error(first + len(lines) - 1, f"longer than the limit of {longest:,} characters")
-            yield lines
-            first += len(lines)
+            if len(line) > longest and line[-1] != "\n":
+                raise self.error(number, f"longer than the limit of {longest:,} characters")
+            if number > skip:
+                yield number, line.lstrip("\ufeff")  # files that were joined have a BOM in the middle
 
     def error(self, number: int, message: str) -> InputError:
         return InputError(f"{self.name}, line {number}: {message}")

@@ -69,13 +69,19 @@ def read_obo(text: Text, options: Options) -> Reading:
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     obonet, relation = extra("obonet", text.name), options.relation or "is_a"
     with parsing(text.name, "OBO"):
-        graph = obonet.read_obo(nullcontext(_obo_links(text)))
+        graph = obonet.read_obo(nullcontext(_obo_links(text)), ignore_obsolete=False)
+    obsolete = [term for term, flag in graph.nodes(data="is_obsolete") if flag == "true"]
+    graph.remove_edges_from(list(graph.out_edges(obsolete, keys=True)))
+    graph.remove_nodes_from([term for term in obsolete if not graph.in_degree(term)])
     links = [(term, parent, 1) for term, parent, kind in graph.edges(keys=True) if kind == relation]
     if graph.edges and not links:
         flags = " or ".join(f"--relation {kind}" for kind in sorted({edge[2] for edge in graph.edges})[:12])
         raise InputError(f"{text.name} holds no edges of the relation {relation!r}: pass {flags}")
     terms = {term: term for term in graph}
-    reading = _collect(text.name, f"OBO, relation {relation}", terms, links, True, Options(parent_first=False))
+    reading = _collect(
+        text.name, f"OBO, relation {relation}", terms, links, True, Options(parent_first=False)
+    )
+    reading.skipped["obsolete term"] = len(obsolete)
     reading.skipped["link (of another relation; see --relation)"] = len(graph.edges) - len(links)
     return reading
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
@@ -128,5 +128,3 @@ def read_paths(text: Text, options: Options) -> Reading:
     return Reading(
         text.name, edges, [text.encoding.upper(), "a path on each line" + " after an id" * have_ids]
     )
-
-

@@ -12,7 +12,7 @@ from riemtorch.embed.io.reading import limits
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.formats.libraries import parsing
 from riemtorch.embed.io.reading.options import Options
-from riemtorch.embed.io.reading.report import Reading, count
+from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.text import Text
 
 _TOKEN = re.compile(
@@ -32,8 +32,9 @@ def read_newick(text: Text, options: Options) -> Reading:
             names[node] = f"{label or 'clade'}_{node + 1}"
             while names[node] in uses:
                 names[node] += "_"
-    if numbered := sum(name != label for name, label in zip(names, labels, strict=True)):
-        reading.notes.append(f"numbered {count(numbered, 'node')} with no label or a repeated one")
+    reading.note(
+        "numbered", sum(name not in uses for name in names), "node (with no label or a repeated one)"
+    )
     shortest = min((length for length in lengths[1:] if length > 0), default=0)
     weighted = options.lengths and shortest > 0
     if weighted and any(map(math.isnan, lengths[1:])):

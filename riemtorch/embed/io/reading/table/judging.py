@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -11,13 +11,13 @@ import numpy as np
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.table.layout import Layout
 from riemtorch.embed.io.reading.table.rows import Line, Row, width_of
-from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, key, titled, values
+from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, is_number, key, titled, values
 
+NEVER_NAMES = {"NULL", r"\N", "<NA>", "#N/A", "(null)", "[NULL]", "<null>"}
+NULLS = NEVER_NAMES | {"null", "Null", "NA", "N/A", "n/a", "None", "none", "NONE", "nan", "NaN", "nil", "-"}
 _HEADER = "pass --header if it holds column titles, or --no-header if it is an edge (header=)"
 _QUOTES = "pass --quotes if they are its text, or --no-quotes if they are edges (quotes=)"
-_COMMENT = (
-    "this may be a comment; pass --comments if it is one, or --no-comments if it is an edge (comments=)"
-)
+_COMMENT = "this may be a comment; pass --comments if so, or --no-comments if it is an edge (comments=)"
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Aside:
     """What only the whole graph can confirm. `marked` counts off the edges whose line starts with # or %."""
 
     comments: list[Line] = field(default_factory=list)
-    roots: list[Row] = field(default_factory=list)
-    nulls: list[Row] = field(default_factory=list)
+    roots: dict[str, Row] = field(default_factory=dict)
+    nulls: dict[str, int] = field(default_factory=dict)
     spanning: list[Row] = field(default_factory=list)
     marked: list[int] = field(default_factory=list)
 
@@ -35,6 +35,7 @@ def judge(edges: Collector, layout: Layout, aside: Aside) -> None:
     options = layout.options
     for number, message in chain(
         _rows_that_are_edges(edges, layout, aside),
+        _nulls(edges, aside) if options.nulls is None else (),
         _comments(edges, layout, aside) if options.comments is None else (),
         _edges_that_are_titles(edges, layout) if options.header is None else (),
         _wrong_columns(edges, layout) if not (options.columns or options.relation or options.part) else (),
@@ -42,10 +43,21 @@ def judge(edges: Collector, layout: Layout, aside: Aside) -> None:
         raise layout.error(number, message)
 
 
+def _nulls(edges: Collector, aside: Aside) -> Iterator[Line]:
+    """Among names NA may be North America, but not among numbers. An outer join gives each leaf the child NULL."""
+    keep = "or pass --no-nulls if it is a name (nulls=)"
+    for word, number in aside.nulls.items():
+        if word not in NEVER_NAMES and not all(map(is_number, edges.index)):
+            yield number, f"the parent {word!r} has no row of its own; pass --nulls if it means none, {keep}"
+    for word in sorted(NEVER_NAMES & edges.index.keys()):
+        rows, sides = np.nonzero(edges.pairs == edges.index[word])
+        if len(rows) > 1 and not sides.any():
+            yield edges.numbers[rows[0]], f"{word} is the child in several rows; remove them, {keep}"
+
+
 def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
     (child, parent, weight, _), index, body, header = layout.columns, edges.index, layout.body, layout.header
-    floats = (name for name in index if name[-2:] == ".0" and _is_float(name))
-    causes = [f"{name} stands beside {name[:-2]}" for name in floats if name[:-2] in index]
+    causes = [f"{name} stands beside {whole}" for name, whole in _floats(index).items() if whole in index]
     children, parents = (np.bincount(column, minlength=len(index)) > 0 for column in edges.pairs.T)
     if not (children & parents).any():  # a hierarchy of two levels, or the wrong columns
         named = titled(header, [])
@@ -66,18 +78,17 @@ def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
         yield edges.numbers[0], f"read as {', '.join(read)}, {causes[0]}; {advice}"
 
 
-def _is_float(name: str) -> bool:
-    return name.endswith(".0") and name[:-2].lstrip("-").isdecimal()
+def _floats(names: Iterable[str]) -> dict[str, str]:
+    return {name: name[:-2] for name in names if name[-2:] == ".0" and name[:-2].lstrip("-").isdecimal()}
 
 
 def float_parents(edges: Collector) -> dict[str, str]:
     """pandas writes a column of ids that has a gap as 1.0, 2.0, and the children's column as 1, 2."""
-    if not any(map(_is_float, islice(edges.index, 1000))):
+    names = _floats(edges.index)
+    if not any(whole in edges.index for whole in names.values()):
         return {}
-    names = {name: name[:-2] for name in edges.index if _is_float(name)}
     floats, whole = np.array([(name in names, name.isdecimal()) for name in edges.index]).T
-    mixed = floats[edges.pairs[:, 0]].any() or whole[edges.pairs[:, 1]].any()
-    return names if not mixed and edges.index.keys() & names.values() else {}
+    return {} if floats[edges.pairs[:, 0]].any() or whole[edges.pairs[:, 1]].any() else names
 
 
 def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
@@ -126,7 +137,7 @@ def _shape(name: str) -> str:
 
 def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
     """A title, a quoted cell or a root's row may be a broken edge."""
-    (child, parent, weight, settled), index, above = layout.columns, edges.index, Counter[str]()
+    (_, parent, weight, settled), index, above = layout.columns, edges.index, Counter[str]()
     for number, _, text in aside.spanning if layout.options.quotes is None else ():
         if sum(layout.parent_in(line) in index for line in text.split("\n")) > 1:  # one is the row's own
             yield number, f"a quoted cell runs over lines that look like edges; {_QUOTES}"
@@ -138,10 +149,12 @@ def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iter
         if any(word in index or above[word] > 1 for word in words):
             skip = f"pass --skip-rows {layout.titles[-1][0]} (skip_rows=) if it is a title"
             yield number, f"{line.strip()[:80]!r} may be an edge above the table; mend or move it, or {skip}"
-    for number, cells, line in aside.roots:
-        whole = len(cells) > parent or _are_ids_like([cells[child]], list(islice(index, 20)))
+    for root, (number, cells, line) in aside.roots.items():
+        if root in index or any(cells[parent:][:1]):  # a null says that no parent is meant
+            continue
+        whole = len(cells) > parent or _are_ids_like([root], list(islice(index, 20)))
         total = weight is not None and any(cells[weight:][:1])
-        if cells[child] not in index and (total or not settled or not whole):
+        if total or not settled or not whole:
             yield number, f"the parent is missing in {line.strip()[:80]!r}; fill it in, or remove the line"
 
 

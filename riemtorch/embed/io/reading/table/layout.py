@@ -3,12 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
 from itertools import islice
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.options import DELIMITERS, Options, delimiter_name
-from riemtorch.embed.io.reading.table.rows import Line, Row, is_marked, split, width_of
+from riemtorch.embed.io.reading.table import titles
+from riemtorch.embed.io.reading.table.rows import Line, Lines, Row, has_gap, is_marked, split, width_of
 from riemtorch.embed.io.reading.table.titles import (
     WEIGHT,
     WORDS,
@@ -16,21 +16,19 @@ from riemtorch.embed.io.reading.table.titles import (
     Table,
     is_number,
     key,
-    relation_column,
-    rival,
-    suggest,
     titled,
     values,
 )
 
 _SAMPLE_ROWS, _TOP_ROWS = 1000, 20
-_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d*,\d+([eE][-+]?\d+)?")  # 1,234 may be a thousand
+_RULE = re.compile(r"(?=.*--)[-+:|,;\s]+")  # SQL shells and Markdown draw one under the header
+_has_comma = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d*,\d+([eE][-+]?\d+)?").fullmatch  # 1,234 may be a thousand
 
 
 class Layout:
     """`width` is the usual number of cells, `titles` are the rows above the table, and `body` its first rows."""
 
-    def __init__(self, name: str, lines: Callable[[], Iterable[Line]], options: Options) -> None:
+    def __init__(self, name: str, lines: Lines, options: Options) -> None:
         self.name, self.options, self._lines = name, options, lines
         self.delimiter = options.delimiter or self._find_delimiter()
         rows, comments = self._sample(self.delimiter)
@@ -48,15 +46,18 @@ class Layout:
         first = self.header_line or next(edges, 0)
         self.titles = [row for row in rows if row[0] < first]
         self.start = 1 + (self.header_line or max((row[0] for row in self.titles), default=0))
+        below = next((row for row in rows if row[0] == self.start), None)
+        self.start += bool(self.header and below and _RULE.fullmatch(below[2]))
+        self.aligned = any(has_gap(line) for _, cells, line in rows if len(cells) == self.width)
         self.body = [cells for number, cells, _ in rows if number >= self.start]
         if not self.body:
             raise InputError(f"{name} holds a header on line {self.header_line} but no edges")
+        if not options.columns:
+            self._refuse_row_names(rows)
         self.columns = self._chosen_columns() if options.columns else self._find_columns()
         self.width = len(self.header) or self.width
         weights = set() if self.columns.weight is None else values(self.body, self.columns.weight)
-        self.decimal = options.decimal or (
-            "comma" if any(map(_DECIMAL_COMMA.fullmatch, weights)) else "point"
-        )
+        self.decimal = options.decimal or ("comma" if any(map(_has_comma, weights)) else "point")
 
     def error(self, number: int, message: str) -> InputError:
         return InputError(f"{self.name}, line {number}: {message}")
@@ -66,8 +67,10 @@ class Layout:
         first, *rest = self.body
         own = not any(map(is_number, first)) and not any(set(first) & set(row) for row in rest)
         if self.header or not rest or not (own or first[:1] == [""]):
-            return suggest(self.body, self.width)
-        return "--header " + suggest(rest if any(first[:1]) else [["", *row[1:]] for row in rest], self.width)
+            return titles.suggest(self.body, self.width)
+        return "--header " + titles.suggest(
+            rest if any(first[:1]) else [["", *row[1:]] for row in rest], self.width
+        )
 
     def parent_in(self, line: str) -> str:
         """The parent that a line would name if its quotes and its # meant nothing."""
@@ -130,16 +133,14 @@ class Layout:
                     top += [(number, cells)] if known and len(cells) == self.width else []
         wanted = {title for title in options.wanted if not title.isdecimal()}
         names = Counter(cell for _, cells, _ in rows for cell in cells)
-        keys = set(map(key, names))
+        series = {"node0", "node3", "id0", "id3"} & set(map(key, names))  # beside these, node1 is a name
+        numbered = {"node1", "node2", "id1", "id2"} if series else set()
 
         def is_header(cells: list[str]) -> bool:
             if wanted:
                 return wanted <= {cell.casefold() for cell in cells}
-            stems = {"node1", "id1"} & set(map(key, cells))
-            numbered = any(stem[:-1] + digit in keys for stem in stems for digit in "03")
-            if numbered and not WORDS & set(map(key, cells)) - {"node1", "node2", "id1", "id2"}:
-                return False  # beside node3, node1 is a name
-            return bool(titled(cells, [])) and (self.delimiter != " " or len(cells) == self.width)
+            others = [cell for cell in cells if key(cell) not in numbered]
+            return bool(titled(others, [])) and (self.delimiter != " " or len(cells) == self.width)
 
         found = [row for row in top if is_header(row[1])]
         full = next((row for row in top if width_of(row[1]) >= self.width), None)
@@ -153,6 +154,18 @@ class Layout:
         number, header = max(found, key=lambda row: sum(key(cell) in WORDS for cell in row[1]))
         body = [row[1] for row in rows if row[0] > number]
         return number, header, titled(header, body) or titled(header, body, loosely=True)
+
+    def _refuse_row_names(self, rows: list[Row]) -> None:
+        """R and pandas write no title above the names of the rows."""
+        for number, cells, line in [row for row in rows if row[0] < self.start]:
+            if (
+                line[0] in '" '
+                and len(cells) == self.width - 1
+                and (named := titled(cells, [], loosely=True))
+            ):
+                shifted = ",".join(str(place + 2) for place in named[:3] if place is not None)
+                advice = f"pass --skip-rows {number} --columns {shifted} if the first column names the rows"
+                raise self.error(number, f"the header has one cell fewer than the rows; {advice}")
 
     def _may_be_edge(self, cells: list[str]) -> bool:
         if self.delimiter != " ":
@@ -175,13 +188,15 @@ class Layout:
 
     def _find_columns(self) -> Columns:
         columns, third = self._known, key("".join((self.header or self.body[0])[2:3]))
-        if columns and (other := rival(self.header, self.body, columns)) is not None:
+        if columns and (other := titles.rival(self.header, self.body, columns)) is not None:
             rest = ",".join(str(place + 1) for place in columns[1:3] if place is not None)
-            flags = (f"--columns {place + 1},{rest} for {self.header[place]!r}" for place in (columns.child, other))
+            flags = (
+                f"--columns {place + 1},{rest} for {self.header[place]!r}" for place in (columns.child, other)
+            )
             raise self.error(self.header_line, f"two columns fit as the child; pass {', or '.join(flags)}")
         if columns is None and self.options.relation and self.width > 2:
             holding = (place for place in (1, 2, 0) if self.options.relation in values(self.body, place))
-            child, parent = sorted({0, 1, 2} - {next(holding, relation_column(self.body))})
+            child, parent = sorted({0, 1, 2} - {next(holding, titles.relation_column(self.body))})
             columns = Columns(child, parent)
         elif columns is None:
             weighted = (

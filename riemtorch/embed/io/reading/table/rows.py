@@ -1,15 +1,19 @@
 """Split lines into rows of cells."""
 
 import csv
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from riemtorch.embed.io.reading import limits
 from riemtorch.embed.io.reading.options import Options
 
 Line = tuple[int, str]
+Lines = Callable[[], Iterable[Line]]
+"""Gives the numbered lines from the start, each time it is called."""
 Row = tuple[int, list[str], str]
 """The number of its first line, its cells, and its text. A row whose quotes do not close has no cells."""
+has_gap = re.compile(r"^[ \t]|\s\s\S").search
 
 
 def split(lines: Iterable[Line], delimiter: str, options: Options, comments: list[Line]) -> Iterator[Row]:

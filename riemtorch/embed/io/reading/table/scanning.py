@@ -1,67 +1,49 @@
 """Stream the rows of a table into edges."""
 
-import re
-from collections.abc import Callable, Iterable
 from itertools import chain
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.options import Options, delimiter_name
-from riemtorch.embed.io.reading.report import Reading, count
-from riemtorch.embed.io.reading.table.judging import Aside, float_parents, judge
+from riemtorch.embed.io.reading.report import Reading
+from riemtorch.embed.io.reading.table.judging import NEVER_NAMES, NULLS, Aside, float_parents, judge
 from riemtorch.embed.io.reading.table.layout import Layout
-from riemtorch.embed.io.reading.table.rows import Line, is_comment, is_marked, split, width_of
-from riemtorch.embed.io.reading.table.titles import is_number
-
-_NEVER_NAMES = frozenset({"NULL", "\\N", "<NA>", "#N/A", "(null)", "[NULL]", "<null>"})
-_NULLS = _NEVER_NAMES | {"null", "Null", "NA", "N/A", "n/a", "None", "none", "NONE", "nan", "NaN", "nil", "-"}
+from riemtorch.embed.io.reading.table.rows import Lines, Row, has_gap, is_comment, is_marked, split, width_of
 
 
-def read_table(
-    name: str, lines: Callable[[], Iterable[Line]], options: Options, nulls: frozenset[str] = _NULLS
-) -> Reading:
-    """`lines` gives the numbered lines from the start, each time it is called."""
+def read_table(name: str, lines: Lines, options: Options, nulls: set[str] = NULLS) -> Reading:
+    """A parent among `nulls` means none, unless it turns out to be a name."""
     layout = Layout(name, lines, options)
     reading, aside = _report(layout), Aside()
-    _scan(lines(), layout, frozenset() if options.nulls is False else nulls, reading, aside)
-    edges, (child, parent, _, _) = reading.edges, layout.columns
-    words = {cells[parent]: number for number, cells, _ in reversed(aside.nulls)}
-    roots = [cells[child] for _, cells, _ in aside.roots + aside.nulls if [cells[child]] != cells[parent:][:1]]
-    if real := words.keys() & chain(edges.index, roots):  # with a row of its own, NA is a name
-        return read_table(name, lines, options, nulls - real)
-    if doubted := [word for word in words if word not in _NEVER_NAMES and not options.nulls]:
-        if options.part:
-            return read_table(name, lines, options, nulls & _NEVER_NAMES)
-        if not edges.index or not all(map(is_number, edges.index)):
-            advice = "pass --nulls if it means that there is none, or --no-nulls if it is a name (nulls=)"
-            raise layout.error(words[doubted[0]], f"the parent {doubted[0]!r} has no row of its own; {advice}")
-    reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in words]
+    _scan(lines, layout, set() if options.nulls is False else nulls, reading, aside)
+    edges = reading.edges
+    names = aside.nulls.keys() & chain(edges.index, aside.roots)  # these have a row of their own
+    if options.part and not options.nulls:  # or may have one in the rest of the graph
+        names |= aside.nulls.keys() - NEVER_NAMES
+    if names:
+        return read_table(name, lines, options, nulls - names)
     if not edges.numbers:
         cause = f" of the relation {options.relation!r}: pass {layout.advice()}" if options.relation else ""
         raise InputError(f"{name} holds no edges{cause}")
+    reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in aside.nulls]
     if floats := float_parents(edges):
         edges.rename(floats)
         reading.notes.append("took parents such as {} for {}".format(*next(iter(floats.items()))))
     judge(edges, layout, aside)
-    linked = len(edges.index)
-    for root in roots:
+    reading.note("kept", len(aside.roots.keys() - edges.index.keys()), "node (with no parent and no child)")
+    reading.note("kept", len(aside.spanning), "row (of several lines)")
+    reading.note("kept", len(aside.marked), "edge (from a line that starts with # or %; see --comments)")
+    for root in aside.roots:
         edges.declare(root)
-    for found, thing in [
-        (len(edges.index) - linked, "node (with no parent and no child)"),
-        (len(aside.spanning), "row (of several lines)"),
-        (len(aside.marked), "edge (from a line that starts with # or %; see --comments)"),
-    ]:
-        reading.notes += [f"kept {count(found, thing)}"] if found else []
     return reading
 
 
-def _scan(lines: Iterable[Line], layout: Layout, nulls: frozenset[str], reading: Reading, aside: Aside) -> None:
+def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside: Aside) -> None:
     """Take each row for an edge, a root or a comment, or refuse it."""
     options, header, edges, skipped = layout.options, layout.header, reading.edges, reading.skipped
     (child, parent, weight, _), relation, width = layout.columns, options.relation, layout.width
-    fewest, any_width = max(child, parent, weight or 0) + 1, bool(options.columns or relation)
-    may_shift = layout.delimiter == " " and not options.delimiter
-    for row in split(lines, layout.delimiter, options, aside.comments):
+    any_width, spaced = bool(options.columns or relation), layout.delimiter == " "
+    for row in split(lines(), layout.delimiter, options, aside.comments):
         number, cells, line = row
         spans = '"' in line and "\n" in line[:-1]
         marked = ("#" in line or "%" in line) and is_marked(line, options)
@@ -73,17 +55,19 @@ def _scan(lines: Iterable[Line], layout: Layout, nulls: frozenset[str], reading:
         if header and (cells == header or (marked and cells[1:] == header[1:] and cells[0][1:] == header[0])):
             skipped["repeated header"] += 1
             continue
-        if may_shift and 1 < len(cells) < width and not marked and re.search(r"^\s|\s\s", line.rstrip()):
-            advice = 'write "" for it, or pass --delimiter space (delimiter=) if only the last cells are empty'
-            raise layout.error(number, f"spaces do not show which cell of {line[:-1]!r:.80} is empty; {advice}")
+        if spaced and 1 < len(cells) < width and not marked and has_gap(line):
+            cells = _with_empty_cells(row, layout)
+            row = number, cells, line
         own = cells[child] if child < len(cells) else ""
         above = cells[parent] if parent < len(cells) else ""
-        value = _number(cells[weight], layout.decimal) if weight is not None and len(cells) >= fewest else None
+        value = _number(cells[weight], layout.decimal) if weight is not None and weight < len(cells) else None
         fits = own and "\n" not in own and (len(cells) <= width or any_width or not any(cells[width:]))
         if relation and cells and (relation not in cells or relation in (own, above)):
             skipped["row (of another relation)"] += 1
         elif fits and above in nulls:
-            aside.nulls.append(row)
+            aside.nulls.setdefault(above, number)
+            if own != above:
+                aside.roots[own] = row
         elif fits and above and "\n" not in above and (weight is None or value is not None):
             if marked:
                 aside.marked.append(len(edges.numbers))
@@ -91,10 +75,21 @@ def _scan(lines: Iterable[Line], layout: Layout, nulls: frozenset[str], reading:
         elif (marked and not spans) or (width_of(cells) == 1 and is_comment(cells[0], options)):
             skipped["comment line"] += 1  # a spreadsheet puts quotes around one that holds the delimiter
         elif fits and not above:
-            aside.roots.append(row)
+            aside.roots[own] = row
         else:
             raise layout.error(number, _fault(line.strip()[:80], cells, layout))
     skipped["comment line"] += sum(number != layout.header_line for number, _ in aside.comments)
+
+
+def _with_empty_cells(row: Row, layout: Layout) -> list[str]:
+    """Where single spaces separate the cells, two enclose an empty one. Aligned columns do not show its place."""
+    number, cells, line = row
+    if not layout.aligned and '"' not in line and line.count(" ") + 1 == layout.width:
+        return [cell.strip() for cell in line.split(" ")]
+    if layout.options.delimiter:
+        return cells
+    advice = 'write "" for it, or pass --delimiter space (delimiter=) if only the last cells are empty'
+    raise layout.error(number, f"spaces do not show which cell of {line.strip()[:80]!r} is empty; {advice}")
 
 
 def _number(cell: str, decimal: str) -> float | None:
@@ -123,7 +118,6 @@ def _fault(line: str, cells: list[str], layout: Layout) -> str:
     advice = "mend it"
     if _number(cell, other) is not None:
         advice = f"write it with no thousands mark, or pass --decimal {other} (decimal=)"
-
     fault = f"{cell[:40]!r} is not a plain number with a decimal {layout.decimal}" if cell else "is missing"
     return f"the weight {fault} in {line!r}; {advice}; {unweighted} ignores the weights"
 
@@ -138,7 +132,9 @@ def _report(layout: Layout) -> Reading:
     ]
     if weight is not None:
         form.append(f"weight in {weight + 1}" + " (decimal comma)" * (layout.decimal == "comma"))
-    reading = Reading(layout.name, Collector(f"{layout.name}, line"), form, settled, parent_first=parent < child)
+    reading = Reading(
+        layout.name, Collector(f"{layout.name}, line"), form, settled, parent_first=parent < child
+    )
     ignored = [place for place in range(layout.width) if place not in (child, parent, weight)]
     titles = ", ".join(repr(layout.header[place]) if layout.header else str(place + 1) for place in ignored)
     reading.skipped["line (at the top)"] = layout.options.skip_rows
