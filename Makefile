@@ -15,12 +15,12 @@ test-all: $(VENV)/.dev
 
 # Triton chooses between interpreting and compiling when it is imported, so these are two runs.
 test-gpu-kernels: $(VENV)/.triton
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_kernels $(ARGS)
-	TRITON_INTERPRET=0 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/triton_builds $(ARGS)
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/kernels/triton $(ARGS)
+	TRITON_INTERPRET=0 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/kernels/triton_builds $(ARGS)
 
 # It downloads distilgpt2 from the Hugging Face Hub, once.
 test-trainers: $(VENV)/.trainers
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/trainers
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/integration/trainers
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package

@@ -3,10 +3,11 @@ import os
 
 import pytest
 import torch
-from catalogue import SPACES
 from hypothesis import HealthCheck, settings
-from processes import Processes
-from selection import left_out, may_use_cuda
+
+from tests.support.catalogue import SPACES
+from tests.support.processes import Processes
+from tests.support.selection import left_out, may_use_cuda
 
 settings.register_profile(
     "seeded",

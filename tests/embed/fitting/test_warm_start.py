@@ -1,0 +1,82 @@
+"""A model that starts from an earlier one keeps its layout, and places the new nodes."""
+
+import numpy as np
+import pytest
+
+from riemtorch import cli, embed
+from riemtorch.embed.checks import checked_geometry
+from tests.support.hierarchies import random_edges, write_edges
+
+OLD = random_edges(150, second_parents=999)
+NEW = [*OLD, ("a", "n040"), ("b", "a"), ("c", "n003")]
+
+
+def distances(model, names):
+    rows = [model.names.index(name) for name in names]
+    return checked_geometry(model).from_rows(rows)[:, rows]
+
+
+def joint_distances(old, new):
+    """How far each old node has moved, beside the mean distance between nodes."""
+    rows, count = [new.names.index(name) for name in old.names], len(old.names)
+    both = embed.Embedding(
+        [str(i) for i in range(2 * count)],
+        np.vstack([old.points, new.points[rows]]),
+        old.manifold,
+        scales=old.scales,
+    )
+    moved = checked_geometry(both).between(np.arange(2 * count).reshape(2, -1).T)
+    return moved / distances(old, old.names).mean()
+
+
+@pytest.mark.parametrize(
+    ("objective", "space"),
+    [
+        ("rank", "lorentz"),
+        ("rank", "poincare"),
+        ("rank", "lorentz:3,sphere:2"),
+        ("distortion", "poincare:3,sphere:2"),
+    ],
+)
+def test_a_few_new_nodes_leave_the_layout(objective, space):
+    options = {"objective": objective, "epochs": 60 if objective == "rank" else 300}
+    old = embed.train(OLD, 5, manifold=space, **options)
+    new, afresh = embed.train(NEW, init=old, **options), embed.train(NEW, 5, manifold=space, **options)
+    assert new.manifold == space
+    assert np.median(joint_distances(old, new)) < 0.1 < 0.3 < np.median(joint_distances(old, afresh))
+    if objective == "rank":
+        assert (
+            embed.score(NEW, new).mean_average_precision
+            > embed.score(NEW, afresh).mean_average_precision - 0.02
+        )
+        ancestors = embed.Graph(NEW).targets[[new.names.index("b")]].indices
+        nearest = [name for name, _ in embed.neighbors(new, "b", len(ancestors))]
+        assert {"a", "n040"} <= set(nearest)
+    else:
+        assert distances(new, ["b", "n040"])[0, 1] == pytest.approx(2, rel=0.3)
+        assert embed.distortion(NEW, new) < 1.05 * embed.distortion(OLD, old)
+
+
+def test_a_subtree_that_moves_follows_its_new_parent_and_the_rest_stay():
+    old, child = embed.train(OLD, 8, epochs=60), "n020"
+    moved = [(a, "n007" if a == child else b) for a, b in OLD]
+    graph, new = embed.Graph(moved), embed.train(moved, init=old, epochs=100)
+    subtree = graph.targets[:, [graph.names.index(child)]].toarray()[:, 0] | (np.array(graph.names) == child)
+    assert moved != OLD and joint_distances(old, new)[~subtree].max() < 1e-6
+    assert embed.score(graph, old).mean_rank > 1.1 > 1.05 > embed.score(graph, new).mean_rank
+
+
+def test_the_command_may_replace_the_model_that_it_starts_from(tmp_path, capsys):
+    out, old = str(tmp_path / "model.npz"), embed.train(OLD, 4, epochs=30)
+    old.save(out)
+    command = ["embed", write_edges(tmp_path / "new.tsv", NEW), "--init", out, "--out", out, "--epochs", "10"]
+    assert cli.main([*command, "--dim", "5"]) != 0
+    assert "leave out --manifold and --dim" in capsys.readouterr().err
+    assert cli.main(command) == 0
+    new = embed.Embedding.load(out)
+    assert len(new.names) == 153 and np.median(joint_distances(old, new)) < 0.1
+
+
+def test_a_model_of_other_nodes_is_refused():
+    with pytest.raises(embed.InputError, match="none of the graph's nodes"):
+        embed.train([("x", "y")], init=embed.train(OLD, 2, epochs=0))

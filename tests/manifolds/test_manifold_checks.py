@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+import riemtorch as rt
+from tests.support.catalogue import SPACES, WeightedSphere, each
+
+constrained = each(
+    "space",
+    {name: SPACES[name] for name in ("sphere", "lorentz", "stiefel", "stiefel-wide-filters", "user-defined")},
+)
+
+
+@constrained
+def test_tolerances_follow_the_dtype(space):
+    manifold, x = space.manifold, space.random(3) * (1 + 1e-6)
+    assert manifold.check_point_on_manifold(x.float())
+    assert manifold.check_point_on_manifold(x, atol=1e-5)
+    ok, reason = manifold.check_point_on_manifold(x, explain=True)
+    assert not ok
+    assert "off by" in reason
+    with pytest.raises(ValueError, match="not on"):
+        manifold.assert_check_point_on_manifold(x)
+
+
+@constrained
+def test_a_normal_vector_is_not_tangent(space):
+    x = space.random(3)
+    assert not space.manifold.check_vector_on_tangent(x, x)
+    assert not space.manifold.check_vector_on_tangent(2 * x, 0 * x)
+    with pytest.raises(ValueError, match="not tangent"):
+        space.manifold.assert_check_vector_on_tangent(x, x)
+
+
+@pytest.mark.parametrize(
+    ("manifold", "point"),
+    [
+        (rt.PoincareBall(), [1.0, 0.0]),
+        (rt.PoincareBall(4.0), [0.6, 0.0]),
+        (rt.Lorentz(), [-1.0, 0.0]),
+        (rt.Sphere(), [float("nan"), 0.0]),
+        (rt.Euclidean(), [float("inf")]),
+    ],
+)
+def test_points_outside(manifold, point):
+    assert not manifold.check_point_on_manifold(torch.tensor(point))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rt.PoincareBall(c=0), "c must be"),
+        (lambda: rt.Lorentz(k=float("nan")), "k must be"),
+        (lambda: rt.Lorentz(k=torch.ones((), requires_grad=True)), "fixed"),
+        (lambda: rt.Euclidean(-1), "ndim"),
+        (lambda: rt.Sphere(retraction="qr"), "retraction"),
+        (lambda: rt.CanonicalStiefel(canonical=False), "contradicts"),
+        (lambda: rt.Stiefel().random(2, 3), "transpose"),
+        (lambda: rt.Stiefel().origin(3), "2 axes"),
+        (lambda: rt.Lorentz().random(4, 1), "time coordinate"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_geometry_tells_manifolds_apart():
+    class Hidden(rt.PoincareBall):
+        pass
+
+    assert rt.PoincareBall(2).geometry == rt.PoincareBall(torch.tensor(2.0)).geometry
+    assert rt.Stiefel(canonical=False).geometry == rt.EuclideanStiefel().geometry
+    different = [
+        rt.PoincareBall(),
+        rt.PoincareBall(2),
+        rt.Lorentz(),
+        Hidden(),
+        Hidden(),
+        WeightedSphere(),
+        WeightedSphere(),
+    ]
+    assert len({manifold.geometry for manifold in different}) == len(different)
+
+
+def test_curvature_cannot_change_under_an_optimizer():
+    with pytest.raises(AttributeError, match="c is fixed"):
+        rt.PoincareBall(learnable=False).c = 4.0
+    with pytest.raises(ValueError, match="learnable"):
+        rt.Lorentz(torch.ones((), requires_grad=True))
