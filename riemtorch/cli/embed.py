@@ -1,6 +1,7 @@
 """Embed a hierarchy or a graph, and score the result."""
 
 import argparse
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     undirected = options.undirected or options.objective != "rank"
     edges, facts = source.read(options, say, undirected=undirected)
     graph = embed.Graph(edges, closure=options.closure, undirected=undirected, lengths=options.lengths)
+    if options.objective == "distortion" and edges.weights is not None and not options.lengths:
+        say("every edge counts as length 1; --lengths reads the weights as their lengths")
     if graph.closure:
         say(f"{graph.targets.nnz:,} edges in the closure")
     result: dict[str, Any] = {"read": facts, "pairs": graph.targets.nnz}
@@ -47,11 +50,15 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     if training.tried:
         errors = "; ".join(f"{name} {error:.4f}" for name, error in training.tried.items())
         say(f"chose {training.settings['manifold']}, which had the least error: {errors}")
-        result["tried"] = training.tried
-    start = training.embedding()
+        # JSON has no infinity, which is the error of a space that diverged.
+        result["tried"] = {
+            name: error if error < math.inf else None for name, error in training.tried.items()
+        }
+    start = training.embedding() if options.objective == "rank" else None
     training.keep(checkpoint, options.checkpoint_every, options.resume)
     _say_where_it_starts(training.epoch, checkpoint, options.resume, say)
-    result["start"] = scores.report(graph, start, say, None, "the start alone: ")
+    if start is not None:
+        result["start"] = scores.report(graph, start, say, None, "the start alone: ")
     del start
     try:
         embedding = training.run(progress=True)
@@ -59,12 +66,27 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
         if checkpoint.exists():
             say(f"repeat the command with --resume to continue from {checkpoint}")
         raise
+    if options.objective == "links":
+        result["early_stopping"] = training.early_stopping()
+        say(_about_stopping(result["early_stopping"]))
     del training
     embedding.save(options.out)
     checkpoint.unlink(missing_ok=True)
     say(f"wrote {options.out}")
     result |= {"out": str(options.out), "settings": embedding.settings}
     return result | scores.report(graph, embedding, say, None)
+
+
+def _about_stopping(facts: dict[str, Any] | None) -> str:
+    if facts is None:
+        return (
+            "no edges were set aside to stop early, which takes 200 edges, some pairs without one, 2 epochs "
+            "and no --init"
+        )
+    return (
+        "AUC {auc:.4f} on {edges:,} edges set aside, at its best in epoch {best_epoch:,}; stopped after epoch "
+        "{stopped_after:,}, and trained afresh with those edges for {final_epochs:,}"
+    ).format(**facts)
 
 
 def _say_where_it_starts(epoch: int, checkpoint: Path, resume: bool, say: Callable[[str], None]) -> None:

@@ -63,6 +63,10 @@ class Fit(ABC):
     def error(self) -> float:
         """Return the figure by which spaces are compared. Lower is better."""
 
+    def early_stopping(self) -> dict[str, Any] | None:
+        """Return what the edges that the run set aside showed, if it has judged itself by any."""
+        return None
+
     def prepare(
         self, points: Sequence[ManifoldParameter], log_scales: Tensor | None, places: np.ndarray | None = None
     ) -> None:

@@ -66,11 +66,11 @@ class LinksFit(Fit):
     def _start(self, graph: Graph) -> None:
         factors, init, device = self.options.factors, self.options.init, self.options.device
         self._walk, rng = Walk(graph), np.random.default_rng(self.options.seed)
+        scales = [_SCALES[factor.kind] / math.sqrt(len(factors)) for factor in factors]
         if init is None:
-            scales = [_SCALES[factor.kind] / math.sqrt(len(factors)) for factor in factors]
             self._product = Product.from_tangents(factors, self._walk.layout(factors, rng), scales, device)
         else:
-            self._product = Product.from_model(factors, init, rng, device)
+            self._product = Product.from_model(factors, init, scales, rng, device)
         self.prepare(self._product.tables, self._product.log_scales)
 
     def run_epoch(self, epoch: int, rng: np.random.Generator) -> dict[str, float]:
@@ -138,6 +138,17 @@ class LinksFit(Fit):
 
     def error(self) -> float:
         return 1 - max(self._best_auc, self._auc())
+
+    def early_stopping(self) -> dict[str, Any] | None:
+        if self._probing or not self._probe_epochs:
+            return None
+        return {
+            "edges": len(self._present),
+            "auc": self._best_auc,
+            "best_epoch": self._best_epochs,
+            "stopped_after": self._probe_epochs,
+            "final_epochs": self.epochs - self._probe_epochs,
+        }
 
     def state(self) -> dict[str, Any]:
         progress = [self._probing, self._probe_epochs, self.epochs, self._best_auc, self._best_epochs]

@@ -45,17 +45,23 @@ class Product:
 
     @classmethod
     def from_model(
-        cls, factors: Sequence[Factor], init: WarmStart, rng: np.random.Generator, device: torch.device
+        cls,
+        factors: Sequence[Factor],
+        init: WarmStart,
+        scales: Sequence[float],
+        rng: np.random.Generator,
+        device: torch.device,
     ) -> "Product":
-        """Start from an earlier model, with each new node a small step from the point that it was given."""
+        """Start from an earlier model, with each new node a small step from the point that it was given.
+
+        `scales` serve where it has none.
+        """
         tables = []
         for factor, table in zip(factors, split(torch.from_numpy(init.points), factors), strict=True):
             if factor.kind == "poincare":
                 table = _on_hyperboloid(2 * table / (1 - table.square().sum(1, keepdim=True)))
             tables.append(nudged(_manifold(factor), table, init.is_new, rng))
-        product = cls(
-            factors, tables, [1.0] * len(factors) if init.scales is None else list(init.scales), device
-        )
+        product = cls(factors, tables, scales if init.scales is None else list(init.scales), device)
         product.confine()
         return product
 

@@ -148,6 +148,14 @@ class Training:
             graph.lengths,
         )
 
+    def early_stopping(self) -> dict[str, Any] | None:
+        """Return how "links" chose its number of epochs, or None if no edges were set aside for that.
+
+        The `auc` of that many `edges` peaked at `best_epoch`, and training without them `stopped_after` an
+        epoch. The model comes of `final_epochs` more, afresh on all edges.
+        """
+        return self._fit.early_stopping()
+
     def keep(self, path: PathLike, seconds: float = 30.0, resume: bool = False) -> None:
         """Save the run to this file every so many seconds. With `resume`, first load it if it exists."""
         checkpoints = Checkpoints(path, seconds, self.graph, self.settings)

@@ -146,3 +146,18 @@ def test_the_command_chooses_the_space_that_fits(tmp_path, capsys, edges, kind):
 def test_bad_options_are_named(options, message):
     with pytest.raises(embed.InputError, match=message):
         embed.train(embed.Graph(random_edges(9)), **options)
+
+
+def test_short_edges_do_not_drown_the_long_ones():
+    """A path lies exactly on a line, however its lengths are spread."""
+    lengths = np.random.default_rng(0).lognormal(0, 3, 40)
+    graph = embed.Graph([(i, i + 1, x) for i, x in enumerate(lengths)], undirected=True, lengths=True)
+    assert errors(graph, fit(graph, 5, epochs=400)).mean() < 0.05
+
+
+def test_the_command_says_when_it_leaves_weights_unused(tmp_path, capsys):
+    edges = write_edges(tmp_path / "edges.tsv", [(*edge, 2.5) for edge in cycle(5)])
+    command = ["embed", edges, "--out", str(tmp_path / "m.npz"), "--objective", "distortion", "--epochs", "0"]
+    for flags in ([], ["--lengths"]):
+        assert cli.main(command + flags) == 0
+        assert ("counts as length 1" in capsys.readouterr().out) == (not flags)

@@ -1,12 +1,14 @@
 import itertools
+import json
 
 import numpy as np
 import pytest
 import torch
+from hierarchies import write_edges
 from scipy import sparse
 from scipy.stats import mannwhitneyu
 
-from riemtorch import embed
+from riemtorch import cli, embed
 from riemtorch.embed.fitting.links import LinksFit
 from riemtorch.embed.fitting.walks import Walk
 
@@ -203,3 +205,30 @@ def test_the_number_of_threads_changes_nothing(manifold, monkeypatch):
         torch.set_num_threads(threads)
     assert np.array_equal(models[0].points, models[1].points)
     assert np.array_equal(models[0].scales, models[1].scales)
+
+
+def run_command(tmp_path, capsys, pairs, *options):
+    command = ["embed", write_edges(tmp_path / "edges.tsv", pairs), "--out", str(tmp_path / "model.npz")]
+    assert cli.main([*command, "--objective", "links", "--json", *options]) == 0
+    printed = capsys.readouterr()
+    return json.loads(printed.out, parse_constant=pytest.fail), printed.err
+
+
+def test_the_command_says_how_it_stopped(communities, tmp_path, capsys):
+    result, said = run_command(tmp_path, capsys, communities.kept, "--epochs", "20")
+    facts, model = result["early_stopping"], embed.Embedding.load(tmp_path / "model.npz")
+    rows = np.argsort(np.array(model.names, int))
+    assert facts["auc"] == pytest.approx(communities.auc(-distances(model)[rows][:, rows]), abs=0.05)
+    assert facts["edges"] == len(communities.kept) // 10
+    assert facts["best_epoch"] <= facts["stopped_after"] <= 10
+    assert f"AUC {facts['auc']:.4f}" in said and f"stopped after epoch {facts['stopped_after']}" in said
+    assert said.count("MAP") == 1 and "start" not in result
+
+    result, said = run_command(tmp_path, capsys, communities.kept[:150], "--epochs", "4")
+    assert result["early_stopping"] is None and "no edges were set aside" in said
+
+
+def test_a_space_that_diverges_leaves_valid_json(communities, tmp_path, capsys):
+    options = ["--manifold", "auto", "--dim", "3", "--epochs", "5", "--lr", "1000"]
+    result, _ = run_command(tmp_path, capsys, communities.kept, *options)
+    assert result["tried"]["lorentz"] is None and result["settings"]["manifold"] != "lorentz"

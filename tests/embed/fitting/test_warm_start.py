@@ -1,5 +1,7 @@
 """A model that starts from an earlier one keeps its layout, and places the new nodes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,43 @@ def test_the_command_may_replace_the_model_that_it_starts_from(tmp_path, capsys)
 def test_a_model_of_other_nodes_is_refused():
     with pytest.raises(embed.InputError, match="none of the graph's nodes"):
         embed.train([("x", "y")], init=embed.train(OLD, 2, epochs=0))
+
+
+def with_lengths(unit, seed=0):
+    lengths = unit * np.random.default_rng(seed).uniform(1, 9, len(OLD))
+    return embed.Graph([(*e, x) for e, x in zip(OLD, lengths, strict=True)], undirected=True, lengths=True)
+
+
+@pytest.mark.parametrize(
+    ("objective", "unit", "seed"), [("distortion", 1000, 0), ("distortion", 1, 1), ("links", 1e-9, 0)]
+)
+def test_other_lengths_are_fitted_as_well_as_afresh(objective, unit, seed):
+    old, graph = embed.train(with_lengths(1), objective=objective, epochs=60), with_lengths(unit, seed)
+    new, afresh = (embed.train(graph, objective="distortion", epochs=150, init=x) for x in (old, None))
+    assert embed.distortion(graph, new) < embed.distortion(graph, afresh) + 0.01
+
+
+def test_one_edge_that_shortens_many_paths_bends_the_layout():
+    ring = [(i, (i + 1) % 100) for i in range(100)]
+    options = {"objective": "distortion", "manifold": "euclidean", "epochs": 150}
+    new, afresh = (embed.train(ring, init=x, **options) for x in (embed.train(ring[1:], **options), None))
+    assert embed.distortion(ring, new) < embed.distortion(ring, afresh) + 0.01
+
+
+def test_links_ignore_the_unit_of_another_objective():
+    old = embed.train(with_lengths(1), objective="distortion", epochs=5)
+    starts = (old, replace(old, scales=old.scales * 1e9))
+    first, second = (embed.train(OLD, objective="links", epochs=5, init=start) for start in starts)
+    assert np.array_equal(first.points, second.points)
+
+
+def test_a_start_that_has_seen_the_held_out_edges_is_refused():
+    split = embed.Graph(OLD, undirected=True).hold_out(0.05)
+    for objective in ("rank", "links"):
+        old = embed.train(OLD, objective=objective, epochs=0)
+        with pytest.raises(embed.InputError, match=f"was trained on {len(split.held_out)} of the"):
+            embed.train(split, objective="links", init=old)
+    with pytest.raises(embed.InputError, match="may have been trained on"):
+        embed.train(split, objective="links", init=replace(old, edges=None))
+    unseen = embed.train(split, objective="links", epochs=0)
+    assert np.allclose(embed.train(split, objective="links", init=unseen, epochs=0).points, unseen.points)

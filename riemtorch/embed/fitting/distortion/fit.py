@@ -17,6 +17,7 @@ from riemtorch.embed.spaces import HYPERBOLIC
 
 _LANDMARKS_A_STEP, _PARTNERS_A_STEP = 64, 4
 _BLOCK = 2048  # nodes, whose tables of pairs then stay in the cache
+_SHORTEST = 0.1  # in mean paths, at the start
 _TRIAL_NODES, _TRIAL_EPOCHS = 1000, 300
 
 
@@ -42,7 +43,7 @@ class DistortionFit(Fit):
             )
         self.lr = round(0.8 * options.optimizer.lr, 6) if options.lr is None else options.lr
         if options.init:
-            self._product = Product.from_model(factors, options.init, rng, device)
+            self._product = Product.from_model(factors, options.init, [1.0] * len(factors), rng, device)
         else:
             scales = starting_scales(factors)
             tangents = starting_tangents(self._landmarks, factors, rng) / np.repeat(
@@ -55,8 +56,10 @@ class DistortionFit(Fit):
         self.prepare(self._product.tables, self._product.log_scales)
 
     def run_epoch(self, epoch: int, rng: np.random.Generator) -> dict[str, float]:
+        # A pair far shorter than a step cannot be resolved yet, and its pull would drown all the others.
+        shortest = 0.0 if self.graph.lengths is None else _SHORTEST * (1 - epoch / self.epochs) ** 2
         terms, scales, log_scales = (
-            self._evaluate(rng, _LANDMARKS_A_STEP),
+            self._evaluate(rng, _LANDMARKS_A_STEP, shortest),
             self._scales(),
             self._product.log_scales,
         )
@@ -85,7 +88,7 @@ class DistortionFit(Fit):
     def _scales(self) -> list[float]:
         return (self._product.log_scales.detach().exp() / self._landmarks.unit).tolist()
 
-    def _evaluate(self, rng: np.random.Generator, landmarks: int) -> Terms:
+    def _evaluate(self, rng: np.random.Generator, landmarks: int, shortest: float = 0.0) -> Terms:
         """Sum the terms of all nodes. Each block of them draws its own landmarks."""
         known, factors, scales, device = (
             self._landmarks,
@@ -99,7 +102,9 @@ class DistortionFit(Fit):
             paths = torch.as_tensor(known.lengths[chosen, start : start + _BLOCK].T.copy(), device=device)
             nodes = [table[start : start + _BLOCK] for table in self._tables]
             blocks.append(
-                evaluate(factors, scales, nodes, [t[known.rows[chosen]] for t in self._tables], paths)
+                evaluate(
+                    factors, scales, nodes, [t[known.rows[chosen]] for t in self._tables], paths, shortest
+                )
             )
         gradients = [torch.cat(parts) for parts in zip(*(block.points for block in blocks), strict=True)]
         if len(known.small):
@@ -107,7 +112,14 @@ class DistortionFit(Fit):
             paths = torch.as_tensor(known.partner_lengths[:, None, turns], device=device)
             nodes = [table[known.small, None] for table in self._tables]
             blocks.append(
-                evaluate(factors, scales, nodes, [t[known.partners[:, turns]] for t in self._tables], paths)
+                evaluate(
+                    factors,
+                    scales,
+                    nodes,
+                    [t[known.partners[:, turns]] for t in self._tables],
+                    paths,
+                    shortest,
+                )
             )
             for gradient, more in zip(gradients, blocks[-1].points, strict=True):
                 gradient[known.small] += more[:, 0]

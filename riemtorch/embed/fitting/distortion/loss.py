@@ -35,8 +35,12 @@ def evaluate(
     nodes: Sequence[Tensor],
     partners: Sequence[Tensor],
     paths: Tensor,
+    shortest: float = 0.0,
 ) -> Terms:
-    """Each factor has (..., n, width) nodes and (..., m, width) partners, and `paths` is (..., n, m)."""
+    """Each factor has (..., n, width) nodes and (..., m, width) partners, and `paths` is (..., n, m).
+
+    A path below `shortest` pulls no harder than one of that length.
+    """
     parts = [_squares(f.kind, x, y) for f, x, y in zip(factors, nodes, partners, strict=True)]
     squares = torch.full_like(paths, 1e-20)
     for (square, _), scale in zip(parts, scales, strict=True):
@@ -45,7 +49,9 @@ def evaluate(
     inverses = paths.reciprocal().nan_to_num_(posinf=0.0)  # a node and itself
     joined = inverses.sign()
     errors = (distances * inverses).sub_(joined)
-    slopes = (errors / _ROUNDED).clamp_(-1, 1).mul_(inverses)
+    slopes = (
+        (errors / _ROUNDED).clamp_(-1, 1).mul_(inverses.clamp_max_(1 / shortest) if shortest else inverses)
+    )
     if (unjoined := paths.isinf()).any():
         slopes.add_((distances - 1).clamp_max_(0).mul_(unjoined), alpha=_APART)
     slopes.div_(distances)
