@@ -149,10 +149,10 @@ def test_bad_options_are_named(options, message):
 
 
 def test_short_edges_do_not_drown_the_long_ones():
-    """A path lies exactly on a line, however its lengths are spread."""
-    lengths = np.random.default_rng(0).lognormal(0, 3, 40)
-    graph = embed.Graph([(i, i + 1, x) for i, x in enumerate(lengths)], undirected=True, lengths=True)
-    assert errors(graph, fit(graph, 5, epochs=400)).mean() < 0.05
+    """Hyperbolic space holds any tree nearly exactly (Sarkar 2011), however its lengths are spread."""
+    lengths = np.random.default_rng(0).lognormal(0, 2.5, 126)
+    graph = embed.Graph([(i + 1, i // 2, x) for i, x in enumerate(lengths)], undirected=True, lengths=True)
+    assert errors(graph, fit(graph, epochs=500)).mean() < 0.05
 
 
 def test_the_command_says_when_it_leaves_weights_unused(tmp_path, capsys):
