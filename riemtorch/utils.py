@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from riemtorch.manifolds import Manifold, Scaled
-from riemtorch.manifolds.arguments import Size, as_shape
+from riemtorch.manifolds.internals.arguments import Size, as_shape
 from riemtorch.manifolds.stereographic.math import clamp_abs, drop_dims, list_range, sabs, sign  # noqa: F401
 from riemtorch.manifolds.views import View
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from riemtorch import manifolds
 from riemtorch.manifolds import Manifold, ProductManifold, Reshaped, Scaled, Sphere
-from riemtorch.manifolds.tunable import Tunable
+from riemtorch.manifolds.internals.tunable import Tunable
 from riemtorch.tensors import shards
 
 Record = dict[str, Any]

@@ -4,15 +4,15 @@ import torch
 
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.birkhoff import BirkhoffPolytope
+from riemtorch.manifolds.checks.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.circle import ComplexCircle
-from riemtorch.manifolds.conformance import BrokenLaw, check_manifold
 from riemtorch.manifolds.euclidean import Euclidean
 from riemtorch.manifolds.fixed_norm import FixedNorm
 from riemtorch.manifolds.fixed_rank import FixedRank
+from riemtorch.manifolds.formulas.mean import frechet_mean
 from riemtorch.manifolds.grassmann import Grassmann
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.lorentz import math as _lorentz_math  # noqa: F401 (it becomes `lorentz.math`)
-from riemtorch.manifolds.mean import frechet_mean
 from riemtorch.manifolds.oblique import Oblique
 from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.product import Factors, ProductManifold

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from riemtorch.linalg import safe_sqrt
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.noise import seeded_noise
-from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.checks import Checks
-from riemtorch.manifolds.connection import geodesic_acceleration
-from riemtorch.manifolds.following import follow, unfollow
-from riemtorch.manifolds.operations import guard_operations
-from riemtorch.manifolds.pairwise import pairwise_distances
-from riemtorch.manifolds.scaling import USUAL_SCALING, ScalingStorage
-from riemtorch.manifolds.scaling import ScalingInfo as ScalingInfo
+from riemtorch.manifolds.formulas.connection import geodesic_acceleration
+from riemtorch.manifolds.formulas.pairwise import pairwise_distances
+from riemtorch.manifolds.internals.arguments import Size, as_shape
+from riemtorch.manifolds.internals.following import follow, unfollow
+from riemtorch.manifolds.internals.operations import guard_operations
+from riemtorch.manifolds.internals.scaling import USUAL_SCALING, ScalingStorage
+from riemtorch.manifolds.internals.scaling import ScalingInfo as ScalingInfo
 from riemtorch.tensors import ManifoldTensor
 
 Device = torch.device | str | int | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.balancing import balance, potential_solver
-from riemtorch.manifolds.fisher import Fisher
+from riemtorch.manifolds.formulas.fisher import Fisher
 
 # Each pass leaves a small fraction of the last one's error, also where weak links make the solve inexact.
 _PROJECTION_PASSES = 4

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.vectors import normalize
-from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.internals.arguments import as_retraction
 
 
 class ComplexCircle(Manifold):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot
-from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
-from riemtorch.manifolds.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.internals.arguments import Size
 from riemtorch.tensors import ManifoldTensor
 
 

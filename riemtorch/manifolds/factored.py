@@ -9,8 +9,8 @@ from torch import Tensor
 from riemtorch.linalg import polar_factor
 from riemtorch.linalg.gram import frobenius
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.manifolds.internals.arguments import Size
 from riemtorch.tensors import ManifoldTensor
 
 # A lost rank is a saddle of many costs. This far from it, their gradient is above a solver's tolerance.

@@ -15,9 +15,9 @@ from riemtorch.linalg.matrices import (
     real_trace_product,
 )
 from riemtorch.linalg.orthogonal import polar_factor
-from riemtorch.manifolds import orthonormal
-from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian, Manifold
+from riemtorch.manifolds.formulas import orthonormal
+from riemtorch.manifolds.internals.arguments import as_retraction
 
 
 class Grassmann(Manifold):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from riemtorch.kernels import Constants, KernelGeometry, register_kernel
 from riemtorch.kernels.geometry import ball
+from riemtorch.manifolds.internals.tunable import SOFTPLUS, Encoding, Number
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
 from riemtorch.manifolds.stereographic.curvature import Curvature, boundary_margin
-from riemtorch.manifolds.tunable import SOFTPLUS, Encoding, Number
 
 __all__ = ["PoincareBall", "PoincareBallExact", "boundary_margin"]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
-from riemtorch.manifolds.tunable import refuse_batch
+from riemtorch.manifolds.internals.arguments import Size, as_shape
+from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.tensors import ManifoldTensor, manifold_of
 from riemtorch.tensors.protocol import require_manifold
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from riemtorch.linalg.matrices import at_least_float32, skew_hermitian
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.orthonormal import either_is_outside, is_reflection
+from riemtorch.manifolds.formulas.orthonormal import either_is_outside, is_reflection
 from riemtorch.manifolds.stiefel import EuclideanStiefel
 
 

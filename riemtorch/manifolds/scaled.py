@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.scaling import ScalingInfo
-from riemtorch.manifolds.tunable import AS_IS, LOGARITHM, Number, Tunable, refuse_batch
+from riemtorch.manifolds.internals.scaling import ScalingInfo
+from riemtorch.manifolds.internals.tunable import AS_IS, LOGARITHM, Number, Tunable, refuse_batch
 from riemtorch.tensors import ManifoldTensor
 from riemtorch.tensors.protocol import require_manifold
 

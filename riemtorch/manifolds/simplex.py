@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt, series
-from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, keep_or_drop
-from riemtorch.manifolds.fisher import Fisher
+from riemtorch.manifolds.formulas.fisher import Fisher
+from riemtorch.manifolds.internals.arguments import Size, as_retraction
 from riemtorch.tensors import ManifoldTensor
 
 

@@ -14,10 +14,10 @@ from riemtorch.linalg.spectral import with_value
 from riemtorch.linalg.subspaces import project_rows, projector_onto
 from riemtorch.linalg.transforms import is_tracked
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
-from riemtorch.manifolds.arguments import Size, as_retraction
 from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
-from riemtorch.manifolds.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.radius import WithRadius, at_radius
+from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.internals.arguments import Size, as_retraction
+from riemtorch.manifolds.internals.radius import WithRadius, at_radius
 
 
 class Sphere(WithRadius):

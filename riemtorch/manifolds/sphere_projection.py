@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from riemtorch.manifolds.internals.tunable import SOFTPLUS, Encoding, Number
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
 from riemtorch.manifolds.stereographic.curvature import Curvature
-from riemtorch.manifolds.tunable import SOFTPLUS, Encoding, Number
 
 
 class SphereProjection(Stereographic):

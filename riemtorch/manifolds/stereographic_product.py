@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.product import ProductManifold, factorwise
 from riemtorch.manifolds.scaled import Scaled
 from riemtorch.manifolds.stereographic import Stereographic
-from riemtorch.manifolds.tunable import Number
 from riemtorch.tensors import ManifoldTensor
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.manifolds import Manifold, ProductManifold, Scaled
-from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Size
 from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, working_dtype
 from riemtorch.nn.lookup import look_up
 from riemtorch.nn.padding import hold_padding

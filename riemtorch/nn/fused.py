@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.precision import holds_plain_numbers
-from riemtorch.manifolds.tunable import Number
+from riemtorch.manifolds.internals.tunable import Number
 
 
 @functools.cache

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.precision import full_precision
+from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.stereographic.curvature import boundary_margin
-from riemtorch.manifolds.tunable import Number
 from riemtorch.nn.fused import by_formula, kernels, laid_out, needs_formula, suit_kernels
 from riemtorch.nn.hyperplanes import FARTHEST_TIME, normal_lengths, plane_distances
 

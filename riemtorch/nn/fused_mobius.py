@@ -7,8 +7,8 @@ from torch import Tensor
 
 from riemtorch.linalg import series
 from riemtorch.linalg.masks import may_be_below
+from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.stereographic.curvature import Curvature, boundary_margin
-from riemtorch.manifolds.tunable import Number
 from riemtorch.nn.fused import by_formula, kernels, laid_out, needs_formula, suit_kernels
 from riemtorch.nn.squares import squared_norm
 

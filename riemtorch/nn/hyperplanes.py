@@ -13,7 +13,7 @@ from riemtorch.linalg import dot
 from riemtorch.linalg.lengths import pairwise_lengths
 from riemtorch.linalg.masks import may_hold
 from riemtorch.linalg.precision import widest_float
-from riemtorch.manifolds.tunable import Number
+from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.nn.asinh import asinh
 from riemtorch.nn.squares import squared_norm
 

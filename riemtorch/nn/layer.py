@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from riemtorch.linalg.precision import autocasts, full_precision, without_autocast
 from riemtorch.manifolds import Lorentz, Manifold, PoincareBall, Stereographic
+from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.manifolds.stereographic.curvature import Curvature
-from riemtorch.manifolds.tunable import refuse_batch
 from riemtorch.tensors import shards
 from riemtorch.tensors.table import bring_along
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from riemtorch.linalg.noise import seeded_noise
 from riemtorch.linalg.precision import can_read, full_precision
 from riemtorch.manifolds import Manifold
-from riemtorch.manifolds.arguments import Size, as_shape
 from riemtorch.manifolds.base import Device
-from riemtorch.manifolds.charts import Normalised, chart_type
-from riemtorch.manifolds.tunable import refuse_batch
+from riemtorch.manifolds.formulas.charts import Normalised, chart_type
+from riemtorch.manifolds.internals.arguments import Size, as_shape
+from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, as_positive, rounded, working_dtype
 from riemtorch.tensors import ManifoldParameter, shards
 from riemtorch.tensors.protocol import require_manifold

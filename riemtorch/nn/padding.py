@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from riemtorch.linalg.precision import without_autocast
-from riemtorch.manifolds.operations import operations_allowed
+from riemtorch.manifolds.internals.operations import operations_allowed
 from riemtorch.tensors import manifold_of, shards
 
 

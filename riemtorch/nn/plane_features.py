@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.manifolds import Stereographic
-from riemtorch.manifolds.arguments import Size, as_shape
+from riemtorch.manifolds.internals.arguments import Size, as_shape
 from riemtorch.nn.layer import as_count
 from riemtorch.tensors import ManifoldParameter
 from riemtorch.utils import ismanifold

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from riemtorch.manifolds.following import followers_of
+from riemtorch.manifolds.internals.following import followers_of
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.mixin import Stabilizing
 from riemtorch.optim.engine.options import (

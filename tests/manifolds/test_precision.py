@@ -13,7 +13,7 @@ from torch import nn
 
 import riemtorch as rt
 from riemtorch.linalg.precision import full_precision
-from riemtorch.manifolds import operations
+from riemtorch.manifolds.internals import operations
 from tests.support.catalogue import SPACES, assert_close, each, every_space
 from tests.support.simulation import tf32
 

@@ -12,13 +12,13 @@ from riemtorch.kernels.geometry import lorentz
 from riemtorch.kernels.lorentz import all_distances, paired_distances
 from riemtorch.linalg import dot, safe_sqrt, series
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.manifolds import hyperboloid
-from riemtorch.manifolds.arguments import Size
-from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
-from riemtorch.manifolds.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.formulas import hyperboloid
+from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
+from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.internals.axis import along_dim
+from riemtorch.manifolds.internals.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.manifolds.stereographic.curvature import boundary_margin, off_the_rim
-from riemtorch.manifolds.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.tensors import ManifoldTensor
 from riemtorch.tensors.tensor import ORDINARY_TENSORS
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import normalize, safe_sqrt
+from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.stereographic import math as stereographic
-from riemtorch.manifolds.tunable import Number
 
 _UNIT: Any = Lorentz()
 

@@ -18,9 +18,9 @@ from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.lu import lu_inverse
 from riemtorch.linalg.matrices import identity_like, real_trace_product
 from riemtorch.linalg.spectral import gram_spectrum
-from riemtorch.manifolds.arguments import as_retraction
+from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices, saturation
+from riemtorch.manifolds.internals.arguments import as_retraction
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricType, vector_distance
-from riemtorch.manifolds.symmetric_matrices import SymmetricMatrices, saturation
 
 
 def _tanh_ratio(square: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from riemtorch.linalg import dot, normalize, safe_sqrt, series
 from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.vectors import add_multiple
-from riemtorch.manifolds.tunable import Number
+from riemtorch.manifolds.internals.tunable import Number
 
 # Rounding to bfloat16 changes a squared norm by at most half of this share.
 RIM_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps

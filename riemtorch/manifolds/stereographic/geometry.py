@@ -13,12 +13,12 @@ from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
-from riemtorch.manifolds.arguments import Size, as_retraction
-from riemtorch.manifolds.axis import along_dim
 from riemtorch.manifolds.base import Device, keep_or_drop
+from riemtorch.manifolds.internals.arguments import Size, as_retraction
+from riemtorch.manifolds.internals.axis import along_dim
+from riemtorch.manifolds.internals.tunable import Number, Tunable
 from riemtorch.manifolds.stereographic import mobius
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, Curvature, boundary_margin
-from riemtorch.manifolds.tunable import Number, Tunable
 from riemtorch.tensors import ManifoldTensor
 
 _STEEPEST = 128  # the gradient of a squared distance at the rim, times 1 + k|x|², with room to spare

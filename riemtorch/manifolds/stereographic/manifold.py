@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt
-from riemtorch.manifolds.axis import along_dim, with_rank
 from riemtorch.manifolds.base import keep_or_drop
+from riemtorch.manifolds.internals.axis import along_dim, with_rank
+from riemtorch.manifolds.internals.tunable import AS_IS, Encoding, Number
 from riemtorch.manifolds.stereographic import mobius
 from riemtorch.manifolds.stereographic.curvature import Curvature
 from riemtorch.manifolds.stereographic.geometry import StereographicGeometry
 from riemtorch.manifolds.stereographic.midpoint import midpoint, reduced_axes
-from riemtorch.manifolds.tunable import AS_IS, Encoding, Number
 
 # Flat space is a sphere of infinite radius. In `sproj` and its inverse this one stands in.
 _FLAT_RADIUS = 2.0**24

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.manifolds.internals.tunable import Number, plain_number
 from riemtorch.manifolds.stereographic.curvature import LANDING_MARGINS, Curvature, boundary_margin
 from riemtorch.manifolds.stereographic.manifold import Stereographic
-from riemtorch.manifolds.tunable import Number, plain_number
 
 _SPACE: Any = Stereographic()
 

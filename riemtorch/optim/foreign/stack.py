@@ -8,7 +8,7 @@ from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.manifolds.stored_frames import read_frame, store_frame
+from riemtorch.manifolds.internals.stored_frames import read_frame, store_frame
 from riemtorch.optim.engine.backends.stacked import faults
 from riemtorch.optim.engine.backends.stacked.access import WHOLE, SelectedRows, Whole
 from riemtorch.optim.engine.backends.stacked.points import Part

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from riemtorch.manifolds.operations import Refusal, operations_allowed, refuse_operations
+from riemtorch.manifolds.internals.operations import Refusal, operations_allowed, refuse_operations
 from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
 from riemtorch.optim.engine.params.copies import refuse_copies
 from riemtorch.optim.engine.params.member import Member, parameter_name, settle_on_manifolds

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from riemtorch.manifolds.following import followers_of
+from riemtorch.manifolds.internals.following import followers_of
 from riemtorch.optim.engine.distributed.sparse import sparse_sum
 from riemtorch.tensors.shards import is_sharded
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.manifolds import Euclidean, Manifold
-from riemtorch.manifolds.following import followers_of
-from riemtorch.manifolds.tunable import batch_shape_of, refuse_batch
+from riemtorch.manifolds.internals.following import followers_of
+from riemtorch.manifolds.internals.tunable import batch_shape_of, refuse_batch
 from riemtorch.manifolds.views import RealPairs, Reshaped
 from riemtorch.optim.engine.distributed.placement import Placement
 from riemtorch.optim.engine.params.signature import Signature

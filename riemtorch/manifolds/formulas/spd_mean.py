@@ -12,7 +12,7 @@ from riemtorch.linalg.implicit import Shift, conjugate_gradients
 from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.linalg.precision import widest_float
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.charts import AffineInvariantChart
+from riemtorch.manifolds.formulas.charts import AffineInvariantChart
 
 _MOST_STEPS, _SHORTEST_STEP = 30, 2**-5
 # An eigendecomposition errs by eps times the largest value. Beyond this ratio to the least, that would show.

@@ -12,11 +12,11 @@ from riemtorch.linalg.masks import nan_where
 from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.vectors import safe_sqrt
-from riemtorch.manifolds import orthonormal
-from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian, Manifold
-from riemtorch.manifolds.radius import WithRadius, at_radius
-from riemtorch.manifolds.shooting import stiefel_logmap
+from riemtorch.manifolds.formulas import orthonormal
+from riemtorch.manifolds.internals.arguments import as_retraction
+from riemtorch.manifolds.internals.radius import WithRadius, at_radius
+from riemtorch.manifolds.stiefel.shooting import stiefel_logmap
 
 
 class Stiefel(WithRadius):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from riemtorch.manifolds.operations import operations_allowed
+from riemtorch.manifolds.internals.operations import operations_allowed
 from riemtorch.tensors import manifold_of, shards
 from riemtorch.torch_private import keeping_version
 

@@ -12,10 +12,10 @@ from riemtorch.linalg import safe_sqrt, sym
 from riemtorch.linalg.definite import is_soundly_definite, keep_definite, make_definite
 from riemtorch.linalg.matrices import real_trace_product
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.manifolds import spd_affine_invariant, spd_log_euclidean
-from riemtorch.manifolds.arguments import as_retraction
 from riemtorch.manifolds.base import Hessian
-from riemtorch.manifolds.symmetric_matrices import SymmetricMatrices
+from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices
+from riemtorch.manifolds.internals.arguments import as_retraction
+from riemtorch.manifolds.spd import affine_invariant, log_euclidean
 
 
 class SPDMetric(StrEnum):
@@ -113,19 +113,19 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         """Along the geodesic, since the polynomial retraction cannot go far."""
         if not self._is_plain_aim("retr", "transp", "retr_transp"):
             return super().frame_step(x, z, carried)
-        return spd_affine_invariant.frame_step(x, z, carried)
+        return affine_invariant.frame_step(x, z, carried)
 
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
         if not self._is_plain_aim("acc", "egrad2frame"):
             return super().hessian_at(x, egrad)
-        return spd_affine_invariant.hessian_at(x, egrad)
+        return affine_invariant.hessian_at(x, egrad)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return keep_definite(x, dtype)
 
     @property
     def _metric(self) -> ModuleType:
-        return spd_affine_invariant if self.default_metric == "AIM" else spd_log_euclidean
+        return affine_invariant if self.default_metric == "AIM" else log_euclidean
 
     def _is_plain_aim(self, *methods: str) -> bool:
         own = not self.overrides(SymmetricPositiveDefinite, "from_frame", *methods)

@@ -15,7 +15,7 @@ from riemtorch.linalg.precision import can_branch_on, widest_float
 from riemtorch.linalg.spectral import Spectrum
 from riemtorch.linalg.transforms import is_tracked, with_signature
 from riemtorch.linalg.triangular import solve_triangular
-from riemtorch.manifolds.charts.base import Chart
+from riemtorch.manifolds.formulas.charts.base import Chart
 
 
 def _fourth_root_slope(a: Tensor, b: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """Normal coordinates about a point, which are all that means and batch normalisation need of a manifold."""
 
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.charts.base import Chart, Normalised
-from riemtorch.manifolds.charts.hyperbolic import BallChart, LorentzChart
-from riemtorch.manifolds.charts.spd import AffineInvariantChart, LogEuclideanChart
+from riemtorch.manifolds.formulas.charts.base import Chart, Normalised
+from riemtorch.manifolds.formulas.charts.hyperbolic import BallChart, LorentzChart
+from riemtorch.manifolds.formulas.charts.spd import AffineInvariantChart, LogEuclideanChart
 from riemtorch.manifolds.lorentz import Lorentz
 from riemtorch.manifolds.poincare import PoincareBall, PoincareBallExact
 from riemtorch.manifolds.spd import SymmetricPositiveDefinite

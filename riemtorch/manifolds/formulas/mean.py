@@ -9,11 +9,11 @@ from riemtorch.linalg.implicit import Operator, Shift, conjugate_gradients
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.charts import AffineInvariantChart, chart_type
-from riemtorch.manifolds.charts.base import starting_point
 from riemtorch.manifolds.checks import ROUNDING
-from riemtorch.manifolds.spd_mean import newton_mean
-from riemtorch.manifolds.tunable import refuse_batch
+from riemtorch.manifolds.formulas.charts import AffineInvariantChart, chart_type
+from riemtorch.manifolds.formulas.charts.base import starting_point
+from riemtorch.manifolds.formulas.spd_mean import newton_mean
+from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.tensors.protocol import require_manifold
 
 _SHORTEST_STEP = 2**-10

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from riemtorch.linalg.modes import expands_to
 from riemtorch.linalg.precision import can_branch_on, widest_float
 from riemtorch.linalg.transforms import is_tracked
-from riemtorch.manifolds.axis import with_rank
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.pairwise import pairwise_distances
+from riemtorch.manifolds.formulas.pairwise import pairwise_distances
+from riemtorch.manifolds.internals.axis import with_rank
 
 Number = float | Tensor
 _SMALLEST, _LARGEST = 1e-12, 1e12

@@ -9,8 +9,8 @@ from torch import Tensor
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import is_soundly_definite
 from riemtorch.linalg.matrices import real_trace_product
-from riemtorch.manifolds.arguments import Size
 from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.manifolds.internals.arguments import Size
 from riemtorch.tensors import ManifoldTensor
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from riemtorch.linalg import dot, series
 from riemtorch.linalg.precision import widest_float
-from riemtorch.manifolds import hyperboloid
-from riemtorch.manifolds.charts.base import Chart, Normalised
+from riemtorch.manifolds.formulas import hyperboloid
+from riemtorch.manifolds.formulas.charts.base import Chart, Normalised
 
 _LONGEST = 300  # a geodesic whose cosh² fits float64, and which ends beyond the reach of float32
 _MOST_NOISE = 3e-4  # that at the rim of a float32 ball. A squared distance above it always counts

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from riemtorch.linalg import dot, series
 from riemtorch.linalg.vectors import add_quotient
-from riemtorch.manifolds.tunable import Number
+from riemtorch.manifolds.internals.tunable import Number
 
 
 def time(k: Number, xs: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from riemtorch.linalg.differences import EXP, LOG, SQRT
 from riemtorch.linalg.matrices import add_product, identity_like
 from riemtorch.linalg.spectral import Spectrum, eigenpairs, gram_spectrum, singular_triplets, spectrum
 from riemtorch.manifolds.base import Hessian
-from riemtorch.manifolds.symmetric_matrices import saturation
+from riemtorch.manifolds.formulas.symmetric_matrices import saturation
 
 
 def to_frames(x: Tensor, *tangents: Tensor) -> list[Tensor]:

@@ -9,7 +9,12 @@ from torch import Tensor
 from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.linalg.precision import in_full_precision
 from riemtorch.manifolds.checks import ROUNDING
-from riemtorch.manifolds.orthonormal import geodesic_bend, geodesic_chord, largest_defect, project_tangent
+from riemtorch.manifolds.formulas.orthonormal import (
+    geodesic_bend,
+    geodesic_chord,
+    largest_defect,
+    project_tangent,
+)
 from riemtorch.torch_private import ordinary_dispatch
 
 # At x = y the first guess is right, but each order of its derivatives takes another step.

@@ -1,0 +1,1 @@
+"""What supports the base class and its subclasses: precision, arguments, learned curvatures and scales."""
