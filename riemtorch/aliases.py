@@ -1,4 +1,4 @@
-"""geoopt's paths for modules and names that have another place here."""
+"""Import paths of geoopt, for the modules and classes that riemtorch keeps elsewhere."""
 
 import sys
 from importlib import import_module
@@ -19,7 +19,7 @@ MODULES = {
     "optim.rlinesearch": "optim.solvers.conjugate",
     "samplers.base": "samplers.sampler",
 }
-# Each of these classes derives from one in the module, which therefore cannot import it.
+# geoopt has these classes in these modules. Each derives from a class of the module, which therefore cannot import it.
 MANIFOLDS = {
     "manifolds.product": "StereographicProductManifold",
     "manifolds.stereographic.manifold": "PoincareBall PoincareBallExact SphereProjection SphereProjectionExact",
@@ -27,7 +27,7 @@ MANIFOLDS = {
 
 
 def install() -> None:
-    """Make each path importable. It names the same object, so classes and pickles keep one identity."""
+    """Make each path importable. It refers to the same object as ours, so no class exists twice."""
     for path, ours in MODULES.items():
         parent, _, name = f"riemtorch.{path}".rpartition(".")
         module = sys.modules[f"riemtorch.{path}"] = import_module(f"riemtorch.{ours}")

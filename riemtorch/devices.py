@@ -12,12 +12,12 @@ def is_capturing() -> bool:
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to a device. CUDA does that in the background only from pinned memory."""
+    """Copy a CPU tensor to a device. For CUDA it is pinned first, so that the copy is asynchronous."""
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 class Download:
-    """A copy of a tensor that is on its way to the host."""
+    """An asynchronous copy of a tensor to the CPU."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._arrival = tensor.to("cpu", non_blocking=True, copy=True), None
@@ -27,10 +27,11 @@ class Download:
             self._arrival.record(*([module.current_stream(tensor.device)] if tensor.is_cuda else []))
 
     def has_arrived(self) -> bool:
+        """Return whether the copy has finished, without waiting for it."""
         return self._arrival is None or self._arrival.query()
 
     def wait(self) -> Tensor:
-        """Return the copy. Any thread may call this."""
+        """Wait for the copy to finish, and return it. Any thread may call this."""
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._copy

@@ -1,4 +1,4 @@
-"""A model's constraints as plain data, and back."""
+"""Convert a model's constraints to plain data, and restore them from it."""
 
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from riemtorch.constraining.names import nearest, unwrapped_modules, weights_of
-from riemtorch.constraining.records import Reader, Writer, require, require_place
+from riemtorch.constraining.records import Reader, Writer, require, require_index
 from riemtorch.constraining.weights import (
-    Change,
+    PreparedWeight,
     commit,
     explained,
     prepare,
@@ -29,15 +29,25 @@ Rename = Callable[[str], str | None]
 
 
 def constraints(model: nn.Module) -> dict[str, Any]:
-    """Which weight lies on which manifold, as plain data for JSON. `constrain(model, that)` restores it.
+    """Return which weight lies on which manifold, as plain data for JSON. `constrain(model, data)` restores it.
 
-    It holds the manifolds' learned values, and none of the weights'. Its names are those of the model without
-    wrappers such as DDP and `torch.compile`.
+    The data holds the manifolds' learned values, and none of the weights' values.
+
+    Args:
+        model: The model. Wrappers such as DDP and `torch.compile` are left out of the names.
+
+    Examples:
+        >>> data = rt.constraints(rt.constrain(torch.nn.Linear(3, 2), "weight", rt.Sphere()))
+        >>> data["weights"]
+        {'weight': {'manifold': 0, 'shape': [2, 3]}}
+        >>> rt.manifold_of(rt.constrain(torch.nn.Linear(3, 2), data).weight)
+        Sphere(retraction='normalize')
     """
     return describe(model, str)
 
 
 def describe(model: nn.Module, rename: Rename) -> dict[str, Any]:
+    """Return the result of `constraints`, with each name passed through `rename`."""
     writer, weights, submodules = Writer(), {}, {}
     for name, weight in weights_of(model).items():
         if (manifold := manifold_of(weight)) is not None and (key := rename(name)):
@@ -66,7 +76,12 @@ def restore(
     rename: Callable[[str], str] = str,
     loaded: Callable[[str], bool] | None = None,
 ) -> None:
-    """`rename` goes from the data's names to the model's. A weight that is `loaded` must be on its manifold."""
+    """Apply saved constraints to a model. If any is refused, nothing changes.
+
+    `rename` maps a name in the data to the one in the model. `loaded` tells, from a name in the data, whether the
+    weight was loaded from the same checkpoint: such a weight is refused if it is far from its manifold, not
+    projected.
+    """
     with explained("cannot restore the constraints"):
         reader = _read(data)
         weights = {rename(name): entry for name, entry in data["weights"].items()}
@@ -91,6 +106,7 @@ def restore(
 
 
 def _read(data: Any) -> Reader:
+    """Validate the data, and return a reader of its manifolds."""
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise ValueError(f"the data is not a result of riemtorch.constraints, whose 'format' is {FORMAT!r}")
     require(dict(data), "the data", version=int)
@@ -103,12 +119,12 @@ def _read(data: Any) -> Reader:
             if not isinstance(name, str) or not all(name.split(".")):
                 raise ValueError(f"{name!r} in {section!r} is not a name")
             require(entry, f"the entry of {name}", manifold=int, **fields)
-            require_place(entry["manifold"], len(data["manifolds"]), name)
+            require_index(entry["manifold"], len(data["manifolds"]), name)
     return Reader(data["manifolds"])
 
 
 def _missing_submodules(modules: dict[str, nn.Module], entries: dict[str, Any], reader: Reader) -> list[str]:
-    """Offer the reader those that the model has, and return the names of the others."""
+    """Match the saved manifold submodules with the model's, and return the names of those that it lacks."""
     missing = []
     for name, entry in entries.items():
         parent, _, own = name.rpartition(".")
@@ -126,6 +142,7 @@ def _missing_submodules(modules: dict[str, nn.Module], entries: dict[str, Any], 
 
 
 def _match_weights(params: dict[str, nn.Parameter], entries: dict[str, Any], reader: Reader) -> None:
+    """Check the saved weights against the model's, and offer the reader the manifolds that they already have."""
     first_names: dict[nn.Parameter, str] = {}
     for name, entry in entries.items():
         if name not in params:
@@ -149,7 +166,7 @@ def _prepare(
     entries: dict[str, Any],
     reader: Reader,
     trained: Container[str],
-) -> list[Change]:
+) -> list[PreparedWeight]:
     tables, changes = tables_of(model), {}
     for name, entry in entries.items():
         if (weight := params[name]) in changes:
@@ -168,6 +185,7 @@ def _prepare(
 
 
 def _insert(owner: nn.Module, name: str, manifold: Manifold, position: int) -> None:
+    """Add a submodule at a given position among its siblings."""
     children = own_modules(owner)
     later = list(children)[position:]
     owner.add_module(name, manifold)

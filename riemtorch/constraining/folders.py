@@ -22,6 +22,17 @@ def save_constraints(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     A peft model gets one file for each adapter, where peft puts that adapter: in a subfolder of its name,
     unless it is "default".
+
+    Args:
+        model: The constrained model.
+        folder: The folder to write to. It is made if it is missing.
+
+    Examples:
+        >>> layer = rt.constrain(torch.nn.Linear(3, 2), "weight", rt.Sphere())
+        >>> rt.save_constraints(layer, "checkpoint")
+        >>> import os
+        >>> os.listdir("checkpoint")
+        ['riemtorch_constraints.json']
     """
     modules = unwrapped_modules(model)
     adapters = _adapters(modules[""])
@@ -52,8 +63,16 @@ def load_constraints(
     Args:
         model: The result of `from_pretrained`, before its optimizer is made.
         folder: The local folder that holds the weights' file.
-        adapter_name: The name under which peft loaded the adapter. It defaults to the active one.
+        adapter_name: The name under which peft loaded the adapter. None means the active one.
         project: Whether to project weights that are far from their manifolds, which are otherwise refused.
+
+    Examples:
+        >>> trained = rt.constrain(torch.nn.Linear(3, 2), "weight", rt.Sphere())
+        >>> rt.save_constraints(trained, "checkpoint")
+        >>> layer = torch.nn.Linear(3, 2)
+        >>> _ = layer.load_state_dict(trained.state_dict())
+        >>> rt.manifold_of(rt.load_constraints(layer, "checkpoint").weight)
+        Sphere(retraction='normalize')
     """
     path, root = Path(folder, FILE_NAME), unwrapped_modules(model)[""]
     if not path.is_file():
@@ -85,12 +104,14 @@ def _adapters(model: nn.Module) -> list[str]:
 
 
 def _is_peft_model(model: nn.Module) -> bool:
-    """Otherwise the adapters were put into a model of transformers, whose names have no prefix."""
+    """Return whether it is a PeftModel, as opposed to a transformers model with adapters added in place."""
     return hasattr(model, "get_base_model") and hasattr(model, "peft_config")
 
 
 def _prefix(model: nn.Module) -> str:
-    """What a PeftModel puts before every name. One that learns a prompt has weights outside that."""
+    """Return the prefix of every name in a PeftModel. It is empty for prompt learning, whose weights lie outside
+    it.
+    """
     return "base_model.model." if _is_peft_model(model) and not hasattr(model, "prompt_encoder") else ""
 
 
@@ -104,6 +125,7 @@ def _active(model: Any) -> str:
 
 
 def _saved_name(modules: dict[str, nn.Module], adapter: str, name: str) -> str | None:
+    """Return the name to save in an adapter's file, or None for a part that belongs to another adapter."""
     root, words = modules[""], name.split(".")
     adapters = _adapters(root)
     for index, word in enumerate(words):
@@ -118,7 +140,9 @@ def _saved_name(modules: dict[str, nn.Module], adapter: str, name: str) -> str |
 
 
 def _write(path: Path, text: str) -> None:
-    """An interrupted call leaves the old file, and several processes may call at once."""
+    """Write a file atomically, so that an interrupted call leaves the old one, and several processes may call at
+    once.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

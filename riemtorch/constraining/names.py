@@ -16,9 +16,9 @@ def join(*names: str) -> str:
 
 
 def unwrapped_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Its modules, by the names that they have without DDP, `torch.compile` and activation checkpointing.
+    """Return the modules by the names that they have without DDP, `torch.compile` and activation checkpointing.
 
-    A manifold is listed, but not its parts.
+    A manifold is listed, but not its submodules.
     """
     found: dict[str, nn.Module] = {}
     names: dict[str, str] = {}
@@ -37,7 +37,7 @@ def unwrapped_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def weights_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Its parameters, but for those of manifolds, by their unwrapped names. A tied one has several."""
+    """Return the parameters, except those of manifolds, by their unwrapped names. A tied one has several names."""
     return {
         join(path, name): param
         for path, module in unwrapped_modules(model).items()
@@ -47,7 +47,7 @@ def weights_of(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def matching(model: nn.Module, pattern: str) -> dict[str, nn.Parameter]:
-    """The parameter of this name, or else those that match it as a glob. A tied one is listed once."""
+    """Return the parameter of this name, or else those that match it as a glob. A tied one is listed once."""
     if not isinstance(pattern, str):
         raise TypeError(f"name must be a parameter's name, or a glob such as '*.weight'; got {pattern!r}")
     weights, wrapped = weights_of(model), dict(model.named_parameters(remove_duplicate=False))
@@ -66,7 +66,10 @@ def matching(model: nn.Module, pattern: str) -> dict[str, nn.Parameter]:
 
 
 def nearest(wanted: str, names: Iterable[str]) -> str:
-    """A clause for an error. Names are compared word by word, since a glob leaves out most of one."""
+    """Return a clause for an error message that suggests similar names.
+
+    Names are compared word by word, since a glob leaves out most of a name.
+    """
     words = [word for word in re.split(r"[.*?]", wanted.lower()) if word]
 
     def likeness(name: str) -> tuple[float, float]:

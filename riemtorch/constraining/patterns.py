@@ -1,4 +1,4 @@
-"""`constrain` and `unconstrain`."""
+"""Constrain or unconstrain the weights that match a name or a glob."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from torch import nn
 from riemtorch.constraining.description import restore
 from riemtorch.constraining.names import matching, unwrapped_modules
 from riemtorch.constraining.weights import (
-    Change,
+    PreparedWeight,
     commit,
     explained,
     prepare,
@@ -48,6 +48,20 @@ def constrain(
         manifold: The one that all matches share.
         axis: The axis along which the outputs lie.
         blocks: Cuts that axis into this many equal blocks, each constrained by itself.
+
+    Args:
+        module: The layer or model that holds the parameters.
+        name: A parameter's name, or a glob such as `"*.lora_A.*.weight"`, in which `*` also matches dots. Or, with
+            no further argument, the result of `constraints`, which is then restored.
+        manifold: The manifold, which all matching parameters share.
+        axis: The axis of a weight along which its outputs lie.
+        blocks: The number of equal blocks into which that axis is cut, such as attention heads. Each is constrained
+            by itself.
+
+    Examples:
+        >>> layer = rt.constrain(torch.nn.Linear(5, 3), "weight", rt.Stiefel())
+        >>> torch.allclose(layer.weight @ layer.weight.T, torch.eye(3), atol=1e-5)
+        True
     """
     axis, blocks = layout_integer("axis", axis), None if blocks is None else layout_integer("blocks", blocks)
     if isinstance(name, Mapping):
@@ -69,9 +83,18 @@ def constrain(
 
 
 def unconstrain(module: nn.Module, name: str) -> nn.Module:
-    """Make the parameters that match `name` plain ones, and return `module`, which must contain all their ties.
+    """Turn constrained parameters into plain ones, and return `module`.
 
-    The objects and their values are kept, and so is a manifold that is a submodule.
+    The parameter objects and their values are kept, and so is a manifold that is a submodule.
+
+    Args:
+        module: The layer or model. For a tied weight it must contain every layer that shares it.
+        name: A parameter's name, or a glob, as in `constrain`.
+
+    Examples:
+        >>> layer = rt.constrain(torch.nn.Linear(5, 3), "weight", rt.Stiefel())
+        >>> rt.manifold_of(rt.unconstrain(layer, "weight").weight) is None
+        True
     """
     weights = matching(module, name)
     for own_name, weight in weights.items():
@@ -82,7 +105,10 @@ def unconstrain(module: nn.Module, name: str) -> nn.Module:
     return module
 
 
-def _fit(weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, blocks: int | None) -> Change:
+def _fit(
+    weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, blocks: int | None
+) -> PreparedWeight:
+    """Adapt the manifold to the weight's shape, and prepare the weight's projection onto it."""
     is_view = isinstance(manifold, Reshaped)  # another weight's, which brings its own axis and blocks
     # A user's `for_weight` may take the shape alone.
     layout = {} if axis == 0 else {"axis": axis}
@@ -110,12 +136,15 @@ def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: A
 
 
 def _holds(module: nn.Module, manifold: Any) -> bool:
-    """Whether all that the manifold learns, if anything, is among the module's parameters."""
+    """Return whether all the manifold's parameters, if it has any, are among the module's."""
     return set(manifold.parameters()) <= set(module.parameters())
 
 
 def _register(module: nn.Module, path: str, manifold: Any) -> None:
-    """Make a learned manifold a submodule. One that it displaces moves to a weight that still lies on it."""
+    """Make a learned manifold a submodule, beside the weight at `path`.
+
+    If that replaces a manifold that another weight still uses, the old one is registered beside that weight.
+    """
     if _holds(module, manifold):
         return
     parent, _, name = path.rpartition(".")

@@ -1,5 +1,6 @@
-"""A list of manifolds as plain data. A record names its parts by their places, which come before its own.
+"""Convert manifolds to a list of plain records, and back.
 
+A record refers to its parts, such as a product's factors, by their indices in the list, which are below its own.
 Reading builds only the built-in classes, through their constructors. Any other manifold must be in the model.
 """
 
@@ -27,13 +28,15 @@ _DTYPES = {
 
 
 class Writer:
+    """Collects the records of manifolds."""
+
     def __init__(self) -> None:
         self.records: list[Record] = []
-        self.places: dict[Manifold, int] = {}
+        self.indices: dict[Manifold, int] = {}
 
     def add(self, manifold: Manifold) -> int:
-        """Return its place. An object has one record, so that what is shared stays shared."""
-        if manifold not in self.places:
+        """Record a manifold and return its index. An object gets one record, so that what is shared stays shared."""
+        if manifold not in self.indices:
             record: Record = {"type": _type_name(manifold), "settings": _settings(manifold)}
             if parts := _parts(manifold):
                 record["parts"] = [self.add(part) for part in parts]
@@ -46,70 +49,72 @@ class Writer:
                 }
             if isinstance(manifold, Tunable) and manifold._fixed is None and _is_built_in(manifold):
                 record["initial"] = manifold._initial
-            self.places[manifold] = len(self.records)
+            self.indices[manifold] = len(self.records)
             self.records.append(record)
-        return self.places[manifold]
+        return self.indices[manifold]
 
 
 class Reader:
-    """Finds or builds each record's manifold. A model's own is preferred, since `forward` may use that object."""
+    """Finds or builds each record's manifold. One that the model has is preferred, since `forward` may use that
+    object.
+    """
 
     def __init__(self, records: list[Any]) -> None:
-        for place, record in enumerate(records):
-            require(record, f"manifold {place}", type=str, settings=dict)
+        for index, record in enumerate(records):
+            require(record, f"manifold {index}", type=str, settings=dict)
             optional = {"parts": list, "projector": dict, "learned": dict, "initial": float | int | list}
-            require(record, f"manifold {place}", **{key: optional[key] for key in optional if key in record})
+            require(record, f"manifold {index}", **{key: optional[key] for key in optional if key in record})
             if unknown := record.keys() - optional.keys() - {"type", "settings"}:
-                raise ValueError(f"manifold {place} has the unknown entries {sorted(unknown)}")
+                raise ValueError(f"manifold {index} has the unknown entries {sorted(unknown)}")
             for part in record.get("parts", ()):
-                require_place(part, place, f"a part of manifold {place}")
+                require_index(part, index, f"a part of manifold {index}")
         self.records: list[Record] = records
         self.found: dict[int, Manifold] = {}
         self.before: list[tuple[nn.Parameter, Tensor]] = []
         self.ready: set[int] = set()
 
-    def offer(self, place: int, manifold: Manifold) -> bool:
-        """Take a manifold of the model for this record, if it is that but for its learned values."""
+    def offer(self, index: int, manifold: Manifold) -> bool:
+        """Use a manifold of the model for this record if they agree, learned values apart. Return whether they do."""
         trial = dict(self.found)
-        if fits := self._fits(place, manifold, trial):
+        if fits := self._fits(index, manifold, trial):
             self.found = trial
         return fits
 
-    def get(self, place: int, device: torch.device) -> Manifold:
-        """The manifold with its saved values. A new one keeps those on `device`."""
-        if place not in self.ready:
-            record = self.records[place]
+    def get(self, index: int, device: torch.device) -> Manifold:
+        """Return a record's manifold with its saved values loaded. A newly built one keeps those on `device`."""
+        if index not in self.ready:
+            record = self.records[index]
             parts = [self.get(part, device) for part in record.get("parts", ())]
-            is_new = place not in self.found
+            is_new = index not in self.found
             if is_new:
-                self.found[place] = _build(record, parts)
-            self._load(self.found[place], record, device if is_new else None)
-            self.ready.add(place)
-        return self.found[place]
+                self.found[index] = _build(record, parts)
+            self._load(self.found[index], record, device if is_new else None)
+            self.ready.add(index)
+        return self.found[index]
 
     def undo(self) -> None:
-        """Give the model's manifolds the learned values that they had."""
+        """Restore the learned values that the model's manifolds had before."""
         for param, value in reversed(self.before):
             param.detach().copy_(value)
 
-    def summary(self, place: int) -> str:
-        record = self.records[place]
+    def summary(self, index: int) -> str:
+        record = self.records[index]
         settings = [f"{name}={value!r}" for name, value in record["settings"].items()]
         return f"{record['type']}({', '.join([*map(self.summary, record.get('parts', ())), *settings])})"
 
-    def _fits(self, place: int, manifold: Manifold, found: dict[int, Manifold]) -> bool:
-        record, parts = self.records[place], _parts(manifold)
+    def _fits(self, index: int, manifold: Manifold, found: dict[int, Manifold]) -> bool:
+        record, parts = self.records[index], _parts(manifold)
         if (record["type"], record["settings"]) != (_type_name(manifold), _settings(manifold)):
             return False
         if not _same_subspace(record.get("projector"), _projector(manifold)):
             return False
         # A learned manifold cannot serve two records, nor two of them one.
-        if manifold.learnable and any((at == place) != (other is manifold) for at, other in found.items()):
+        if manifold.learnable and any((at == index) != (other is manifold) for at, other in found.items()):
             return False
-        found.setdefault(place, manifold)
-        places = record.get("parts", ())
-        return len(places) == len(parts) and all(
-            self._fits(at, part, found) for at, part in zip(places, parts, strict=True)
+        found.setdefault(index, manifold)
+        indices = record.get("parts", ())
+        return len(indices) == len(parts) and all(
+            self._fits(at, part, found) for at, part in zip(indices, parts, strict=True)
         )
 
     def _load(self, manifold: Manifold, record: Record, device: torch.device | None) -> None:
@@ -135,6 +140,7 @@ class Reader:
 
 
 def require(entry: Any, what: str, /, **kinds: Any) -> None:
+    """Raise `ValueError` unless `entry` is a dict with these keys, whose values have these types."""
     if not isinstance(entry, dict):
         raise ValueError(f"{what} must be a dict; got {entry!r:.60}")
     for key, kind in kinds.items():
@@ -144,9 +150,9 @@ def require(entry: Any, what: str, /, **kinds: Any) -> None:
             raise ValueError(f"{key!r} of {what} must be of type {getattr(kind, '__name__', kind)}")
 
 
-def require_place(place: Any, count: int, what: str) -> None:
-    if type(place) is not int or not 0 <= place < count:
-        raise ValueError(f"{what} refers to manifold {place!r}, but there are {count} to choose from")
+def require_index(index: Any, count: int, what: str) -> None:
+    if type(index) is not int or not 0 <= index < count:
+        raise ValueError(f"{what} refers to manifold {index!r}, but there are {count} to choose from")
 
 
 def _is_built_in(manifold: Manifold) -> bool:
@@ -174,7 +180,7 @@ def _projector(manifold: Manifold) -> Tensor | None:
 
 
 def _settings(manifold: Any) -> dict[str, Any]:
-    """For a built-in manifold, the constructor's arguments. For another, what tells instances apart."""
+    """Return the constructor's arguments for a built-in manifold, and for any other its plain `settings`."""
     if not _is_built_in(manifold):
         values = {name: _setting(manifold, name) for name in manifold.settings}
         return {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
@@ -229,14 +235,14 @@ def _build(record: Record, parts: list[Manifold]) -> Manifold:
 
 
 def _check_view(view: Reshaped) -> None:
-    """Its constructor trusts `for_weight`."""
+    """Validate a `Reshaped` that was built from data, since its constructor checks nothing."""
     if type(view.blocks) is not int or view.blocks < 1 or view.transposed not in (False, True):
         raise ValueError("blocks must be a positive integer, and transposed true or false")
     view._store(view._view(torch.empty(view.outer, device="meta")))
 
 
 def _set_projector(sphere: Manifold, projector: Tensor) -> None:
-    """The constructor would compute it again, with other rounding errors."""
+    """Install a sphere's saved projector. The constructor would compute it again, with other rounding errors."""
     if not isinstance(sphere, Sphere) or projector.ndim != 2 or projector.shape != projector.mT.shape:
         raise ValueError("a projector must be a square matrix, and belong to a Sphere")
     wide = projector.to(torch.complex128)
@@ -256,12 +262,12 @@ def _same_subspace(saved: Any, projector: Tensor | None) -> bool:
 
 
 def _rounding(tensor: Tensor) -> float:
-    """It may have been cast up from float32."""
+    """Return the tolerance for comparing projectors. It allows for a tensor that was cast up from float32."""
     return max(1e-4, 4 * torch.finfo(tensor.dtype).eps)
 
 
 def _write_tensor(tensor: Tensor) -> Record:
-    """JSON holds a float64 exactly, and so every narrower float."""
+    """Return a tensor as plain data. JSON holds a float64 exactly, and so every narrower float."""
     if tensor.is_meta:
         raise ValueError(
             "a manifold's own tensor is on the meta device; call to_empty and initialise it first"

@@ -1,4 +1,4 @@
-"""The steps of constraining a weight: all that can fail comes before any change."""
+"""Constrain weights in two phases: `prepare` does all that can fail, and `commit` then changes the model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors import ManifoldParameter, remember_manifolds
-from riemtorch.tensors.projection import require_a_direction
+from riemtorch.tensors.projection import refuse_degenerate_zeros
 from riemtorch.tensors.table import bring_along, label, unlabel
 
 
-class Change(NamedTuple):
+class PreparedWeight(NamedTuple):
+    """A weight, its new manifold, and its projected values."""
+
     weight: nn.Parameter
     manifold: Any
     points: Tensor | None
@@ -22,6 +24,7 @@ class Change(NamedTuple):
 
 @contextmanager
 def explained(context: str) -> Iterator[None]:
+    """Put `context` before the message of any TypeError or ValueError that is raised inside."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -29,6 +32,7 @@ def explained(context: str) -> Iterator[None]:
 
 
 def require_ordinary(weight: nn.Parameter) -> None:
+    """Raise an error for a lazy parameter, or for a subclass such as a sharded or quantized one."""
     if nn.parameter.is_lazy(weight):
         raise ValueError("it has no shape yet: run one forward pass, then constrain it")
     if type(weight) not in (nn.Parameter, ManifoldParameter):
@@ -39,35 +43,39 @@ def require_ordinary(weight: nn.Parameter) -> None:
 
 
 def refuse_ddp(model: nn.Module) -> None:
-    """For a model that is about to get a learned manifold."""
+    """Raise an error if the model is wrapped in DDP, which would not average a learned manifold that is added now."""
     if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
         raise ValueError("DDP would not average a learned manifold that is added now: constrain, then wrap")
 
 
 def tables_of(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    """Return the model's embedding layers."""
     return [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
 
 
-def prepare(weight: nn.Parameter, manifold: Any, tables: list[Any], keep_points: bool = False) -> Change:
-    """Check and project a weight. With `keep_points`, one that is on the manifold is not rounded again."""
+def prepare(
+    weight: nn.Parameter, manifold: Any, tables: list[Any], keep_points: bool = False
+) -> PreparedWeight:
+    """Check a weight and compute its projection. With `keep_points`, one that is on the manifold keeps its values."""
     manifold.assert_check_point(weight)
     for table in tables:
         if manifold.ndim and any(param is weight for param in table.parameters(recurse=False)):
             _check_table(table, manifold)
     if weight.is_meta:
-        return Change(weight, manifold, None)
+        return PreparedWeight(weight, manifold, None)
     if not weight.isfinite().all():
         raise ValueError("it holds NaN or infinity; initialise it first")
     bring_along(manifold, weight.device)
     if keep_points and manifold.check_point_on_manifold(weight):
-        return Change(weight, manifold, None)
+        return PreparedWeight(weight, manifold, None)
     with torch.no_grad(), full_precision(weight.device):
-        require_a_direction(weight.detach(), manifold)
-        return Change(weight, manifold, manifold.projx(weight))
+        refuse_degenerate_zeros(weight.detach(), manifold)
+        return PreparedWeight(weight, manifold, manifold.projx(weight))
 
 
 @torch.no_grad()
-def commit(model: nn.Module, changes: list[Change]) -> None:
+def commit(model: nn.Module, changes: list[PreparedWeight]) -> None:
+    """Copy the projected values into the weights, and attach their manifolds."""
     for weight, manifold, points in changes:
         if points is not None:
             weight.copy_(points)

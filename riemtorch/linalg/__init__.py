@@ -1,4 +1,4 @@
-"""Batched vector and matrix functions with sound gradients."""
+"""Batched vector and matrix functions whose gradients stay finite and accurate at repeated eigenvalues and at zero."""
 
 from torch.linalg import matrix_rank, qr, svd
 

@@ -1,4 +1,4 @@
-"""Matrices of angles: the exponential, the arctangent and the logarithm of a rotation.
+"""The matrix exponential, the matrix arctangent and the logarithm of a rotation.
 
 None differentiates an eigenvector, so repeated angles are harmless.
 """
@@ -21,7 +21,7 @@ _TAYLOR_RADIUS = 0.25
 
 
 def _quadrature(count: int) -> tuple[list[float], list[float]]:
-    """Gauss-Legendre nodes and weights for an even function on [0, 1]."""
+    """Return Gauss-Legendre nodes and weights that integrate an even function over [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(2 * count)
     return nodes[count:].tolist(), weights[count:].tolist()
 
@@ -34,7 +34,7 @@ def _is_double(a: Tensor) -> bool:
 
 
 def matrix_expm1(a: Tensor, largest: float) -> Tensor:
-    """exp(A) - I by scaling and squaring, for a Frobenius norm up to `largest`; NaN for a greater one.
+    """Return exp(A) - I by scaling and squaring, for a Frobenius norm up to `largest`. Well past it gives NaN.
 
     `torch.matrix_exp` waits for the device, and errs by 3e-11 in float64 at some small norms.
     """
@@ -55,7 +55,7 @@ def matrix_expm1(a: Tensor, largest: float) -> Tensor:
 
 
 def matrix_atan2(sine: Tensor, cosine: Tensor) -> Tensor:
-    """WΘV*, given W sin(Θ) V* and V cos(Θ) V*, for angles from 0 to π/2.
+    """Return WΘV*, given W sin(Θ) V* and V cos(Θ) V*, for angles from 0 to π/2.
 
     With T for the tangent of the half angle, it is 2T ∫₀¹ (I + t²T*T)⁻¹ dt.
     """
@@ -72,7 +72,7 @@ def matrix_atan2(sine: Tensor, cosine: Tensor) -> Tensor:
 
 
 def rotation_log1p(offset: Tensor) -> Tensor:
-    """A least skew-Hermitian logarithm of the rotation I + offset, real if that is real."""
+    """Return a skew-Hermitian logarithm, of least norm, of the rotation I + offset. It is real if that is real."""
     near = torch.linalg.matrix_norm(offset.detach(), keepdim=True) < 1
     sine, cosine = _half_angles(offset)
     sine = torch.where(near, skew_hermitian(offset), sine)
@@ -82,7 +82,10 @@ def rotation_log1p(offset: Tensor) -> Tensor:
 
 
 def squared_angles(offset: Tensor, angles: Tensor) -> Tensor:
-    """|A|² as (…, 1, 1), given A = `rotation_log1p(offset)`. Also at a half turn its gradient is 2RA."""
+    """Return |A|² with shape (…, 1, 1), given A = `rotation_log1p(offset)`.
+
+    Its gradient is 2RA for R = I + offset, even where R rotates some plane by π.
+    """
     square = real_trace_product(angles, angles)
     if not is_tracked(offset):
         return square
@@ -97,7 +100,7 @@ def squared_angles(offset: Tensor, angles: Tensor) -> Tensor:
 
 
 def _half_angles(offset: Tensor) -> tuple[Tensor, Tensor]:
-    """The skew and Hermitian parts of √R, from the polar form I + R = √R · 2cos(Θ/2)."""
+    """Return the skew and Hermitian parts of √R for R = I + offset, from the polar form I + R = √R · 2cos(Θ/2)."""
     bisector = 2 * identity_like(offset) + offset
     root = polar_factor(bisector)
     cosine = hermitian(root.mH @ bisector) / 2
@@ -107,7 +110,7 @@ def _half_angles(offset: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _tie_break(cosine: Tensor) -> Tensor:
-    """A fixed sense of rotation for the planes that turn by π, where either would do. Elsewhere 0."""
+    """Return a skew matrix that picks a direction in the planes that rotate by π, and is 0 in the others."""
     size, identity = cosine.shape[-1], identity_like(cosine)
     noise = 2 * math.sqrt(size) * torch.finfo(cosine.dtype).eps
     # By LU, since rounding may leave this matrix indefinite, and its condition is 1/eps.

@@ -14,9 +14,9 @@ _LONGEST_STEP = 8.0  # in the logarithm of a column's scale
 
 
 def potential_solver(weights: Tensor) -> Callable[[Tensor], Tensor]:
-    """The map from U to the P = α1' + 1β' for which weights∘P has the row and column sums of U.
+    """Return a function from U to the P = α1' + 1β' for which weights∘P has the row and column sums of U.
 
-    The weights are about doubly stochastic. The relative error is up to eps/(n·least weight).
+    The weights must be nearly doubly stochastic. The relative error is up to eps/(n·least weight).
     """
     row_sums = weights.sum(-1, keepdim=True)
     shares = weights / row_sums
@@ -32,7 +32,7 @@ def potential_solver(weights: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def balance(a: Tensor, max_iter: int, tol: float, floor: float) -> Tensor:
-    """The doubly stochastic diag(r)·A·diag(c). Its derivatives read entries below `floor` as that."""
+    """Return the doubly stochastic matrix diag(r)·A·diag(c). Derivatives clamp its entries to at least `floor`."""
     balanced = torch.ops.riemtorch.balance(a.detach(), max_iter, tol)
     # These steps leave the value alone, and each makes one more order of its derivatives right.
     solve, y = potential_solver(balanced.clamp_min(floor)), balanced * (a / a.detach())
@@ -42,7 +42,7 @@ def balance(a: Tensor, max_iter: int, tol: float, floor: float) -> Tensor:
 
 
 def _iterate(a: Tensor, max_iter: int, tol: float) -> Tensor:
-    """Sinkhorn's iteration, which crawls near a permutation matrix, with Newton steps in between."""
+    """Run Sinkhorn's iteration. It is slow near a permutation matrix, so every fifth step is a Newton step."""
     eps = torch.finfo(a.dtype).eps
     y = _unit_rows(a)
     for done in range(0, max_iter, _NEWTON_PERIOD):
@@ -57,7 +57,7 @@ def _iterate(a: Tensor, max_iter: int, tol: float) -> Tensor:
 
 
 def _newton_step(y: Tensor) -> Tensor:
-    """Lower Σᵢ log Σⱼ yᵢⱼ·exp(βⱼ) - Σⱼ βⱼ, which is convex and least where the columns too sum to 1."""
+    """Take a Newton step on Σᵢ log Σⱼ yᵢⱼ·exp(βⱼ) - Σⱼ βⱼ, which is convex and least where the columns sum to 1."""
     lack = 1 - y.mT.sum(-1, keepdim=True)
     # By the maximum principle this damping bounds the step, however singular the Laplacian is.
     damping = lack.abs() / _LONGEST_STEP + 4 * torch.finfo(y.dtype).eps
@@ -80,7 +80,7 @@ def _spread_excess(y: Tensor) -> Tensor:
 
 
 def _laplacian(links: Tensor) -> Tensor:
-    """Its diagonal is a sum of the other entries, since a difference from 1 would cancel."""
+    """Return the graph Laplacian. Its diagonal is summed from the other entries, since 1 minus an entry cancels."""
     links = links - torch.diag_embed(links.diagonal(dim1=-2, dim2=-1))
     return torch.diag_embed(links.sum(-1)) - links
 
@@ -93,7 +93,7 @@ def _column_error(y: Tensor) -> Tensor:
     return (y.sum(-2, keepdim=True) - 1).abs().amax(-1, keepdim=True)
 
 
-def _mapped(info: Any, axes: tuple[int, ...], a: Tensor, max_iter: int, tol: float) -> tuple[Tensor, int]:
+def _vmap_rule(info: Any, axes: tuple[int, ...], a: Tensor, max_iter: int, tol: float) -> tuple[Tensor, int]:
     return torch.ops.riemtorch.balance(a.movedim(axes[0], 0), max_iter, tol), 0
 
 
@@ -101,4 +101,4 @@ def _mapped(info: Any, axes: tuple[int, ...], a: Tensor, max_iter: int, tol: flo
 torch.library.define("riemtorch::balance", "(Tensor a, int max_iter, float tol) -> Tensor")
 torch.library.impl("riemtorch::balance", "default", _iterate)
 torch.library.register_fake("riemtorch::balance", lambda a, max_iter, tol: a.new_empty(a.shape))
-torch.library.register_vmap("riemtorch::balance", _mapped)
+torch.library.register_vmap("riemtorch::balance", _vmap_rule)

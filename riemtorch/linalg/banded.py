@@ -1,7 +1,7 @@
 """Cholesky-QR of large, nearly orthonormal matrices on the CPU.
 
-torch has no symmetric or triangular product, and its triangular solve is slower than a full product. Here
-both take a band of columns at a time, which leaves out the half that is known. Nothing is differentiable.
+torch has no symmetric or triangular product, and its triangular solve is slower than a full product. Here both work
+on a band of columns at a time, which skips the redundant triangle. No function here is differentiable.
 """
 
 import torch
@@ -16,14 +16,14 @@ _ROUNDING = 12  # in eps: a column of A*A - I has about a third of that from rou
 
 
 def qr_if_near(a: Tensor, overwrite: bool) -> Tensor | None:
-    """Q of A = QR with diag(R) > 0, or None unless E = A*A - I has a Frobenius norm of at most 1/2.
+    """Return Q of A = QR with diag(R) > 0, or None if E = A*A - I has a Frobenius norm above 1/2.
 
-    With `overwrite`, Q may take the memory of A.
+    With `overwrite`, Q may reuse the memory of A.
     """
     stack, eps = a.reshape(-1, *a.shape[-2:]), torch.finfo(a.dtype).eps
     lengths = (stack.conj() * stack).real.sum(-2)
     excess = lengths - 1
-    if excess.abs().max() <= 10 * _ROUNDING * eps and _mixing(stack, lengths) <= _ROUNDING * eps:
+    if excess.abs().max() <= 10 * _ROUNDING * eps and _off_diagonal_norm(stack, lengths) <= _ROUNDING * eps:
         return (stack if overwrite else stack.clone()).mul_(lengths.rsqrt()[:, None]).reshape(a.shape)
     upper = _upper_gram(stack)
     squares = (upper.conj() * upper).real
@@ -39,11 +39,12 @@ def qr_if_near(a: Tensor, overwrite: bool) -> Tensor | None:
     return _divide_by_upper(stack if overwrite else stack.clone(), upper).reshape(a.shape)
 
 
-def _mixing(a: Tensor, lengths: Tensor) -> Tensor:
-    """The largest norm of a column of A*A without its diagonal, estimated from products with random signs.
+def _off_diagonal_norm(a: Tensor, lengths: Tensor) -> Tensor:
+    """Estimate the largest column norm of A*A without its diagonal, from products with random signs.
 
-    It is exact for a column with one entry. Two entries, the worst case, cancel under every probe with odds
-    of 2⁻³². What is let pass stays in the matrix, so errors cannot add up unseen.
+    It is exact for a column with one entry. Two entries, the worst case, cancel under every probe with probability
+    2⁻³². An error that is too small to be corrected stays in the matrix, so the next call sees the accumulated
+    error.
     """
     bits = torch.randint(2, (a.shape[-1], _PROBES), generator=torch.Generator().manual_seed(0), device="cpu")
     signs = (2 * bits - 1).to(a.dtype)
@@ -52,7 +53,7 @@ def _mixing(a: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _upper_gram(a: Tensor) -> Tensor:
-    """The part of A*A above its diagonal."""
+    """Return the part of A*A above its diagonal."""
     gram = a.new_empty(len(a), a.shape[-1], a.shape[-1])
     for start in range(0, a.shape[-1], BAND):
         band = slice(start, start + BAND)
@@ -61,7 +62,7 @@ def _upper_gram(a: Tensor) -> Tensor:
 
 
 def _divide_by_upper(a: Tensor, upper: Tensor) -> Tensor:
-    """A ← AR⁻¹ by substitution. R is near the identity, so the inverses of its diagonal blocks lose nothing."""
+    """Replace A with AR⁻¹ by block substitution. R is near I, so inverting its diagonal blocks is accurate."""
     for start in range(0, a.shape[-1], BAND):
         band, rest = slice(start, start + BAND), slice(start + BAND, None)
         block = upper[:, band, band]

@@ -1,4 +1,4 @@
-"""Positive definite matrices by their Cholesky factors, in at least float32 and without waiting for the device."""
+"""Cholesky factors, tests of positive definiteness, and projection onto the positive definite matrices."""
 
 import math
 
@@ -13,13 +13,13 @@ from riemtorch.linalg.triangular import solve_triangular
 
 _ABS = ScalarFunction(torch.abs)
 # The least eigenvalue of a projected matrix, over its largest. A step of 1e-4 then changes it by several roundings.
-_LANDINGS = {torch.float32: 4e-3, torch.float64: 1e-5}
+_LEAST_EIGENVALUE = {torch.float32: 4e-3, torch.float64: 1e-5}
 SOUND = 0.75
-"""The share of `margin` that a point must keep from the boundary. Steps keep all of it."""
+"""The fraction of `margin` by which a valid point must clear the boundary. A step clears it by all of `margin`."""
 
 
 def cholesky(a: Tensor) -> Tensor:
-    """The lower factor, or NaN for a matrix that is not positive definite."""
+    """Return the lower Cholesky factor, or NaN for a matrix that is not positive definite."""
     lower, failure = torch.linalg.cholesky_ex(a)
     if can_branch_on(a) and not (failure.any() if failure.ndim else failure):
         return lower
@@ -27,10 +27,10 @@ def cholesky(a: Tensor) -> Tensor:
 
 
 def refined_cholesky(a: Tensor) -> Tensor:
-    """`cholesky` of a real matrix, after a Newton step that restores the digits of its small eigenvalues."""
+    """Return `cholesky` of a real matrix, after a Newton step that restores the digits of small eigenvalues."""
     lower = cholesky(a)
     fixed = lower.detach()
-    # Leading parts of each row so short that their products, and so the residual, suffer no rounding.
+    # Split off the leading bits of each row: so few that their products, and so the residual, are exact.
     bits = math.floor(-math.log2(torch.finfo(a.dtype).eps) / 2) - 1
     unit = (torch.linalg.vector_norm(fixed, dim=-1, keepdim=True).log2().ceil() - bits).exp2()
     head = (fixed / unit).round() * unit
@@ -47,27 +47,30 @@ def solve_lower(lower: Tensor, b: Tensor) -> Tensor:
 
 
 def whiten(lower: Tensor, u: Tensor) -> Tensor:
-    """L⁻¹·sym(U)·L⁻ᵀ, with a plain transpose also for complex matrices."""
+    """Return L⁻¹·sym(U)·L⁻ᵀ. The transpose is not conjugated, even for complex matrices."""
     return sym(solve_lower(lower, solve_lower(lower, u).mT))
 
 
 def congruence(factor: Tensor, u: Tensor) -> Tensor:
-    """F·sym(U)·Fᵀ."""
+    """Return F·sym(U)·Fᵀ."""
     return sym(factor @ u @ factor.mT)
 
 
 def is_definite(a: Tensor) -> Tensor:
-    """For each matrix, as (…, 1, 1)."""
+    """Return whether each matrix has a Cholesky factor, with shape (…, 1, 1)."""
     return torch.linalg.cholesky_ex(at_least_float32(a.detach())).info[..., None, None] == 0
 
 
 def margin(size: int, dtype: torch.dtype) -> float:
-    """How far rounding moves the eigenvalues of a matrix with a unit diagonal."""
+    """Return how far rounding can move the eigenvalues of a matrix with a unit diagonal."""
     return 2 * math.sqrt(size) * torch.finfo(dtype).eps
 
 
 def is_soundly_definite(a: Tensor, share: float = SOUND) -> Tensor:
-    """`is_definite`, and not by the luck of rounding, as many a singular matrix is."""
+    """Return whether each matrix stays positive definite when its diagonal shrinks by `share`·`margin`.
+
+    Many singular matrices pass `is_definite`, because of rounding error.
+    """
     a = at_least_float32(a.detach())
     return is_definite(a * (1 - share * margin(a.shape[-1], a.dtype) * identity_like(a)))
 
@@ -81,13 +84,14 @@ def keep_definite(a: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def make_definite(a: Tensor, *, barely: bool = False) -> Tensor:
-    """sym(A) if that is soundly positive definite. Else its eigenvalues lose their signs, and small ones are raised.
+    """Return sym(A) if it passes `is_soundly_definite`, and otherwise a positive definite replacement.
 
-    They are raised until short steps can move them, or with `barely` just clear of rounding.
+    The replacement has the absolute values of the eigenvalues. Small ones are raised until short steps can move
+    them, or with `barely` until they are just above rounding error.
     """
     at = spectrum(at_least_float32(a))
     largest = at.values.abs().amax(-1, keepdim=True)
-    least = 4 * margin(a.shape[-1], largest.dtype) if barely else _LANDINGS[largest.dtype]
+    least = 4 * margin(a.shape[-1], largest.dtype) if barely else _LEAST_EIGENVALUE[largest.dtype]
     floor = (least * largest).masked_fill(largest == 0, 1)
     reflected = keep_definite(sym(at.map(_ABS, torch.maximum(at.values.abs(), floor))), a.dtype)
     symmetric = at.matrix.to(a.dtype)

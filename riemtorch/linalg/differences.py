@@ -13,6 +13,8 @@ Elementwise = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class ScalarFunction:
+    """An elementwise function f, with optional closed forms for its divided differences and derivatives."""
+
     value: Elementwise
     slope: Callable[[Tensor, Tensor], Tensor] | None = None
     """f[a, b] for a ≤ b, where a closed form avoids the cancellation."""
@@ -51,7 +53,10 @@ RSQRT = ScalarFunction(
 
 
 def divided_differences(function: ScalarFunction, *axes: Tensor) -> Tensor:
-    """f[x₀, …, xₖ] for every choice of one entry from each (…, n) argument, as (…, nᵏ⁺¹) in row-major order."""
+    """Return f[x₀, …, xₖ] for every choice of one entry from each (…, n) argument.
+
+    The result has shape (…, nᵏ⁺¹), in row-major order.
+    """
     nodes = [axes[0]]
     for axis in axes[1:]:
         *grid, last = (
@@ -66,9 +71,9 @@ def divided_differences(function: ScalarFunction, *axes: Tensor) -> Tensor:
 
 
 def _difference(function: ScalarFunction, nodes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The difference at ascending nodes, and its rounding error in units of eps.
+    """Return the divided difference at ascending nodes, and its rounding error in units of eps.
 
-    No gap is small for every f. So the estimate from derivatives is taken wherever it agrees with
+    No fixed threshold on the gap suits every f. So the estimate from derivatives is used wherever it agrees with
     the quotient to within the quotient's rounding error, which is safe at kinks and at any scale.
     """
     if len(nodes) == 1 or (len(nodes) == 2 and function.slope is not None):
@@ -80,14 +85,19 @@ def _difference(function: ScalarFunction, nodes: Sequence[Tensor]) -> tuple[Tens
     error = low_error + high_error
     # Where the derivative hardly varies, allow for cancellation inside f, as in log(1 + x) near 0.
     steady = (ends - estimate).abs() < eps**0.5 * estimate.abs()
-    doubt = error + estimate.abs() * (nodes[0].abs() + nodes[-1].abs()) + steady * (1 + estimate.abs())
-    agrees = (gap == 0) | (((high - low - estimate * gap).abs() <= 2 * eps * doubt) & estimate.isfinite())
+    uncertainty = error + estimate.abs() * (nodes[0].abs() + nodes[-1].abs()) + steady * (1 + estimate.abs())
+    agrees = (gap == 0) | (
+        ((high - low - estimate * gap).abs() <= 2 * eps * uncertainty) & estimate.isfinite()
+    )
     gap = gap.masked_fill(agrees, 1)
     return torch.where(agrees, estimate, (high - low) / gap), torch.where(agrees, estimate.abs(), error / gap)
 
 
 def _from_derivatives(function: ScalarFunction, nodes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """f[x₀, …, xₖ] is a mean of f⁽ᵏ⁾/k! under the nodes' B-spline: by Gauss's rule, and from the two ends."""
+    """Return two estimates of f[x₀, …, xₖ], which is the mean of f⁽ᵏ⁾/k! under the nodes' B-spline.
+
+    The first is by Gauss quadrature, and the second is the mean of the values at the two ends.
+    """
     count, first, last = len(nodes), nodes[0], nodes[-1]
     gap = last - first
     positions = (torch.stack(list(nodes)) - first) / gap.masked_fill(gap == 0, 1)

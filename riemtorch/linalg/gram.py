@@ -12,12 +12,12 @@ from riemtorch.linalg.triangular import solve_triangular
 
 
 def frobenius(a: Tensor) -> Tensor:
-    """A scale for each matrix: its norm, detached, and large enough that its square can divide."""
+    """Return the detached Frobenius norm of each matrix, clamped so that its square is a safe divisor."""
     return torch.linalg.matrix_norm(a.detach(), keepdim=True).clamp_min(torch.finfo(a.dtype).tiny ** 0.5)
 
 
 def basis_and_root(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Q and lower triangular C with A = QC', by two shifted passes of Cholesky-QR.
+    """Return Q and a lower triangular C with A = QC', by two shifted passes of Cholesky-QR.
 
     Q is orthonormal up to condition numbers of about eps^(-1/2). It shrinks along weaker
     directions, so that C stays invertible when A loses rank.
@@ -31,7 +31,7 @@ def basis_and_root(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lyapunov_solver(a: Tensor, bound: Tensor) -> Callable[[Tensor], Tensor]:
-    """The map from C to the X with AX + XA = C, for symmetric A with eigenvalues in [0, bound].
+    """Return a function from C to the X with AX + XA = C, for symmetric A with eigenvalues in [0, bound].
 
     A is shifted by 4·eps·bound, so refine the solution where A is ill-conditioned. Newton's iteration
     for the sign of [[A, C], [0, -A]] is scaled for the worst spectrum, which fixes its number of steps:

@@ -1,4 +1,4 @@
-"""Gradients of a minimum, by the implicit function theorem."""
+"""Derivatives of a minimizer with respect to the problem's data, by the implicit function theorem."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,7 +12,10 @@ Operator = Callable[[Tensor], Tensor]
 def conjugate_gradients(
     multiply: Operator, target: Tensor, dots: Callable[[Tensor, Tensor], Tensor], tolerance: float
 ) -> Tensor:
-    """Solve a batch of positive definite systems to a relative residual. `dots` gives a number for each."""
+    """Solve a batch of positive definite systems to a relative residual of `tolerance`.
+
+    `multiply` applies the matrices, and `dots` returns one inner product for each system.
+    """
     residual = search = target
     solution, square = torch.zeros_like(target), dots(target, target)
     enough = square * tolerance**2
@@ -28,9 +31,11 @@ def conjugate_gradients(
 
 
 class Shift(torch.autograd.Function):
-    """How far a minimum moves when the pull at it changes. The pull is zero, so the value is too.
+    """Returns zeros whose derivative is that of a minimizer.
 
-    `solve` multiplies by the inverse Hessian.
+    `pull` is minus the gradient of the cost at the minimizer. Its value is zero, but it depends on the data, and a
+    change in it moves the minimizer by the inverse Hessian times that change. `solve` multiplies by the inverse
+    Hessian.
     """
 
     @staticmethod
@@ -45,7 +50,11 @@ class Shift(torch.autograd.Function):
 
 
 class _Solve(torch.autograd.Function):
-    """It takes the pull so that each second derivative comes here. `once_differentiable` lets most go by."""
+    """The backward pass of `Shift`, which raises an error if it is differentiated again.
+
+    `pull` is an input so that every second derivative reaches this node. `once_differentiable` would miss most of
+    them.
+    """
 
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, solve: Operator, pull: Tensor) -> Tensor:

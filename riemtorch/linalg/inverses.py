@@ -11,7 +11,7 @@ from riemtorch.linalg.triangular import cholesky_solve, solve_triangular
 
 
 def inverse(a: Tensor) -> Tensor:
-    """Of a matrix whose squared norm is finite, to a relative error of about eps·cond(A), as by LU.
+    """Return the inverse, to a relative error of about eps·cond(A), as by LU. The squared norm must be finite.
 
     The normal equations would square the condition number. A shifted pass of Cholesky-QR first
     lowers it by a factor of about √eps, which leaves them harmless while |A|·|A⁻¹| is below 0.1/eps.
@@ -19,12 +19,14 @@ def inverse(a: Tensor) -> Tensor:
     if can_branch_on(a):
         return lu_inverse(a)
     lower = gram_factor(a, shift=8 * torch.finfo(a.dtype).eps)
-    tamed = divide_by_adjoint(a, lower)
-    return solve_triangular(lower.mH, cholesky_solve(gram_factor(tamed, shift=0), tamed.mH), upper=True)
+    conditioned = divide_by_adjoint(a, lower)
+    return solve_triangular(
+        lower.mH, cholesky_solve(gram_factor(conditioned, shift=0), conditioned.mH), upper=True
+    )
 
 
 def definite_inverse(a: Tensor) -> Tensor:
-    """Of a Hermitian positive definite matrix."""
+    """Return the inverse of a Hermitian positive definite matrix."""
     if can_branch_on(a):
         return lu_inverse(a)
     half = solve_triangular(torch.linalg.cholesky_ex(a).L, identity_like(a), upper=False)

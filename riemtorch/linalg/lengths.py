@@ -13,7 +13,7 @@ _MOST_PAIRS = 2**30  # CUDA launches a block for each pair, and fails at 2³¹
 
 
 def _cdist(x: Tensor, y: Tensor) -> Tensor:
-    """By differences, halving the result's longest axis until each call is small enough."""
+    """Call `torch.cdist` on differences, halving the result's longest axis until each call is small enough."""
     batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     shape = (*batch, x.shape[-2], y.shape[-2])
     if math.prod(shape) <= _MOST_PAIRS:
@@ -26,7 +26,7 @@ def _cdist(x: Tensor, y: Tensor) -> Tensor:
 
 
 class _PairwiseLengths(torch.autograd.Function):
-    """`torch.cdist`, whose own backward pass has no derivative and on CUDA stores every difference."""
+    """`torch.cdist` with a new backward pass: torch's has no derivative, and on CUDA stores every difference."""
 
     generate_vmap_rule = True
 
@@ -76,13 +76,13 @@ class _EagerLengths(_PairwiseLengths):
 
 
 def _rows_at_once(lengths: Tensor, y: Tensor) -> int:
-    """So many that their differences take no more room than the result."""
+    """Return how many rows of x to process together, so that their differences are no larger than the result."""
     row_entries = lengths.shape[:-2].numel() * y.shape[-2] * y.shape[-1]
     return max(max(lengths.numel(), _LEAST_TILE) // max(row_entries, 1), 1)
 
 
 def pairwise_lengths(x: Tensor, y: Tensor) -> Tensor:
-    """(…, N, M) lengths |x - y| for (…, N, d) and (…, M, d), with no temporary of N×M×d entries."""
+    """Return the (…, N, M) distances between rows of shapes (…, N, d) and (…, M, d), with no N×M×d temporary."""
     dtype = torch.promote_types(x.dtype, y.dtype)
     wide = torch.promote_types(dtype, torch.float32)
     function = _PairwiseLengths if torch.compiler.is_compiling() else _EagerLengths

@@ -1,7 +1,8 @@
-"""The one way to an LU factorisation.
+"""LU factorisations. All of the package's go through this module, which avoids a fault in torch.
 
-After `torch.set_num_threads`, torch's batched one on a CPU gives wrong pivots for matrices above a size of about 150.
-Then a determinant has a random sign, and an inverse raises. Matrices that are factorised singly are right.
+After `torch.set_num_threads`, torch's batched LU on a CPU gives wrong pivots for matrices above a size of about
+150. Then a determinant has a random sign, and an inverse raises. Matrices that are factorised one at a time are
+right.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ _LARGEST_BATCHED = 128
 
 
 def lu_inverse(a: Tensor) -> Tensor:
-    """It is not finite for a singular matrix."""
+    """Return the inverse. A singular matrix gives infinity or NaN, and no error."""
     return _of_each(lambda matrices: torch.linalg.inv_ex(matrices).inverse, a)
 
 

@@ -1,4 +1,4 @@
-"""Products along one axis of a stack of arrays. Axis 0 is the first after the stacking axis."""
+"""Products along one axis of a stack of arrays. `axis` does not count the leading axis of the stack."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,24 @@ from torch import Tensor
 
 
 def per_array(values: Tensor, ndim: int) -> Tensor:
-    """One number for each array, shaped to broadcast against a stack with this many axes."""
+    """Reshape one number for each array, so that it broadcasts against a stack with `ndim` axes."""
     return values.view(-1, *[1] * (ndim - 1))
 
 
 def fibres(array: Tensor, axis: int) -> Tensor:
-    """The vectors along an axis, as the rows of a matrix."""
+    """Return the vectors along an axis of each array as the rows of a matrix."""
     if array.ndim == 3:
         return array if axis else array.mT
     return array.movedim(axis + 1, -1).reshape(len(array), -1, array.shape[axis + 1])
 
 
 def from_fibres(rows: Tensor, like: Tensor, axis: int) -> Tensor:
+    """Undo `fibres`, for a stack with the shape of `like`."""
     return rows.reshape(like.movedim(axis + 1, -1).shape).movedim(-1, axis + 1)
 
 
 def gram(array: Tensor, axis: int) -> Tensor:
-    """The array contracted with itself over every other axis."""
+    """Return the Gram matrix along an axis: the array contracted with itself over every other axis."""
     rows = fibres(array, axis)
     return rows.mT @ rows
 

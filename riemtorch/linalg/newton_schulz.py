@@ -1,4 +1,4 @@
-"""The polar factor by matrix products, which a GPU runs for a whole batch at once. Autograd follows them."""
+"""The polar factor by the Newton-Schulz iteration. It is differentiable, and a GPU runs a whole batch at once."""
 
 import math
 
@@ -14,7 +14,7 @@ _FINAL_STEPS = 4  # each squares the defect, and doubles the number of derivativ
 
 
 def iterate_to_polar(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Q of A = QH, and for each matrix whether it was reached, as it is up to a condition of about eps^(-3/4).
+    """Return Q of A = QH, and whether each matrix converged, as it does up to a condition of about eps^(-3/4).
 
     The host waits for the device at each step, to learn whether to go on.
     """
@@ -34,7 +34,10 @@ def iterate_to_polar(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def nearest_rotation(a: Tensor, q: Tensor) -> Tensor:
-    """From the polar factor of a real square A: Q, reflected along the least singular vector if det Q < 0."""
+    """Return the rotation nearest to a real square A, given its polar factor Q.
+
+    It is Q, reflected along the singular vector of the least singular value if det Q < 0.
+    """
     reflects = determinant_sign(q) < 0
     if not reflects.any():
         return q

@@ -1,4 +1,4 @@
-"""Seeded noise as a constant, which `vmap` and `torch.compile` accept although they refuse a generator's draw."""
+"""Seeded noise that works under `vmap` and `torch.compile`, which refuse to draw from a generator."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from riemtorch.torch_private import outside_transforms, transforms_are_active
 
 
 def seeded_noise(shape: Sequence[int], seed: int, dtype: torch.dtype) -> Tensor:
-    """Gaussian noise on the CPU."""
+    """Return Gaussian noise on the CPU that depends only on the arguments."""
     return (torch.ops.riemtorch.seeded_noise if torch.compiler.is_compiling() else _draw)(shape, seed, dtype)
 
 

@@ -18,7 +18,7 @@ _LARGEST_BATCHED_SVD = 32  # on CUDA, torch decomposes larger matrices one at a 
 
 
 class _Lyapunov(torch.autograd.Function):
-    """X with HX + XH = C, given the eigenpairs of H. It is 0 along directions in which there is none."""
+    """Solves HX + XH = C, given the eigenpairs of H. X is 0 along directions in which the equation is singular."""
 
     generate_vmap_rule = True
 
@@ -65,7 +65,7 @@ def _lyapunov(h: Tensor, c: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
 
 
 class _Polar(torch.autograd.Function):
-    """Q of A = QH, given the SVD, with derivatives of every order.
+    """Computes Q of A = QH from the SVD of A, with derivatives of every order.
 
     The SVD's own backward divides by sᵢ² - sⱼ², which is 0 at every orthonormal matrix.
     """
@@ -109,7 +109,7 @@ def _polar(a: Tensor, left: Tensor, values: Tensor, right: Tensor) -> Tensor:
 
 
 def _polar_derivative(a: Tensor, q: Tensor, values: Tensor, right: Tensor, direction: Tensor) -> Tensor:
-    """It is its own transpose, and so serves both modes."""
+    """Return the derivative of Q along a direction. The map is self-adjoint, so it is also the backward pass."""
     h, inside = hermitian(q.mH @ a), q.mH @ direction
     result = q @ _lyapunov(h, inside - inside.mH, values, right.mH)
     if a.shape[-2] == a.shape[-1]:
@@ -121,10 +121,22 @@ def _polar_derivative(a: Tensor, q: Tensor, values: Tensor, right: Tensor, direc
 
 @in_full_precision
 def polar_factor(a: Tensor, *, special: bool = False, noise: float = 0.0) -> Tensor:
-    """The nearest matrix with orthonormal columns; one of the nearest if A lacks full rank.
+    """Return the matrix with orthonormal columns that is nearest to A: Q of the polar decomposition A = QH.
 
-    With `special`, the nearest to a real square A among those of determinant 1. Derivatives read
-    singular values below `noise` as 0, and keep the choice that was made among their vectors.
+    If A lacks full rank, it is one of the nearest. The derivatives are accurate at repeated singular values, and so
+    at orthonormal matrices, where those of `torch.linalg.svd` are not.
+
+    Args:
+        a: Real or complex matrices of shape (…, n, p), with n ≥ p.
+        special: Whether to return the nearest matrix of determinant 1. A must then be real and square.
+        noise: Derivatives treat singular values below this as 0, and hold fixed the choice among their singular
+            vectors.
+
+    Examples:
+        >>> rotation = torch.tensor([[0.6, -0.8], [0.8, 0.6]])
+        >>> stretch = torch.tensor([[2.0, 1.0], [1.0, 3.0]])
+        >>> torch.allclose(rt.linalg.polar_factor(rotation @ stretch), rotation, atol=1e-5)
+        True
     """
     wide = at_least_float32(a)
     svd_loops = not a.is_cpu and a.shape[:-2].numel() > 1 and max(a.shape[-2:]) > _LARGEST_BATCHED_SVD
@@ -134,10 +146,10 @@ def polar_factor(a: Tensor, *, special: bool = False, noise: float = 0.0) -> Ten
 
 
 def _polar_by_svd(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
-    finite, poison = finite_part(a.detach())
+    finite, nan_marks = finite_part(a.detach())
     left, values, right = torch.linalg.svd(finite, full_matrices=False)
-    if isinstance(poison, Tensor):
-        left = left + poison[..., None]
+    if isinstance(nan_marks, Tensor):
+        left = left + nan_marks[..., None]
     if noise:
         values = values.masked_fill(values < noise, 0)
     if special:
@@ -148,7 +160,7 @@ def _polar_by_svd(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
 
 
 def _polar_by_products(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
-    """Only the matrices that are singular, or nearly, take an SVD."""
+    """Return the polar factor by the Newton-Schulz iteration, and by an SVD for nearly singular matrices."""
     q, reached = iterate_to_polar(a)
     if not reached.all():
         q = q.index_put((~reached,), _polar_by_svd(a[~reached], special, noise))
@@ -157,11 +169,19 @@ def _polar_by_products(a: Tensor, special: bool, noise: float = 0.0) -> Tensor:
 
 @in_full_precision
 def cholesky_qr(a: Tensor, *, overwrite: bool = False) -> Tensor:
-    """Q of A = QR with diag(R) > 0, in O(np²), for condition numbers up to about eps^(-1/2).
+    """Return Q of A = QR with diag(R) > 0, in O(np²), for condition numbers up to about eps^(-1/2).
 
-    One pass loses orthogonality as cond(A)², so there are two. The first is shifted so that its
-    factorisation cannot fail (Fukaya et al., arXiv:1809.11085); a shift changes R, and not Q.
-    With `overwrite`, the result may take the memory of A.
+    One pass loses orthogonality as cond(A)², so there are two. The first is shifted so that its factorisation
+    cannot fail (Fukaya et al., arXiv:1809.11085); a shift changes R, and not Q.
+
+    Args:
+        a: Real or complex matrices of shape (…, n, p), with n ≥ p.
+        overwrite: Whether the result may reuse the memory of `a`, which is then destroyed.
+
+    Examples:
+        >>> rt.linalg.cholesky_qr(torch.tensor([[3.0, 0.0], [4.0, 5.0]]))
+        tensor([[ 0.6000, -0.8000],
+                [ 0.8000,  0.6000]])
     """
     wide = at_least_float32(a)
     in_bands = wide.shape[-1] >= BAND and wide.is_cpu and holds_plain_numbers(wide) and not wide.requires_grad
@@ -179,7 +199,7 @@ def cholesky_qr(a: Tensor, *, overwrite: bool = False) -> Tensor:
 
 
 def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:
-    """The lower Cholesky factor of A*A + (shift·|A|² + floor)·I."""
+    """Return the lower Cholesky factor of A*A + (shift·|A|² + floor)·I. `floor` is ignored if `shift` is 0."""
     gram = a.mH @ a
     if shift:
         diagonal = gram.diagonal(dim1=-2, dim2=-1)
@@ -190,7 +210,7 @@ def gram_factor(a: Tensor, shift: float, floor: float = 0.0) -> Tensor:
 
 
 def divide_by_adjoint(a: Tensor, lower: Tensor) -> Tensor:
-    """A(L*)⁻¹, for a lower triangular L."""
+    """Return A(L*)⁻¹, for a lower triangular L."""
     return solve_triangular(lower.conj(), a.mT, upper=False).mT
 
 

@@ -1,4 +1,4 @@
-"""What the surroundings allow a computation to do."""
+"""Tests of whether a tensor's values can be read, and control of autocast and TF32."""
 
 import functools
 import threading
@@ -16,31 +16,34 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def can_read(tensor: Tensor) -> bool:
-    """Whether it has values, if perhaps after a wait for the device, and nothing traces or batches the call."""
+    """Return whether Python can read the values: the tensor has some, and nothing traces or batches the call.
+
+    Reading them may still wait for the device.
+    """
     if torch.compiler.is_compiling() or tensor.is_meta or not tensor.numel():
         return False
     return not is_intercepted(tensor)
 
 
 def can_branch_on(tensor: Tensor) -> bool:
-    """Whether reading a value costs nothing."""
+    """Return whether Python can read the values without waiting for a device."""
     return tensor.is_cpu and can_read(tensor)
 
 
 def holds_plain_numbers(tensor: Tensor) -> bool:
-    """Whether its memory is all there is to it, so that a kernel may read that."""
+    """Return whether a kernel may read the tensor's memory: it has storage, and no forward-mode tangent."""
     return can_read(tensor) and bool(tensor.data_ptr()) and forward_ad.unpack_dual(tensor).tangent is None
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """float64, or float32 on a device that lacks it: Apple's GPUs, and some of Intel's."""
+    """Return float64, or float32 on a device that lacks it: Apple's GPUs, and some of Intel's."""
     kind = device.type
     lacks = kind == "mps" or (kind == "xpu" and not torch.xpu.get_device_properties(device).has_fp64)
     return torch.float32 if lacks else torch.float64
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Where to do what needs float64: on this device if it can, and otherwise on the CPU."""
+    """Return this device if it supports float64, and otherwise the CPU."""
     return device if widest_float(device) is torch.float64 else torch.device("cpu")
 
 
@@ -52,7 +55,7 @@ def may_lose_precision() -> bool:
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """Inside, float32 products are not rounded, whatever autocast and the TF32 settings allow."""
+    """Return a context in which float32 products use all their bits, whatever autocast and TF32 allow."""
     needed = not torch.compiler.is_compiling() and _SWITCH.is_needed()
     return _highest(device) if needed else without_autocast(device)
 
@@ -62,7 +65,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def in_full_precision(function: Function) -> Function:
-    """`full_precision` on the device of the first tensor among the arguments."""
+    """Decorate a function to run in `full_precision`, on the device of its first tensor argument."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if may_lose_precision():  # a context costs as much as a small product
@@ -76,34 +79,37 @@ def in_full_precision(function: Function) -> Function:
 
 
 def with_own_code(wrapper: Function, name: str) -> Function:
-    """torch.compile counts recompilations by code object, so each copy of a wrapper needs its own."""
+    """Give a wrapper its own code object, since `torch.compile` limits the recompilations of each code object."""
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     return wrapper
 
 
 def autocasts(kind: str) -> bool:
+    """Return whether autocast is on for this device type."""
     # torch 2.9 cannot compile the question, so it is not asked of the usual devices.
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return available and torch.is_autocast_enabled(kind)
 
 
-class _Switch:
-    """The process's one TF32 setting. The first thread to need it turns it off, and the last puts it back."""
+class _TF32Switch:
+    """Turns off the process-wide TF32 setting. The first thread to enter does so, and the last to leave restores
+    it.
+    """
 
     def __init__(self) -> None:
         self._lock, self._holders = threading.Lock(), 0
-        self._turns = 0
+        self._generation = 0
         """Odd from before the setting is changed until after it is restored."""
 
     def is_needed(self) -> bool:
-        """The setting may be precise only because another thread holds it, and may soon let go."""
-        turns = self._turns
-        return products_may_round() or turns % 2 == 1 or turns != self._turns
+        """Return whether TF32 is on, or is off only because another thread is inside and may soon restore it."""
+        generation = self._generation
+        return products_may_round() or generation % 2 == 1 or generation != self._generation
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._holders:
-                self._turns += 1
+                self._generation += 1
                 self._turn_off()
             self._holders += 1
 
@@ -112,7 +118,7 @@ class _Switch:
             self._holders -= 1
             if not self._holders:
                 self._restore()
-                self._turns += 1
+                self._generation += 1
 
     def _turn_off(self) -> None:
         # torch has an older switch and a newer one for each backend, and raises if they are made to disagree.
@@ -132,7 +138,7 @@ class _Switch:
                 backend.fp32_precision = setting
 
 
-_SWITCH = _Switch()
+_SWITCH = _TF32Switch()
 
 
 @contextmanager

@@ -11,9 +11,10 @@ _HALVINGS, _CORRECTIONS = 5, 3
 
 
 def round_keeping_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round each entry to one of its two neighbours, so that the norm along the last axis hardly changes.
+    """Round each entry up or down, so that the norm along the last axis hardly changes.
 
-    Most go to the nearer one. Those that are closest to a tie go the other way, until they make up for the rest.
+    Most entries are rounded to nearest. Those closest to a tie are rounded the other way, until that cancels the
+    error in the norm.
     """
     rounded, x = x.to(dtype), x.detach()
     near = rounded.detach().to(x.dtype)

@@ -1,4 +1,4 @@
-"""Even functions of t, taken as functions of t².
+"""Even functions of t, each of which takes t² as its argument. `f_ratio` is f(t)/t.
 
 Geometry needs them at t = |u|, and the norm has no derivative at u = 0. In t² they are analytic,
 so a short series near zero gives right values and right derivatives there.
@@ -15,6 +15,8 @@ EvenFunction = Callable[[Tensor], Tensor]
 
 
 def _of_square(function: EvenFunction, *coefficients: float) -> EvenFunction:
+    """Return `function` as a function of t². Near 0 it uses the series in t² with these coefficients."""
+
     def evaluate(square: Tensor) -> Tensor:
         # Below this the first omitted term is under the rounding error.
         near_zero = square < torch.finfo(square.dtype).eps ** (1 / len(coefficients))
@@ -41,7 +43,7 @@ asinh_ratio = _of_square(lambda t: torch.asinh(t) / t, 1, -1 / 6, 3 / 40, -5 / 1
 
 
 def sinh_ratio_and_cosh(square: Tensor) -> tuple[Tensor, Tensor]:
-    """Only derivatives need the series, so an optimizer's step is spared its many small operations."""
+    """Return sinh(t)/t and cosh(t). Only derivatives need the series, so it is skipped when none is taken."""
     if may_be_differentiated(square):
         return sinh_ratio(square), cosh(square)
     t = square.clamp_min(torch.finfo(square.dtype).tiny).sqrt()

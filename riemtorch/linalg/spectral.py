@@ -24,72 +24,78 @@ from riemtorch.torch_private import may_be_differentiated
 
 
 class Spectrum(NamedTuple):
-    """A Hermitian matrix, through which derivatives flow, and its eigenpairs, which give all values."""
+    """A Hermitian matrix and its eigenpairs. Results are computed from the eigenpairs, and differentiated in the
+    matrix.
+    """
 
     matrix: Tensor
     values: Tensor
     vectors: Tensor
 
     def map(self, function: ScalarFunction, images: Tensor | None = None) -> Tensor:
-        """f(A). `images` stands in for f at the eigenvalues, where the caller knows it better."""
+        """Return f(A). `images` replaces f at the eigenvalues, if the caller has more accurate values."""
         return _term(function, function.value(self.values) if images is None else images, *self)
 
     def derivative(self, function: ScalarFunction, *directions: Tensor) -> Tensor:
-        """Tₖ. With one direction taken k times, it is the k-th Taylor term of f."""
+        """Return Tₖ for k directions. With one direction given k times, it is the k-th Taylor term of f."""
         return _term(function, None, *self, *directions)
 
     def mapped(self, function: ScalarFunction) -> "Spectrum":
-        """The spectrum of f(A)."""
+        """Return the spectrum of f(A)."""
         return Spectrum(self.map(function), function.value(self.values), self.vectors)
 
     def change_to(self, other: "Spectrum", function: ScalarFunction, step: Tensor) -> Tensor:
-        """f(B) - f(A), given step = B - A, without cancellation. Not differentiable."""
+        """Return f(B) - f(A) without cancellation, given step = B - A. It is not differentiable."""
         slopes = divided_differences(function, self.values, other.values)
         turned = self.vectors.mH @ step.detach() @ other.vectors
         return self.vectors @ (slopes.unflatten(-1, turned.shape[-2:]) * turned) @ other.vectors.mH
 
 
 def eigenpairs(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a matrix that is Hermitian already, and through which no derivative flows.
+    """Return the eigenvalues and eigenvectors of a detached Hermitian matrix.
 
     Here and below, a matrix that is not finite gives NaN.
     """
-    finite, poison = finite_part(a)
+    finite, nan_marks = finite_part(a)
     values, vectors = torch.linalg.eigh(finite)
-    return values if finite is a else values + poison, vectors
+    return values if finite is a else values + nan_marks, vectors
 
 
 def spectrum(a: Tensor, decompose: Callable[[Tensor], tuple[Tensor, Tensor]] = eigenpairs) -> Spectrum:
-    """That of the Hermitian part of a."""
+    """Return the spectrum of the Hermitian part of A."""
     half = a / 2
     a = half + half.mH
     return Spectrum(a, *decompose(a.detach()))
 
 
 def singular_triplets(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The SVD. Not differentiable."""
-    finite, poison = finite_part(a.detach())
+    """Return the SVD. It is not differentiable."""
+    finite, nan_marks = finite_part(a.detach())
     left, values, right = torch.linalg.svd(finite)
-    return left, values + poison, right
+    return left, values + nan_marks, right
 
 
 def gram_spectrum(factor: Tensor) -> Spectrum:
-    """That of FF*, from the SVD of F, which keeps twice the digits of the small eigenvalues."""
+    """Return the spectrum of FF* from the SVD of F, which keeps twice the digits of the small eigenvalues."""
     left, values, _ = singular_triplets(factor)
     return Spectrum(factor @ factor.mH, values.square(), left)
 
 
 def finite_part(a: Tensor) -> tuple[Tensor, Tensor | float]:
-    """Zero in place of each matrix on which LAPACK would raise, and a (…, 1) mark: NaN for those, else 0."""
+    """Replace each matrix that is not finite with zeros, since LAPACK would raise on it.
+
+    The second result, to be added to the output, is NaN for those matrices and 0 for the others. It broadcasts as
+    (…, 1).
+    """
     if can_branch_on(a) and cmath.isfinite(a.sum().item()):
         return a, 0.0
     broken = ~a.isfinite().all(-1).all(-1, keepdim=True)
-    poison = torch.zeros_like(broken, dtype=a.real.dtype).masked_fill(broken, math.nan)
-    return a.masked_fill(broken[..., None], 0), poison
+    nan_marks = torch.zeros_like(broken, dtype=a.real.dtype).masked_fill(broken, math.nan)
+    return a.masked_fill(broken[..., None], 0), nan_marks
 
 
 def with_value(differentiable: Tensor, value: Tensor) -> Tensor:
-    """The derivatives of one formula, with the more accurate value of another."""
+    """Return `value`, with the derivatives of `differentiable`, a less accurate formula for the same thing."""
     return value.detach() + (differentiable - differentiable.detach())
 
 
@@ -101,7 +107,7 @@ def _term(
     vectors: Tensor,
     *directions: Tensor,
 ) -> Tensor:
-    """Tₖ, or T₀ with the given images of the eigenvalues."""
+    """Return Tₖ for k directions, or with none T₀, where `images` holds f at the eigenvalues."""
     arguments: tuple[Any, ...] = (function, images, matrix, values, vectors, *directions)
     if not may_be_differentiated(matrix) and not any(map(may_be_differentiated, directions)):
         return _evaluate(*arguments)  # the call of a Function costs as much as a small product
@@ -135,7 +141,7 @@ def _evaluate(
 
 
 class _TracedTerm(torch.autograd.Function):
-    """The form that `torch.compile` accepts: a fixed number of arguments, and no `jvp`."""
+    """Computes Tₖ in a form that `torch.compile` accepts: with a fixed number of arguments, and no `jvp`."""
 
     generate_vmap_rule = True
 
@@ -160,7 +166,7 @@ class _TracedTerm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """tr(G*Tₖ(E₁, …, Eₖ)) is the same for each rotation of (G*, E₁, …, Eₖ)."""
+        """Return the gradients, using that tr(G*Tₖ(E₁, …, Eₖ)) is invariant under cyclic shifts of (G*, E₁, …, Eₖ)."""
         matrix, values, vectors, *directions = ctx.saved_tensors
         at, needed, turned = (
             Spectrum(matrix, values, vectors),

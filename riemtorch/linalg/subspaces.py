@@ -8,7 +8,7 @@ from riemtorch.linalg.precision import in_full_precision
 
 
 def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
-    """Onto the span of one matrix's columns, which may be dependent, or onto what is orthogonal to it."""
+    """Return the projector onto the span of a matrix's columns, which may be dependent, or onto its complement."""
     wide = columns.cpu().to(torch.promote_types(columns.dtype, torch.float64))
     # A short column spans as much as a long one.
     lengths = torch.linalg.vector_norm(wide, dim=0)
@@ -20,7 +20,7 @@ def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
 
 @in_full_precision
 def project_rows(projector: Tensor, rows: Tensor) -> Tensor:
-    """P applied to vectors along the last axis, in their precision even if P was once rounded to float32."""
+    """Apply a projector to vectors along the last axis, in their precision even if it was rounded to float32."""
     transposed = projector.to(rows).mT
     once = rows @ transposed
     if rows.real.dtype != torch.float64:

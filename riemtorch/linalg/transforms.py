@@ -16,21 +16,21 @@ from riemtorch.torch_private import forward_mode_enabled, transforms_are_active
 
 
 def is_tracked(result: Tensor) -> bool:
-    """Whether a derivative may be taken of this result, in either mode."""
+    """Return whether a derivative may be taken of this tensor, in forward or reverse mode."""
     if result.requires_grad or transforms_are_active():
         return True
     return not torch.compiler.is_compiling() and forward_ad.unpack_dual(result).tangent is not None
 
 
 def with_signature(forward: Any) -> Any:
-    """Keep the signature of a Function's `forward`, which torch would otherwise work out at each call."""
+    """Cache the signature of a Function's `forward`, which torch would otherwise inspect at each call."""
     forward.__signature__ = inspect.signature(forward)
     return forward
 
 
 @contextmanager
 def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
-    """The saved tensors, for `jvp`. torch switches forward mode off there, which would make jvp of jvp zero."""
+    """Yield the saved tensors to a `jvp`, with forward mode on. torch turns it off, which makes jvp of jvp zero."""
     with forward_mode_enabled(True):
         yield [forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors]
 
@@ -42,9 +42,10 @@ def map_as_batch(
     arguments: Sequence[Any],
     vectors: Sequence[int] = (),
 ) -> tuple[Tensor, int]:
-    """A `vmap` rule, since the generated one cannot run `saved_primals`: the mapped axis becomes the first batch axis.
+    """Implement `vmap` by moving the mapped axis to the front, as a batch axis.
 
-    The tensors are batches of matrices, but for those at the positions `vectors`.
+    torch's generated rule cannot run `saved_primals`. Tensor arguments are batches of matrices, except that those
+    at the positions in `vectors` are batches of vectors.
     """
     tensors = {j: a for j, a in enumerate(arguments) if isinstance(a, Tensor)}
     led = {j: a[None] if (axis := axes[j]) is None else a.movedim(axis, 0) for j, a in tensors.items()}

@@ -1,4 +1,4 @@
-"""The one way to a triangular solve."""
+"""Triangular solves. All of the package's go through this module, which avoids a fault in torch on CUDA."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ _MOST_RIGHT_HAND_SIDES = 524_280
 
 
 def solve_triangular(factor: Tensor, b: Tensor, *, upper: bool, left: bool = True) -> Tensor:
-    """`torch.linalg.solve_triangular`, for any number of right-hand sides."""
+    """Return `torch.linalg.solve_triangular`, for any number of right-hand sides."""
     axis = -1 if left else -2
     if b.shape[axis] <= _MOST_RIGHT_HAND_SIDES:
         return torch.linalg.solve_triangular(factor, b, upper=upper, left=left)
@@ -17,5 +17,5 @@ def solve_triangular(factor: Tensor, b: Tensor, *, upper: bool, left: bool = Tru
 
 
 def cholesky_solve(lower: Tensor, b: Tensor) -> Tensor:
-    """(LL*)⁻¹B. `torch.cholesky_solve` waits for the device to report success."""
+    """Return (LL*)⁻¹B. Unlike `torch.cholesky_solve`, it does not wait for the device to report success."""
     return solve_triangular(lower.mH, solve_triangular(lower, b, upper=False), upper=True)

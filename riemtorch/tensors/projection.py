@@ -13,9 +13,19 @@ from riemtorch.tensors.protocol import manifold_of
 
 @torch.no_grad()
 def project_(module: nn.Module) -> nn.Module:
-    """Project every constrained parameter in place, as after initialising it, and return `module`.
+    """Project every constrained parameter of a module onto its manifold, in place, and return `module`.
 
-    All are checked before any changes. If some are sharded, all processes must call this together.
+    Call it after writing to the weights yourself, as an initialiser does. All parameters are checked before any
+    changes. If some are sharded, all processes must call this together.
+
+    Args:
+        module: The layer or model. Its unconstrained parameters are left alone.
+
+    Examples:
+        >>> layer = rt.constrain(torch.nn.Linear(3, 2), "weight", rt.Sphere())
+        >>> _ = torch.nn.init.normal_(layer.weight)
+        >>> rt.project_(layer).weight.detach().norm(dim=1).round(decimals=4)
+        tensor([1., 1.])
     """
     constrained = [
         (name, param, manifold)
@@ -50,11 +60,14 @@ def _check(param: Tensor, manifold: Any) -> None:
     # A sharded table is not gathered for a few rows of zeros, which are allowed.
     zeros = shards.whole(param.eq(0).sum())
     if zeros == param.numel() or (zeros and manifold.ndim > 1):
-        require_a_direction(shards.whole(param), manifold)
+        refuse_degenerate_zeros(shards.whole(param), manifold)
 
 
-def require_a_direction(weight: Tensor, manifold: Any) -> None:
-    """Refuse zeros, unless they name one point that can move, as they do the origin of a hyperbolic space."""
+def refuse_degenerate_zeros(weight: Tensor, manifold: Any) -> None:
+    """Raise `ValueError` for an all-zero weight that has no unique projection, or could never move.
+
+    Zeros are accepted where they project to one ordinary point, such as the origin of a hyperbolic space.
+    """
     if manifold.flat or not weight.numel():
         return
     manifold, weight = manifold._as_blocks(weight)

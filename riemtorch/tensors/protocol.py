@@ -1,4 +1,4 @@
-"""What this layer knows of a manifold. The manifolds import it, so it cannot import them."""
+"""The part of a manifold's interface that this package uses. `manifolds` imports it, so it cannot import them."""
 
 from typing import Any, ClassVar, Protocol
 
@@ -34,9 +34,17 @@ def require_manifold(candidate: object) -> None:
 
 
 def manifold_of(tensor: Tensor | None) -> Any:
-    """The manifold that a tensor is constrained to, or None for a plain tensor.
+    """Return the manifold that a tensor is constrained to, or None for a plain tensor.
 
     Prefer this to `isinstance(p, ManifoldParameter)`, which can be False under `torch.compile`.
+
+    Args:
+        tensor: A tensor or parameter, or None, as a missing bias is.
+
+    Examples:
+        >>> point = rt.ManifoldParameter(torch.tensor([0.6, 0.8]), rt.Sphere())
+        >>> rt.manifold_of(point), rt.manifold_of(torch.zeros(2))
+        (Sphere(retraction='normalize'), None)
     """
     manifold = getattr(tensor, "manifold", None)
     return manifold if is_manifold(manifold) else None

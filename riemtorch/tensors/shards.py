@@ -18,7 +18,7 @@ class Cut(NamedTuple):
     """With more than one, as where FSDP2 shards what tensor parallelism has, each is divided separately."""
 
     def runs(self, length: int, ranks: int, rank: int) -> list[range]:
-        """The positions along the axis that a rank holds."""
+        """Return the ranges of positions along the axis that a rank holds."""
         return [_chunk(_chunk(range(length), self.sections, i), ranks, rank) for i in range(self.sections)]
 
 
@@ -28,7 +28,7 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def cuts(param: Any) -> list[Cut | None]:
-    """For each axis of its mesh, in the order in which they apply. None where all ranks hold the same."""
+    """Return how each axis of the mesh shards the parameter, in the order of applying them. None means replicated."""
     return [
         Cut(each.dim, getattr(each, "split_factor", 1)) if hasattr(each, "dim") and size > 1 else None
         for each, size in zip(param.placements, param.device_mesh.shape, strict=True)
@@ -36,7 +36,10 @@ def cuts(param: Any) -> list[Cut | None]:
 
 
 def steps_on_shard(param: Any, whole_tensors: bool) -> bool:
-    """Whether it is sharded, and each process can step its own part: that must hold whole points."""
+    """Return whether the parameter is sharded so that each process holds whole points, and can step them alone.
+
+    It cannot if the update needs `whole_tensors`.
+    """
     if whole_tensors or not is_sharded(param):
         return False
     manifold = manifold_of(param)
@@ -46,13 +49,13 @@ def steps_on_shard(param: Any, whole_tensors: bool) -> bool:
 
 @torch.no_grad()
 def whole(tensor: Any) -> Tensor:
-    """All processes must call this together."""
+    """Return the full tensor, gathering it if it is sharded. All processes must call this together."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 @torch.no_grad()
 def own_part(value: Any, param: Any) -> Tensor:
-    """Of a sharded or whole tensor that is laid out like `param`: what belongs to this process."""
+    """Return this process's part of `value`, which may be sharded or whole, when it is sharded like `param`."""
     from torch.distributed.tensor import distribute_tensor
 
     if not is_sharded(value):
@@ -64,7 +67,7 @@ def own_part(value: Any, param: Any) -> Tensor:
 
 
 def assign(param: Tensor, value: Tensor) -> None:
-    """Set a parameter from its whole value."""
+    """Copy a full, unsharded value into a parameter."""
     if is_sharded(param):
         own_part(param, param).copy_(own_part(value, param))
     else:
@@ -72,7 +75,7 @@ def assign(param: Tensor, value: Tensor) -> None:
 
 
 def map_points_(param: Tensor, function: Callable[[Tensor], Tensor]) -> None:
-    """Replace its points by a function of them. Nothing is sent unless a shard cuts them."""
+    """Replace the parameter's points with a function of them. It communicates only if a point spans shards."""
     if not steps_on_shard(param, whole_tensors=False):
         assign(param, function(whole(param)))
     elif (part := own_part(param, param)).numel():
@@ -80,7 +83,7 @@ def map_points_(param: Tensor, function: Callable[[Tensor], Tensor]) -> None:
 
 
 def joined(part: Tensor, param: Any) -> Tensor:
-    """The inverse of `own_part`, with no copy."""
+    """Return the DTensor, sharded like `param`, whose local part is `part`. It undoes `own_part` with no copy."""
     from torch.distributed.tensor import DTensor
 
     cut = _cut_axes(param)
@@ -90,7 +93,7 @@ def joined(part: Tensor, param: Any) -> Tensor:
 
 
 def _chunk(positions: range, chunks: int, index: int) -> range:
-    """As `torch.chunk` divides: the last ones are shorter, or empty."""
+    """Return one chunk of the positions, divided as by `torch.chunk`: the last ones are shorter, or empty."""
     size = -(-len(positions) // chunks)
     return positions[index * size : (index + 1) * size]
 

@@ -14,12 +14,14 @@ from riemtorch.torch_private import make_subclass
 
 
 def narrows(old: torch.dtype, new: torch.dtype) -> bool:
-    """Whether a cast rounds real or complex numbers, so that it may take points off their manifold."""
+    """Return whether a cast rounds real or complex numbers, so that it may take points off their manifold."""
     same_kind = (old.is_floating_point and new.is_floating_point) or (old.is_complex and new.is_complex)
     return same_kind and old != new and new.itemsize <= old.itemsize
 
 
 def _keeping_manifold(cast: Any) -> Any:
+    """Wrap a method such as `Tensor.to`, so that its result keeps the manifold and holds valid points."""
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         result = cast(self, *args, **kwargs)
         if result is self or not self.manifold.check_point(result):
@@ -36,19 +38,36 @@ def _keeping_manifold(cast: Any) -> Any:
 
 
 def _at_self(name: str) -> Any:
+    """Return a method that calls the manifold's method of this name, with the tensor as the point."""
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.manifold, name)(self, *args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"The manifold's `{name}` at this point."
+    method.__name__, method.__doc__ = name, f"Call the manifold's `{name}` with this tensor as the point."
     return method
 
 
 class ManifoldTensor(Tensor):
-    """A tensor labelled with the manifold of its points. It shares memory with `data`.
+    """A tensor that records the manifold on which its points lie.
 
-    A change of dtype or device keeps the label, and keeps the points valid. Any other operation gives a plain tensor.
-    The manifold defaults to that of `data`, and otherwise to `Euclidean()`. `manifold` and `requires_grad` may follow
-    `data` by position. With sizes in place of `data`, as in `ManifoldTensor(8, 3, manifold=m)`, it holds zeros to fill.
+    A change of dtype or device keeps the manifold, and keeps the points valid. Any other operation gives a plain
+    tensor. Methods such as `expmap`, `retr` and `inner` call those of the manifold, with this tensor as the point.
+
+    Args:
+        data: The points, which are not projected. A tensor's memory is shared. Or sizes, as in
+            `ManifoldTensor(8, 3, manifold=m)`, for a tensor of zeros to fill.
+        *args: The remaining sizes, or after points `manifold` and `requires_grad` by position.
+        manifold: The manifold. None means that of `data` if it has one, and otherwise `Euclidean()`.
+        requires_grad: Whether autograd records operations on the tensor.
+        device: The device to put it on. None keeps that of `data`.
+
+    Examples:
+        >>> x = rt.ManifoldTensor([3.0, 4.0], manifold=rt.Sphere()).proj_()
+        >>> x.double()
+        ManifoldTensor on Sphere(retraction='normalize') containing:
+        tensor([0.6000, 0.8000], dtype=torch.float64)
+        >>> x.dist(torch.tensor([-0.8, 0.6]))  # π/2
+        tensor(1.5708)
     """
 
     manifold: Any
@@ -87,13 +106,13 @@ class ManifoldTensor(Tensor):
         pass
 
     def proj_(self) -> Self:
-        """Project onto the manifold in place."""
+        """Project the points onto the manifold in place, and return this tensor."""
         with torch.no_grad(), full_precision(self.device):
             self.copy_(self.manifold.projx(self))
         return self
 
     def dist(self, other: Any, p: Any = 2, **kwargs: Any) -> Tensor:
-        """The manifold's distance if p is 2, and otherwise torch's p-norm of the difference."""
+        """Return the manifold's distance to `other` if p is 2, and otherwise the p-norm of the difference."""
         return self.manifold.dist(self, other, **kwargs) if p == 2 else torch.dist(self, other, p, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -102,9 +121,9 @@ class ManifoldTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if id(self) not in memo:
-            twin = type(self)(self.detach().clone(), copy.deepcopy(self.manifold, memo), self.requires_grad)
-            memo[id(self)] = twin
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            clone = type(self)(self.detach().clone(), copy.deepcopy(self.manifold, memo), self.requires_grad)
+            memo[id(self)] = clone
+            vars(clone).update(copy.deepcopy(vars(self), memo))
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -117,8 +136,21 @@ class ManifoldTensor(Tensor):
 class ManifoldParameter(ManifoldTensor, nn.Parameter):
     """A parameter that riemtorch's optimizers keep on its manifold.
 
-    `ManifoldParameter(Sphere().random(8, 3))` takes its manifold from the data. Other data is not
-    projected here: call `proj_()`, or the first step does so with a warning.
+    Args:
+        data: The points. They are not projected here: call `proj_()`, or the first step does so with a warning.
+        manifold: The manifold. None means that of `data` if it has one, as in
+            `ManifoldParameter(Sphere().random(8, 3))`, and otherwise `Euclidean()`.
+        requires_grad: Whether the parameter gets a gradient.
+
+    Examples:
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), rt.Sphere())
+        >>> optimizer = rt.optim.RiemannianSGD([x], lr=0.5)
+        >>> for _ in range(30):
+        ...     optimizer.zero_grad()
+        ...     (-x @ torch.tensor([0.6, 0.8])).backward()
+        ...     _ = optimizer.step()
+        >>> x.detach()
+        tensor([0.6000, 0.8000])
     """
 
     announce: ClassVar[Callable[[Any, ManifoldLike], None]]  # set by table.py, which imports this class

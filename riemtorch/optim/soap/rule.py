@@ -8,7 +8,7 @@ from torch import Tensor
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import add_gram_, multiply
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.linalg.roots import eigenpairs, is_finite
+from riemtorch.linalg.roots import eigh_or_nan, is_finite
 from riemtorch.optim.axes import AXIS_CHECKS, has_dense_factor, plan_axes
 from riemtorch.optim.engine import Clock, Inputs, Kind, Layout, Options, Rule, Slot, State
 from riemtorch.optim.engine.options import DECAY_RATE, POSITIVE, pair_of, whole_number
@@ -128,7 +128,7 @@ def plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]:
 
 def _eigenbasis(statistics: Tensor) -> Tensor:
     """In rows, by descending eigenvalue. Where that fails it is the identity, which later refreshes improve."""
-    vectors = eigenpairs(statistics)[1].mT.flip(1)
+    vectors = eigh_or_nan(statistics)[1].mT.flip(1)
     return torch.where(is_finite(vectors)[:, None, None], vectors, identity_like(vectors))
 
 
