@@ -67,7 +67,29 @@ class RiemannianAdam(RuleOptimizer):
         x, m ← retr_transp(x, -lr·d, m)
 
     v is one number a point, and on plain parameters one an entry, where this is `torch.optim.Adam`.
-    See `RuleOptimizer` for the options that all optimizers share, and for sparse gradients.
+    A sparse gradient updates only its own rows.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        betas: β₁ and β₂, the decay rates of the two moments.
+        eps: Added to the denominator.
+        amsgrad: Divide by the largest second moment so far.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, capturable, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Find the largest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> optimizer = rt.optim.RiemannianAdam([x], lr=0.05)
+        >>> for _ in range(60):
+        ...     optimizer.zero_grad()
+        ...     (-x @ a @ x).backward()
+        ...     optimizer.step()
+        >>> round((x @ a @ x).item(), 1)
+        3.0
     """
 
     rule = AdamRule()
@@ -93,7 +115,27 @@ class RiemannianAdam(RuleOptimizer):
 
 
 class SparseRiemannianAdam(RiemannianAdam):
-    """`RiemannianAdam` under another name, whose positional arguments leave out `weight_decay`."""
+    """`RiemannianAdam` under geoopt's name for sparse gradients, which both classes accept.
+
+    The only difference is that `weight_decay` is not a positional argument.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        betas: β₁ and β₂, the decay rates of the two moments.
+        eps: Added to the denominator.
+        amsgrad: Divide by the largest second moment so far.
+        **options: The other keywords of `RiemannianAdam`.
+
+    Examples:
+        >>> table = rt.ManifoldParameter(rt.Sphere().random(4, 3))
+        >>> before = table.detach().clone()
+        >>> optimizer = rt.optim.SparseRiemannianAdam([table], lr=0.1)
+        >>> torch.nn.functional.embedding(torch.tensor([1]), table, sparse=True).sum().backward()
+        >>> optimizer.step()
+        >>> (table != before).any(1).tolist()  # only the row that was used has moved
+        [False, True, False, False]
+    """
 
     def __init__(
         self,

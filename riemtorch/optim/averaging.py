@@ -16,9 +16,23 @@ MultiAverage = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None
 
 
 def get_ema_multi_avg_fn(model: nn.Module, decay: float = 0.999) -> MultiAverage:
-    """A `multi_avg_fn` that moves each averaged point 1 - decay of the way to the model's.
+    """Return a `multi_avg_fn` for `AveragedModel` that keeps an exponential moving average on the manifolds.
 
-    It needs the model because `AveragedModel` hands it tensors that have lost their manifolds.
+    Args:
+        model: The model that is averaged. `AveragedModel` passes on tensors that have lost their manifolds, so
+            they are looked up here.
+        decay: Each update moves an averaged point 1 - decay of the way to the model's.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> model.weight = rt.ManifoldParameter(torch.tensor([[1.0, 0.0]]), manifold=rt.Sphere())
+        >>> average = rt.optim.get_ema_multi_avg_fn(model, decay=0.9)
+        >>> ema = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=average)
+        >>> ema.update_parameters(model)
+        >>> model.weight.data = torch.tensor([[0.0, 1.0]])
+        >>> ema.update_parameters(model)
+        >>> [round(w, 3) for w in ema.module.weight[0].tolist()]  # 9° along the quarter circle
+        [0.988, 0.156]
     """
     if not isinstance(decay, Real) or not 0 <= decay <= 1:
         raise ValueError(f"decay must be a number in [0, 1]; got {decay!r}")
@@ -26,7 +40,23 @@ def get_ema_multi_avg_fn(model: nn.Module, decay: float = 0.999) -> MultiAverage
 
 
 def get_swa_multi_avg_fn(model: nn.Module) -> MultiAverage:
-    """The same with equal weights: the n-th model moves each point 1/n of the way."""
+    """Return a `multi_avg_fn` for `AveragedModel` that weighs all models equally, on the manifolds.
+
+    The n-th model moves each averaged point 1/n of the way to its own.
+
+    Args:
+        model: The model that is averaged, in which the tensors' manifolds are looked up.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> model.weight = rt.ManifoldParameter(torch.tensor([[1.0, 0.0]]), manifold=rt.Sphere())
+        >>> swa = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=rt.optim.get_swa_multi_avg_fn(model))
+        >>> swa.update_parameters(model)
+        >>> model.weight.data = torch.tensor([[0.0, 1.0]])
+        >>> swa.update_parameters(model)
+        >>> [round(w, 3) for w in swa.module.weight[0].tolist()]  # still of length 1
+        [0.707, 0.707]
+    """
     return _Average(model, None)
 
 

@@ -29,16 +29,31 @@ def clip_grad_norm_(
     *,
     per_point: bool = False,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, with each gradient measured by its manifold's metric.
+    """Clip gradients in place, as `torch.nn.utils.clip_grad_norm_` does, but by their Riemannian length.
 
     The total is the `norm_type`-norm of the lengths of all points' Riemannian gradients. Each entry
-    of a plain parameter is a point. It is returned as it was before clipping, in at least float32.
-
-    A point whose gradient is not finite makes the returned total so, as in torch. But the other
-    points are clipped by their own total, so that an optimizer can skip that point alone.
-
-    With `per_point`, each point's length is cut to `max_norm` instead, and sparse gradients are coalesced.
+    of a plain parameter is a point. A point whose gradient is not finite makes the returned total so, as in torch.
+    But the other points are clipped by their own total, so that an optimizer can skip that point alone.
     If parameters are sharded, all processes must call this together, and all get the same plain tensor.
+
+    Args:
+        parameters: A parameter or several, whose `.grad` is clipped.
+        max_norm: The largest total that is left unchanged.
+        norm_type: The order of the norm over the points, which may be inf.
+        error_if_nonfinite: Raise, and clip nothing, if the total is NaN or infinite.
+        foreach: False scales the gradients one by one, and otherwise torch's foreach operations do.
+        per_point: Cut each point's length to `max_norm` instead of the total. Sparse gradients are coalesced.
+
+    Returns:
+        The total before clipping, in at least float32.
+
+    Examples:
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=rt.Sphere())
+        >>> x.grad = torch.tensor([3.0, 4.0])  # only the 4 is tangent to the circle
+        >>> rt.optim.clip_grad_norm_([x], max_norm=2.0)
+        tensor(4.)
+        >>> x.grad
+        tensor([1.5000, 2.0000])
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:

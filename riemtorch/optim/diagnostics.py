@@ -1,4 +1,4 @@
-"""Report how parameters stand with their manifolds."""
+"""Report how far parameters are from their manifolds, and how often their steps were skipped."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from riemtorch.tensors.shards import whole
 
 
 class Diagnosis(NamedTuple):
+    """What `diagnose` finds for one parameter."""
+
     name: str
     manifold: Any
     """None for a plain parameter."""
@@ -23,9 +25,24 @@ class Diagnosis(NamedTuple):
 def diagnose(
     model: nn.Module | None = None, optimizer: torch.optim.Optimizer | None = None
 ) -> list[Diagnosis]:
-    """One for each parameter of the model and of the optimizer; either may be left out.
+    """Report for each parameter its manifold, its distance from it, and its number of skipped steps.
 
     It waits for the device. If parameters are sharded, all processes must call it together.
+
+    Args:
+        model: A module, whose parameters are reported under their names. It may be left out.
+        optimizer: An optimizer, whose parameters are reported with their skipped steps. It may be left out.
+
+    Returns:
+        A named tuple for each parameter, of `name`, `manifold` (None for a plain one), `constraint_error` and
+            `skipped_steps`.
+
+    Examples:
+        >>> model = torch.nn.Linear(3, 2, bias=False)
+        >>> model.weight = rt.ManifoldParameter(rt.Sphere().random(2, 3))
+        >>> (report,) = rt.diagnose(model)
+        >>> report.name, report.constraint_error < 1e-5, report.skipped_steps
+        ('weight', True, 0)
     """
     if isinstance(model, torch.optim.Optimizer) and optimizer is None:
         model, optimizer = None, model

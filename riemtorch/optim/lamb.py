@@ -106,7 +106,34 @@ class LAMB(RuleOptimizer):
     On a manifold u is projected onto the tangent space, the x in u is -toward_origin(x), and |x| is
     the distance from the origin, as a root sum of squares over points and at least `min_radius`.
     With no origin, as on a sphere, it is the ambient norm. Under a sparse gradient both norms cover
-    its rows alone. See `RuleOptimizer` for the options that all optimizers share.
+    its rows alone. Weight decay is decoupled by default.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        betas: β₁ and β₂, the decay rates of the two moments.
+        eps: Keeps the denominator above 0.
+        bias_correction: Chooses between the two formulas above.
+        lower_bound: The least r, if `bias_correction` is False.
+        upper_bound: The largest r, if `bias_correction` is False.
+        rescale_grad: A factor on the gradient.
+        clip_gradient: The largest magnitude of a gradient's entry; None for no limit.
+        min_radius: The least |x| on a manifold, so that points at the origin can leave it.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, capturable, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Find the largest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> optimizer = rt.optim.LAMB([x], lr=0.02)
+        >>> for _ in range(60):
+        ...     optimizer.zero_grad()
+        ...     (-x @ a @ x).backward()
+        ...     optimizer.step()
+        >>> round((x @ a @ x).item(), 1)
+        3.0
     """
 
     rule = LAMBRule()

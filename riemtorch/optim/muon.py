@@ -102,14 +102,38 @@ class Muon(RuleOptimizer):
     `use_muon="steepest"` the step is instead along the tangent U of spectral norm 1 that maximises
     the slope ("manifold Muon"). Plain parameters are not affected.
 
-    Args:
-        ns_bfloat16: Iterate in bfloat16, as torch does. False is faster on a CPU without bfloat16 products.
-        use_muon: False gives a group to Adam, as is usual for embeddings and output layers.
-            "steepest" solves for the direction within the tangent space, at several times the cost.
-        adam_betas, adam_eps, adam_lr_ratio: For Adam, which also takes vectors, scalars and the rows
-            of sparse gradients, with a learning rate of adam_lr_ratio·lr.
+    Weight decay is decoupled by default. Vectors, scalars and the rows of sparse gradients are left to Adam.
 
-    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        momentum: The decay rate of M.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: (a, b, c) of the Newton-Schulz iteration.
+        eps: The least norm by which X is divided.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: None or "original" for the first s above, "match_rms_adamw" for the second.
+        ns_bfloat16: Iterate in bfloat16, as torch does. False is faster on a CPU without bfloat16 products.
+        use_muon: False gives a group to Adam, as is usual for embeddings and output layers. "steepest" solves for
+            the direction within the tangent space, at several times the cost.
+        adam_betas: Adam's `betas`, for the parameters that are left to it.
+        adam_eps: Adam's `eps`.
+        adam_lr_ratio: Adam's learning rate, as a multiple of `lr`.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, compile, capturable, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Find the two leading eigenvectors of a matrix, whose eigenvalues add up to 7.
+
+        >>> a = torch.tensor([4.0, 3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Stiefel().random(4, 2))
+        >>> optimizer = rt.optim.Muon([x], lr=0.05, momentum=0.5)
+        >>> for _ in range(80):
+        ...     optimizer.zero_grad()
+        ...     (-(x.T @ a @ x).trace()).backward()
+        ...     optimizer.step()
+        >>> round((x.T @ a @ x).trace().item(), 1)
+        7.0
     """
 
     rule = MuonRule()

@@ -55,7 +55,29 @@ class RiemannianSGD(RuleOptimizer):
         d = g + momentum·b if nesterov, else b
         x, b ← retr_transp(x, -lr·d, b)
 
-    See `RuleOptimizer` for the options that all optimizers share, and for sparse gradients.
+    A sparse gradient updates only its own rows.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        momentum: The decay rate of the buffer b; 0 keeps no buffer.
+        dampening: The share of each gradient that is left out of the buffer.
+        nesterov: Use Nesterov momentum, which needs `momentum` above 0 and no dampening.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, capturable, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Find the largest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> optimizer = rt.optim.RiemannianSGD([x], lr=0.1, momentum=0.5)
+        >>> for _ in range(30):
+        ...     optimizer.zero_grad()
+        ...     (-x @ a @ x).backward()
+        ...     optimizer.step()
+        >>> round((x @ a @ x).item(), 1)
+        3.0
     """
 
     rule = SGDRule()
@@ -81,7 +103,28 @@ class RiemannianSGD(RuleOptimizer):
 
 
 class SparseRiemannianSGD(RiemannianSGD):
-    """`RiemannianSGD` under another name, whose positional arguments leave out `weight_decay`."""
+    """`RiemannianSGD` under geoopt's name for sparse gradients, which both classes accept.
+
+    The only difference is that `weight_decay` is not a positional argument.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        momentum: The decay rate of the momentum buffer; 0 keeps no buffer.
+        dampening: The share of each gradient that is left out of the buffer.
+        nesterov: Use Nesterov momentum.
+        stabilize: Project the points and momentum again at every n-th step.
+        **options: The other keywords of `RiemannianSGD`.
+
+    Examples:
+        >>> table = rt.ManifoldParameter(rt.Sphere().random(4, 3))
+        >>> before = table.detach().clone()
+        >>> optimizer = rt.optim.SparseRiemannianSGD([table], lr=0.1)
+        >>> torch.nn.functional.embedding(torch.tensor([1]), table, sparse=True).sum().backward()
+        >>> optimizer.step()
+        >>> (table != before).any(1).tolist()  # only the row that was used has moved
+        [False, True, False, False]
+    """
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import enum
 import importlib
 import inspect
 import re
+import typing
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def documentation_faults(value):
 def argument_names(value):
     if not inspect.isclass(value):
         return list(inspect.signature(value).parameters)
-    if issubclass(value, enum.Enum):
+    if issubclass(value, enum.Enum) or typing.Protocol in value.__bases__:  # neither has a constructor
         return []
     # The nearest constructor that riemtorch wrote. Where a class has both, `__new__` takes the arguments.
     for kind in value.__mro__:
@@ -122,7 +123,9 @@ def section(text, title):
 
 
 def entries(text):
-    return set(re.findall(r"^ {4}\*{0,2}(\w+)(?: \(.*?\))?:", text, re.MULTILINE))
+    """Return the names that have an entry. Options that are described elsewhere may share one: `a, b: See …`."""
+    heads = re.findall(r"^ {4}\*{0,2}(\w+(?:, \w+)*)(?: \(.*?\))?:", text, re.MULTILINE)
+    return {name for head in heads for name in head.split(", ")}
 
 
 def fields_with_docstrings(record):

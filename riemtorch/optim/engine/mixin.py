@@ -9,7 +9,10 @@ from riemtorch.tensors.projection import project_parameter_
 
 
 class Stabilizing:
-    """What optimizers, solvers and samplers share. `_default_manifold` is that of a plain parameter."""
+    """The `stabilize` methods of optimizers, solvers and samplers.
+
+    `_default_manifold` is the manifold of a plain parameter, for subclasses written against geoopt.
+    """
 
     _default_manifold: ClassVar = Euclidean()
     param_groups: list[dict[str, Any]]
@@ -26,11 +29,29 @@ class Stabilizing:
 
 
 class OptimMixin(Stabilizing):
-    """List it before a torch optimizer, and write a `step` that calls the manifolds' methods.
+    """A base class for an optimizer whose own `step` calls the manifolds' methods.
 
-    That step finds the points and their Euclidean gradients as they are. A class with no step of its own
-    is made Riemannian like any other torch optimizer. `stabilize` becomes an option of each group, for
-    the step to act on.
+    List it before the torch optimizer. The step then finds the points and their Euclidean gradients as they are.
+    A class with no step of its own is made Riemannian like any other torch optimizer.
+
+    Args:
+        *args: For the torch optimizer.
+        stabilize: Becomes an option of each group, for the step to act on: usually the steps between projections.
+        **kwargs: For the torch optimizer.
+
+    Examples:
+        >>> from riemtorch.optim.mixin import OptimMixin
+        >>> class Descent(OptimMixin, torch.optim.SGD):
+        ...     @torch.no_grad()
+        ...     def step(self):
+        ...         for group in self.param_groups:
+        ...             for x in group["params"]:
+        ...                 x.copy_(x.manifold.retr(x, -group["lr"] * x.manifold.egrad2rgrad(x, x.grad)))
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=rt.Sphere())
+        >>> x.grad = torch.tensor([0.0, -0.75])
+        >>> Descent([x], lr=1.0).step()
+        >>> [round(entry, 3) for entry in x.tolist()]
+        [0.8, 0.6]
     """
 
     _stabilize: int | None = None
@@ -47,16 +68,27 @@ class OptimMixin(Stabilizing):
         super().__init__(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with `stabilize` among its options."""
         self.defaults.setdefault("stabilize", self._stabilize)
         super().add_param_group(param_group)  # type: ignore[misc]
 
 
 class SparseMixin:
-    """Refuse parameters that are not matrices, for a step that indexes the rows of a sparse gradient."""
+    """A base class that refuses parameters other than matrices, for a step that indexes a sparse gradient's rows.
+
+    Examples:
+        >>> from riemtorch.optim.mixin import SparseMixin
+        >>> class RowSGD(SparseMixin, torch.optim.SGD):
+        ...     pass
+        >>> RowSGD([torch.zeros(3, requires_grad=True)])
+        Traceback (most recent call last):
+        ValueError: RowSGD steps the rows of matrices; got shape (3,)
+    """
 
     param_groups: list[dict[str, Any]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, or raise ValueError if one of its parameters is not a matrix."""
         super().add_param_group(param_group)  # type: ignore[misc]
         if shapes := [tuple(param.shape) for param in param_group["params"] if param.ndim != 2]:
             self.param_groups.pop()

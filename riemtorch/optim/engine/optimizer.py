@@ -35,34 +35,54 @@ _GRAD = operator.attrgetter("grad")
 
 
 class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
-    """Runs `rule` on any mix of plain and manifold parameters, with dense or sparse gradients.
-
-    Options that every optimizer has:
-
-    - `weight_decay` adds weight_decay·x to the Euclidean gradient. With `decoupled_weight_decay`
-      it adds lr·weight_decay·toward_origin(x) to the step, which is nothing on a compact manifold.
-    - `maximize` ascends.
-    - `stabilize=n` projects points and momentum again at every n-th step of a parameter.
-    - `fused` is None to use the fused kernels where they apply, True to insist, False to avoid.
-    - `compile` compiles the step of each bucket of dense parameters, as `torch.compile(step)` does.
-    - `capturable` keeps the step counts and `lr` on the device, for CUDA graphs.
-    - `nonfinite`: by default a manifold's point whose gradient is not finite keeps its value and state,
-      with a warning. "skip" does so for the entries of plain parameters too, and "raise" refuses the step.
-
-    A sparse gradient is lazy: rows outside it, and their state, are neither read nor written.
+    """The base class of the optimizers. It runs an update `Rule` on any mix of plain and manifold parameters.
 
     A subclass sets `rule`, and passes `lr` and the rule's own options to this constructor by keyword.
+    Gradients may be dense or sparse. Rows outside a sparse gradient, and their state, are neither read nor written.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        distributed: True or a process group, whose processes then divide the state and the work. The rule must be
+            `divisible`.
+        **defaults: `lr`, the rule's own options, and the following, which all optimizers share.
+
+    Other Args:
+        weight_decay: Adds weight_decay·x to the Euclidean gradient.
+        decoupled_weight_decay: Add lr·weight_decay·toward_origin(x) to the step instead, as AdamW does. That is
+            zero on a compact manifold.
+        maximize: Ascend instead of descending.
+        stabilize: Project points and momentum again at every n-th step of a parameter.
+        fused: None uses the fused kernels where they apply, True raises where they do not, and False avoids them.
+        compile: Compile the step of dense parameters, as `torch.compile(step)` does.
+        capturable: Keep the step counts and `lr` on the device, so that a CUDA graph can capture the step.
+        nonfinite: With None, a manifold's point whose gradient is not finite keeps its value and state, with a
+            warning. "skip" does so for the entries of plain parameters too, and "raise" refuses the step.
+
+    Examples:
+        >>> from riemtorch.optim.engine import Rule, RuleOptimizer
+        >>> class DescentRule(Rule):
+        ...     name = "Descent"
+        ...     def slots(self, layout, options):
+        ...         return {}
+        ...     def direction(self, inputs, state, options):
+        ...         return inputs.gradient, {}
+        >>> class Descent(RuleOptimizer):
+        ...     rule = DescentRule()
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=rt.Sphere())
+        >>> x.grad = torch.tensor([0.0, 0.75])
+        >>> Descent([x], lr=1.0, maximize=True).step()
+        >>> [round(entry, 3) for entry in x.tolist()]
+        [0.8, 0.6]
     """
 
     rule: Rule
     backends: Sequence[Backend] = (DistributedBackend(), TritonBackend(), CpuBackend(), StackedBackend())
-    """Each is offered what those before it left. Set it on a subclass or an instance to add your own."""
+    """The back ends, in the order in which they are offered the work. Set it on a subclass or an instance."""
     keeps_constraints: ClassVar[bool] = True
     observes: ClassVar[bool] = False
-    """Whether `observe` gives anything."""
+    """Whether the subclass overrides `observe`, whose results change at every step."""
 
     def __init__(self, params: ParamsT, distributed: Any = False, **defaults: Any) -> None:
-        """`distributed` is True or a process group, among which the state and the work are then divided."""
         defaults = {
             "weight_decay": 0.0,
             "decoupled_weight_decay": False,
@@ -94,7 +114,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
                 self._current_groups()  # `state_dict` must know the owners
 
     def close(self) -> None:
-        """Release threads, hooks and the last step's hold on the state. Garbage collection does so too."""
+        """Release threads, hooks and cached references to the state. Garbage collection does so too."""
         self._plans.clear()
         self._worker.stop()
 
@@ -125,14 +145,17 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
             self._groups.append(group)
 
     def complete_group(self, group: dict[str, Any]) -> None:
-        """Turn a new group's options into plain data, where a subclass accepts other forms."""
+        """Convert a new group's options to plain data. Override it if a subclass accepts other forms."""
 
     def observe(self, param: Tensor) -> State:
-        """Tensors that the rule needs besides the gradient, for the block that this parameter leads."""
+        """Return tensors that the rule needs besides the gradient, which it finds in `Inputs.observed`.
+
+        `param` is the parameter being stepped, or the first of a `Joint`.
+        """
         return {}
 
     def forget_observations(self) -> None:
-        """Called when a step has been taken."""
+        """Drop what `observe` returned. It is called after each step."""
 
     @with_hooks_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -143,7 +166,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
 
     @torch.no_grad()
     def stabilize_group(self, group: dict[str, Any]) -> None:
-        """Project the group's points, and the momentum that lies beside them. Steps keep both valid without it."""
+        """Project the group's points and their momentum. Steps keep both valid without it."""
         super().stabilize_group(group)
         (index,) = (i for i, own in enumerate(self.param_groups) if own is group)
         for block in self._current_groups()[index].blocks:
@@ -152,14 +175,18 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
                 member.project_tangents([self.state.get(member.param, {}).get(name) for name in names])
 
     def skipped_steps(self, param: Tensor) -> int:
-        """The steps of this optimizer object that skipped points of the parameter, or of a shard stepped alone."""
+        """Return the number of this object's steps that skipped points of the parameter.
+
+        For a parameter that is stepped shard by shard, it counts this process's shard alone.
+        """
         return self._skips.count(param)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Give rank `to`'s `state_dict` what other processes own, until the next step. All must call it."""
+        """Gather all processes' state for `state_dict` on rank `to`, until the next step. All must call it."""
         self._sharding.consolidate(self.state, to)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the checkpoint: torch's, with each group stamped by the rule's name and the format's version."""
         params = (param for group in self.param_groups for param in group["params"])
         if any(param.requires_grad and param not in self.state for param in params):
             for group in self._current_groups():  # torch.distributed.checkpoint loads only what is there

@@ -11,14 +11,39 @@ from torch import Tensor
 
 
 class Check(NamedTuple):
+    """The values that an option may take, for `Rule.checks`.
+
+    Args:
+        accepts: Returns whether a value is valid.
+        expected: Describes the valid values, to follow "must be" in an error message.
+
+    Examples:
+        >>> even = rt.optim.engine.Check(lambda value: value in (0, 2, 4), "0, 2 or 4")
+        >>> even.accepts(3), even.or_none().accepts(None), even.or_none().expected
+        (False, True, 'None or 0, 2 or 4')
+    """
+
     accepts: Callable[[Any], bool]
     expected: str
 
     def or_none(self) -> "Check":
+        """Return a check that also accepts None."""
         return Check(lambda value: value is None or self.accepts(value), f"None or {self.expected}")
 
 
 def number(accepts: Callable[[float], bool], expected: str) -> Check:
+    """Return a check for a real number, which may be a tensor with one entry but not a bool.
+
+    Args:
+        accepts: Returns whether a float is in range.
+        expected: Describes the range, to follow "must be" in an error message.
+
+    Examples:
+        >>> above_one = rt.optim.engine.number(lambda value: value > 1, "a number above 1")
+        >>> above_one.accepts(torch.tensor(2.0)), above_one.accepts("2")
+        (True, False)
+    """
+
     def check(value: Any) -> bool:
         if type(value) is float:
             return accepts(value)
@@ -30,6 +55,15 @@ def number(accepts: Callable[[float], bool], expected: str) -> Check:
 
 
 def whole_number(least: int) -> Check:
+    """Return a check for an integer.
+
+    Args:
+        least: The smallest valid value.
+
+    Examples:
+        >>> [rt.optim.engine.whole_number(1).accepts(value) for value in (0, 1, 1.5)]
+        [False, True, False]
+    """
     return Check(
         lambda value: isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
         f"a whole number, {least} or more",
@@ -37,6 +71,16 @@ def whole_number(least: int) -> Check:
 
 
 def pair_of(item: Check) -> Check:
+    """Return a check for a tuple or list of two values.
+
+    Args:
+        item: The check that each of the two must pass.
+
+    Examples:
+        >>> betas = rt.optim.engine.pair_of(rt.optim.engine.DECAY_RATE)
+        >>> betas.accepts((0.9, 0.999)), betas.accepts((0.9, 1.0))
+        (True, False)
+    """
     return Check(
         lambda value: isinstance(value, tuple | list) and len(value) == 2 and all(map(item.accepts, value)),
         f"a pair, each {item.expected}",
@@ -44,15 +88,30 @@ def pair_of(item: Check) -> Check:
 
 
 def one_of(*choices: str) -> Check:
+    """Return a check for one of several strings.
+
+    Args:
+        *choices: The valid strings.
+
+    Examples:
+        >>> rt.optim.engine.one_of("mean", "sum").accepts("max")
+        False
+    """
     return Check(lambda value: isinstance(value, str) and value in choices, " or ".join(map(repr, choices)))
 
 
 POSITIVE = number(lambda value: 0 < value < math.inf, "a finite number above 0")
+"""Accepts a finite number above 0."""
 BOUND = number(lambda value: value > 0, "a number above 0, or inf for no bound")
+"""Accepts a number above 0, or inf."""
 NON_NEGATIVE = number(lambda value: 0 <= value < math.inf, "a finite number, 0 or more")
+"""Accepts a finite number, 0 or more."""
 DECAY_RATE = number(lambda value: 0 <= value < 1, "a number in [0, 1)")
+"""Accepts a number in [0, 1)."""
 FRACTION = number(lambda value: 0 <= value <= 1, "a number in [0, 1]")
+"""Accepts a number in [0, 1]."""
 FLAG = Check(lambda value: isinstance(value, int | np.bool_) and value in (0, 1), "True or False")
+"""Accepts True or False."""
 
 ENGINE_CHECKS = {
     "lr": NON_NEGATIVE,

@@ -43,17 +43,41 @@ class KFAC(RuleOptimizer):
     Under `DistributedDataParallel` and FSDP2 the factors cover the batches of all processes.
     `close()`, the end of a `with` block or garbage collection removes the hooks.
 
-    Args:
-        params: Parameters or groups, by default all of the model's. A bias joins its weight only
-            if they are in one group.
-        exclude: Modules whose layers are left to Adam.
-        factor_decay, factor_frequency: The averages' decay, and the steps between their updates.
-        inverse_frequency: Steps between inversions.
-        kl_clip: Bounds each layer's step in the metric F; None for no bound.
-        max_dense_size: A larger factor keeps only its diagonal.
-        grad_scaler: Has no effect: the factors follow whatever rescales `.grad` before the step.
+    Weight decay is decoupled by default.
 
-    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    Args:
+        model: The module whose layers are recorded.
+        lr: The learning rate.
+        momentum: The decay rate of m.
+        params: Parameters or groups, by default all of the model's. A bias is preconditioned together with its
+            weight only if they are in one group.
+        exclude: Modules whose layers are left to Adam.
+        damping: Added to the curvature, as in F above.
+        factor_decay: The decay rate of the moving averages A and G.
+        factor_frequency: The steps between updates of A and G.
+        inverse_frequency: The steps between inversions.
+        kl_clip: Bounds each layer's step in the metric F; None for no bound.
+        cg_steps: The iterations of conjugate gradients for a constrained weight.
+        max_dense_size: A larger factor keeps only its diagonal.
+        adam_betas: Adam's `betas`, for the parameters that are left to it.
+        adam_eps: Adam's `eps`, in the loss's unit.
+        adam_lr_ratio: Adam's learning rate, as a multiple of `lr`.
+        grad_scaler: Has no effect: the factors follow whatever rescales `.grad` before the step.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, compile, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Recover the weights of a linear map.
+
+        >>> model, inputs = torch.nn.Linear(2, 1), torch.randn(64, 2)
+        >>> targets = inputs @ torch.tensor([[0.5], [-0.5]])
+        >>> with rt.optim.KFAC(model, lr=0.1, momentum=0.5, inverse_frequency=1) as optimizer:
+        ...     for _ in range(80):
+        ...         optimizer.zero_grad()
+        ...         torch.nn.functional.mse_loss(model(inputs), targets).backward()
+        ...         optimizer.step()
+        >>> [round(w, 1) for w in model.weight[0].tolist()]
+        [0.5, -0.5]
     """
 
     rule: KFACRule = KFACRule()
@@ -126,12 +150,16 @@ class KFAC(RuleOptimizer):
         group["layers"] = tuple(entries)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, and start recording its layers."""
         super().add_param_group(param_group)
         self._watch_layers()
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss's unit follows each group's `layers`. torch.distributed.checkpoint would miss a key of its own
-        in a checkpoint of format 1, and refuse that."""
+        """Return the checkpoint, with the loss's unit appended to each group's `layers`.
+
+        The unit has no key of its own, since torch.distributed.checkpoint would refuse a checkpoint of format 1
+        for lacking that key.
+        """
         saved = super().state_dict()
         # `set_state_dict` fills this from a full checkpoint, and needs a place for the unit.
         unit = 0.0 if running_state_dict_call()[1] else self.rule.first_unit
@@ -140,6 +168,7 @@ class KFAC(RuleOptimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint, with the loss's unit that it holds."""
         unit, groups = None, list(map(dict, state_dict["param_groups"]))
         for group in groups:
             if group.get("layers") and isinstance(group["layers"][-1], float):
@@ -148,19 +177,22 @@ class KFAC(RuleOptimizer):
         self.rule.first_unit = unit
 
     def observe(self, param: Tensor) -> State:
+        """Return the factors that were recorded for the layer of this weight."""
         return self._observed.get(param, {})
 
     def forget_observations(self) -> None:
+        """Drop what the hooks have recorded."""
         self._observed = {}
         for recorder in self._recorders.values():
             recorder.clear()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Also drop what the hooks have recorded since the last step."""
+        """Reset the gradients, and drop what the hooks have recorded since the last step."""
         super().zero_grad(set_to_none)
         self.forget_observations()
 
     def close(self) -> None:
+        """Remove the hooks from the model. No further step can be taken."""
         super().close()
         self._remove_hooks()
 

@@ -19,9 +19,19 @@ _AFFINE_LAYERS = (
 
 
 def affine_pairs(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """The (weight, bias) pairs of a model's linear, convolutional, recurrent and attention layers.
+    """Return the (weight, bias) pairs of a model's linear, convolutional, recurrent and attention layers.
 
     Frozen and constrained parameters are left out, and a tied one is paired only once.
+
+    Args:
+        model: The module whose layers are searched.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LayerNorm(3))
+        >>> pairs = rt.optim.psgd.affine_pairs(model)
+        >>> [(tuple(weight.shape), tuple(bias.shape)) for weight, bias in pairs]
+        [((3, 4), (3,))]
+        >>> optimizer = rt.optim.PSGD(model.parameters(), affine_pairs=pairs)
     """
     pairs: list[tuple[Tensor, Tensor]] = []
     taken: set[Tensor] = set()

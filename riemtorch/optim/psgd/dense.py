@@ -17,6 +17,15 @@ class Dense(LieGroup):
 
     inverse_free:  a = Ph, b = v,      Q ← rotate(Q - E·Q), in O(n³)
     triangular:    a = Qh, b = Q'⁻¹v,  Q ← Q - triu(E)·Q,   in O(n²)
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options. It reads `update` and `max_dense_bytes`.
+
+    Examples:
+        >>> p = rt.optim.psgd.Preconditioner((2, 3), "dense")
+        >>> p.state["q"].shape  # one matrix over all entries
+        torch.Size([1, 6, 6])
     """
 
     flattens = True

@@ -13,6 +13,17 @@ class Diagonal(LieGroup):
     """Q = diag(q), with one number an entry: q ← q·(1 - (a² - b²)·rate/max(a² + b²)).
 
     inverse_free has a = q²h and b = v; triangular has a = qh and b = v/q.
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options. It reads `update`.
+
+    Examples:
+        >>> p = rt.optim.psgd.Preconditioner(2, "diag")
+        >>> for v in torch.randn(200, 2):
+        ...     p.fit(v, torch.tensor([2.0, 4.0]) * v, lr=0.5)
+        >>> [round(entry, 2) for entry in p.apply(torch.ones(2)).tolist()]
+        [0.5, 0.25]
     """
 
     settings_used = ("update",)

@@ -12,7 +12,18 @@ from riemtorch.optim.engine.options import Check, one_of, whole_number
 
 
 class Settings(NamedTuple):
-    """What shapes a group. They are also options of `PSGD` and `Preconditioner`."""
+    """The options of `PSGD` and `Preconditioner` that a Lie group may read.
+
+    Args:
+        update: How Q is fitted: "inverse_free", "triangular" or "bounded".
+        max_dense_size: The longest axis that gets a dense Kronecker factor.
+        max_dense_bytes: The most memory that a dense factor may take.
+        rank: The number of columns of a low-rank factor.
+
+    Examples:
+        >>> rt.optim.psgd.Preconditioner(8, "lra", rank=2).group.settings.rank
+        2
+    """
 
     update: str = "inverse_free"
     max_dense_size: int = 1024
@@ -21,7 +32,19 @@ class Settings(NamedTuple):
 
 
 class Step(NamedTuple):
-    """How far one fit goes."""
+    """The step size and random numbers that `LieGroup.fit` is given.
+
+    Args:
+        rate: The share of Q's error that the fit may remove; PSGD's `preconditioner_lr`.
+        bound_decay: The decay rate of the running bound on the gradient's norm.
+        randomness: The source of any random numbers that the fit needs.
+        clock: The optimizer's step count.
+
+    Examples:
+        >>> step = rt.optim.psgd.Step(0.5, 0.9, rt.optim.engine.Randomness(0))
+        >>> step.size(remembered=torch.tensor([0.0]), bound=torch.tensor([4.0]))
+        (tensor([0.1250]), tensor([4.]))
+    """
 
     rate: float
     bound_decay: float
@@ -29,17 +52,33 @@ class Step(NamedTuple):
     clock: Clock = Clock(1, False, 0.0)
 
     def size(self, remembered: Tensor, bound: Tensor) -> tuple[Tensor, Tensor]:
-        """From a bound on the gradient's norm: a step size that cannot overshoot, and the bound to remember."""
+        """Return a step size that cannot overshoot, and the running bound to store for the next fit.
+
+        Args:
+            remembered: The running bound that the last fit returned, one for each preconditioner.
+            bound: A bound on the norm of this fit's gradient.
+        """
         remembered = torch.maximum(bound, bound.lerp(remembered, self.bound_decay))
         return self.rate / remembered.clamp_min(torch.finfo(bound.dtype).tiny), remembered
 
 
 class LieGroup(ABC):
-    """Matrices Q for preconditioners P = Q'Q of arrays with one layout.
+    """The base class for a group of matrices Q, whose preconditioners P = Q'Q act on arrays of one layout.
 
     Fitting descends E[h'Ph + v'P⁻¹v], whose minimum has P·E[hh']·P = E[vv']. The methods are pure,
     and every tensor has a first axis of independent preconditioners. The constructor raises
-    ValueError, with the remedy, for a layout that it cannot serve.
+    ValueError, with the remedy, for a layout that it cannot serve. `register_group` shows a subclass.
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options for the group.
+
+    Examples:
+        >>> from riemtorch.optim.engine import Layout, Randomness
+        >>> group = rt.optim.psgd.Diagonal(Layout((3,)), rt.optim.psgd.Settings())
+        >>> state = group.initialize(torch.empty(1), Randomness(0))  # one preconditioner, the identity
+        >>> group.apply(state, torch.tensor([[1.0, 2.0, 3.0]]))
+        tensor([[1., 2., 3.]])
     """
 
     flattens: ClassVar[bool] = False
@@ -56,15 +95,15 @@ class LieGroup(ABC):
 
     @abstractmethod
     def initialize(self, like: Tensor, randomness: Randomness) -> State:
-        """A Q at or near the identity for each entry of the vector `like`, with its dtype and device."""
+        """Return a Q at or near the identity for each entry of the vector `like`, with its dtype and device."""
 
     @abstractmethod
     def fit(self, state: State, v: Tensor, h: Tensor, step: Step) -> State:
-        """The state after one step on the pair (v, h)."""
+        """Return the state after one step on the probe v and its response h."""
 
     @abstractmethod
     def apply(self, state: State, g: Tensor) -> Tensor:
-        """P·g."""
+        """Return P·g."""
 
 
 GROUPS: dict[str, type[LieGroup]] = {}
@@ -72,7 +111,23 @@ _Group = TypeVar("_Group", bound=type[LieGroup])
 
 
 def register_group(name: str) -> Callable[[_Group], _Group]:
-    """A class decorator that makes a group available as `preconditioner=name`. Checkpoints store the name."""
+    """Return a class decorator that makes a Lie group available as `preconditioner=name`.
+
+    Args:
+        name: The name for the option `preconditioner`, which checkpoints store.
+
+    Examples:
+        >>> @rt.optim.psgd.register_group("identity")
+        ... class Identity(rt.optim.psgd.LieGroup):
+        ...     def initialize(self, like, randomness):
+        ...         return dict(q=torch.ones_like(like))
+        ...     def fit(self, state, v, h, step):
+        ...         return state
+        ...     def apply(self, state, g):
+        ...         return g
+        >>> rt.optim.psgd.Preconditioner(2, "identity").apply(torch.tensor([1.0, 2.0]))
+        tensor([1., 2.])
+    """
     if not isinstance(name, str):
         raise TypeError(f'register_group takes a name, as in @register_group("mine"); got {name!r}')
 

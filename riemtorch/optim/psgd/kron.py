@@ -35,6 +35,15 @@ class Kronecker(LieGroup):
 
     "bounded" is the inverse-free update, after P has been shrunk as a whole if a has a mean square above 3. It
     takes |Aᵢ| + |Bᵢ| from above in place of an estimate from below, and rotates less often from a length of 128.
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options. It reads `update`, `max_dense_size` and `max_dense_bytes`.
+
+    Examples:
+        >>> p = rt.optim.psgd.Preconditioner((3, 50), "kron", max_dense_size=10)
+        >>> p.state["q0"].shape, p.state["q1"].shape  # a dense and a diagonal factor
+        (torch.Size([1, 3, 3]), torch.Size([1, 50]))
     """
 
     settings_used = ("update", "max_dense_size", "max_dense_bytes")

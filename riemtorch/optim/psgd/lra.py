@@ -23,6 +23,15 @@ class LowRank(LieGroup):
         d ← d - s·(h·Ph - v·P⁻¹v)·d      U ← U - s·DV(I + V'U)      V ← V - s·(I + VU')DU
 
     Only a rank × rank system is solved.
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options. It reads `rank`.
+
+    Examples:
+        >>> p = rt.optim.psgd.Preconditioner(100, "lra", rank=4)
+        >>> p.state["u"].shape, p.state["d"].shape  # memory is linear in the size
+        (torch.Size([1, 100, 4]), torch.Size([1, 100, 1]))
     """
 
     flattens = True

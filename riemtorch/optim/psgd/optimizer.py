@@ -31,29 +31,47 @@ class PSGD(RuleOptimizer):
     that P → |Hess|⁻¹, and needs `step(closure)`. The product is exact if the closure only returns
     the loss, and a difference of gradients if it calls `backward`.
 
+    The defaults of `momentum` and `preconditioner_lr` follow the `fit` given here, not a group's.
+    Weight decay is decoupled by default.
+
     Args:
-        lr: 0.01 by default. For whitening it means what it does for Adam.
-        preconditioner: The group: "kron", "diag", "dense", "lra", "xmat" or a registered name.
-        momentum: 0.9 for whitening and 0.95 for Newton.
-        whiten: "gradient" (the default) or "momentum".
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate, 0.01 if None. For whitening it means what it does for Adam.
+        preconditioner: The Lie group: "kron", "diag", "dense", "lra", "xmat" or a registered name.
+        fit: "whiten" to fit P to the gradients, or "newton" to fit it to Hessian-vector products.
+        momentum: The decay rate of m; if None, 0.9 for whitening and 0.95 for Newton.
+        whiten: What is whitened: "gradient" (if None) or "momentum".
         preconditioner_lr: The share of Q's error that one fit removes at most; 0.5 for whitening, 0.25 for Newton.
         update: "inverse_free" or "triangular", for "kron", "diag" and "dense". Whitening with "kron" has
             "bounded" as its default, which is stable and cheaper; all else has "inverse_free".
-        max_dense_size: A longer axis gets a diagonal Kronecker factor.
-        max_dense_bytes: So does one whose factor would be larger; "dense" refuses it.
-        rank: The columns of U and V in "lra".
-        span: One preconditioner over all of a group's parameters; the default for "dense", "lra" and "xmat".
+        max_dense_size: An axis longer than this gets a diagonal Kronecker factor.
+        max_dense_bytes: A Kronecker factor larger than this becomes diagonal, and "dense" refuses such a size.
+        rank: The number of columns of U and V in "lra".
+        span: Use one preconditioner for all of a group's parameters; the default for "dense", "lra" and "xmat".
         affine_pairs: (weight, bias) pairs to precondition as [W | b]; see `affine_pairs`.
         initial_scale: Q starts as this times the identity. By default the first nonzero h decides.
         damping: Noise of this size is added to h, which keeps P below about 1/damping.
         bound_decay: How slowly a fit's step size recovers from an outlier; 0.999 suits rare gradients.
         max_rms: Bounds the root mean square of P·m, and its entries at 5 times that; 2 for whitening.
         max_step: Bounds the length of a step, for each preconditioner; 1 for Newton.
-        seed: With the step count, the whole state of the optimizer's random numbers.
+        min_update_probability: The least probability that a step fits Q.
+        update_hold_steps: Q is fitted at every one of this many first steps.
+        update_decay: The rate per step at which that probability then falls.
+        seed: With the step count, it determines all of the optimizer's random numbers.
         distributed: True or a process group, whose processes then divide the state and the work.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
 
-    The defaults of `momentum` and `preconditioner_lr` follow the `fit` given here, not a group's.
-    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    Examples:
+        Find the smallest eigenvalue of an ill-conditioned matrix, from Hessian-vector products.
+
+        >>> a = torch.tensor([100.0, 10.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> optimizer = rt.optim.PSGD([x], lr=0.3, fit="newton", momentum=0.0)
+        >>> for _ in range(60):
+        ...     loss = optimizer.step(lambda: x @ a @ x)
+        >>> round(loss.item(), 2)
+        1.0
     """
 
     rule = PSGDRule()

@@ -14,10 +14,29 @@ from riemtorch.optim.psgd.group import Settings, make_group, unused_settings
 
 
 class Preconditioner:
-    """P = Q'Q for real arrays of one shape, with Q in the Lie group named `preconditioner`.
+    """A preconditioner P = Q'Q for real arrays of one shape, learned outside an optimizer.
 
-    Fitted on pairs (v, Hv) with v standard normal, P approaches |H|⁻¹. Whitening samples g, it
-    approaches E[gg']^(-1/2). `settings` are the fields of `Settings`; the rest are as for `PSGD`.
+    Fitted on pairs (v, Hv) with v standard normal, P approaches |H|⁻¹. Fitted to whiten samples g, it
+    approaches E[gg']^(-1/2).
+
+    Args:
+        shape: The shape of the arrays that P acts on.
+        preconditioner: The Lie group of Q: "kron", "diag", "dense", "lra", "xmat" or a registered name.
+        initial_scale: Q starts as this times the identity. By default the first nonzero h decides.
+        damping: Noise of this size is added to h, which keeps P below about 1/damping.
+        bound_decay: How slowly a fit's step size recovers from an outlier.
+        seed: With the number of fits, it determines all random numbers.
+        dtype: float32 or float64; by default torch's.
+        device: Where Q is kept.
+        **settings: The fields of `Settings`.
+
+    Examples:
+        >>> hessian = torch.tensor([[2.0, 1.0], [1.0, 1.0]])
+        >>> p = rt.optim.psgd.Preconditioner(2, "dense")
+        >>> for v in torch.randn(200, 2):
+        ...     p.fit(v, hessian @ v, lr=0.5)
+        >>> torch.allclose(p.matrix(), hessian.inverse(), atol=0.01)
+        True
     """
 
     def __init__(
@@ -52,20 +71,26 @@ class Preconditioner:
         self.steps = 0
 
     def fit(self, v: Tensor, h: Tensor, lr: float = 0.1) -> None:
-        """Take one step toward P·E[hh']·P = E[vv']. If pairs are noisy, let `lr` fall over time."""
+        """Take one step toward P·E[hh']·P = E[vv'].
+
+        Args:
+            v: A random array of the preconditioner's shape.
+            h: The Hessian's product with v.
+            lr: The share of Q's error that the step removes at most. If pairs are noisy, let it fall over time.
+        """
         self._fit(self._checked("v", v), h, lr)
 
     def whiten(self, g: Tensor, lr: float = 0.1) -> None:
-        """Take one step toward P·E[gg']·P = I."""
+        """Take one step toward P·E[gg']·P = I for the sample g, with `lr` as in `fit`."""
         self._fit(None, g, lr)
 
     @torch.no_grad()
     def apply(self, g: Tensor) -> Tensor:
-        """P·g."""
+        """Return P·g."""
         return learning.apply(self.group, self.state, self._checked("g", g))[0]
 
     def matrix(self) -> Tensor:
-        """P as an n×n matrix over the flattened array, for looking at small ones."""
+        """Return P as an n×n matrix over the flattened array, for looking at small ones."""
         identity = self._like.new_ones(math.prod(self.shape)).diag()
         return torch.stack([self.apply(column.view(self.shape)).flatten() for column in identity], 1)
 

@@ -16,6 +16,16 @@ class XShaped(LieGroup):
     With a = Qh, b = Q'⁻¹v, e = a² - b², f = a·ã - b·b̃ and s = rate/max(a² + b²):
 
         p ← p - s·(e·p + f·q̃)      q ← q - s·(e·q + f·p̃)
+
+    Args:
+        layout: The shape, dtype and sparsity of the arrays.
+        settings: The user's options. It reads none.
+
+    Examples:
+        >>> p = rt.optim.psgd.Preconditioner(3, "xmat")
+        >>> p.fit(torch.randn(3), torch.randn(3))
+        >>> (p.matrix() != 0).int().tolist()
+        [[1, 0, 1], [0, 1, 0], [1, 0, 1]]
     """
 
     flattens = True

@@ -26,28 +26,55 @@ class Shampoo(RuleOptimizer):
     Old roots can amplify a new direction without bound, so U is cut to the largest norm that fresh
     ones could give (unless `exponent_multiplier` is set, which leaves no such bound).
 
-    Args:
-        graft: "adagrad", "rmsprop", "adam", "sgd", or "none" for no rescaling.
-        graft_beta, graft_eps, initial_accumulator_value: Of the graft's second moment v. It divides by
-            √v + graft_eps, which by default is √(v + 1e-30) for AdaGrad and √v + 1e-8 otherwise.
-        statistics_frequency, precondition_frequency: Steps between updates of Sᵢ, and of the roots.
-        async_delay: If not 0, roots are computed on a background thread and installed this many steps
-            later, at most `precondition_frequency`. The graft steps alone until the first are.
-        warmup_steps: By default equal to `start_preconditioning_step`.
-        root_method: "eigh", or "newton" for the coupled Newton iteration.
-        roots_in_float64: Otherwise float64 is only for a second try, when a root fails.
-        max_root_failures: If that fails too, the last root is kept with a warning. After this many
-            in a row, `step` raises once it is complete.
-        block_size, block_threshold: An axis longer than both is cut into blocks and a remainder.
-        merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
-        max_dense_size: A longer axis gets a diagonal factor. So do the rows of a sparse gradient.
-        max_coupled_points: And the axes that index a table's points, if there are more than this. A plain
-            tensor counts as a table if it has over 8 times as many rows as entries in a row.
-        max_any_size: A tensor with a longer axis is left to the graft, as is one with no dense factor.
-        precondition_vectors: If False, so is a tensor with only one axis longer than 1.
-        distributed: True or a process group, whose processes then divide the state and the work.
+    Weight decay is decoupled by default.
 
-    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        momentum: The decay rate of M and D.
+        graft: The diagonal optimizer whose step length is used: "adagrad", "rmsprop", "adam", "sgd", or "none"
+            for no rescaling.
+        graft_beta: The decay rate of the graft's second moment v, for "adam" and "rmsprop".
+        graft_eps: The graft divides by √v + graft_eps. By default it divides by √(v + 1e-30) for AdaGrad, and
+            otherwise by √v + 1e-8.
+        initial_accumulator_value: The value at which v starts.
+        statistics_beta: The decay rate of Sᵢ; 1 keeps a plain sum.
+        statistics_frequency: The steps between updates of Sᵢ.
+        precondition_frequency: The steps between updates of the inverse roots.
+        async_delay: If not 0, roots are computed on a background thread and installed this many steps later, at
+            most `precondition_frequency`. The graft steps alone until the first roots arrive.
+        start_preconditioning_step: The graft steps alone for this many steps.
+        warmup_steps: The steps over which w then rises to 1; by default `start_preconditioning_step`.
+        matrix_eps: Added to the diagonal of Sᵢ before its root is taken.
+        exponent_multiplier: A factor on the roots' exponent.
+        root_method: "eigh", or "newton" for the coupled Newton iteration.
+        roots_in_float64: Always compute roots in float64. Otherwise that is only a second try, when one fails.
+        max_root_failures: If a root fails in float64 too, the last one is kept with a warning. After this many
+            failures in a row, `step` raises once it is complete.
+        block_size: An axis longer than this and than `block_threshold` is cut into blocks of this size and a remainder.
+        block_threshold: An axis up to this length is never cut.
+        merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
+        max_dense_size: An axis longer than this gets a diagonal factor. So do the rows of a sparse gradient.
+        max_coupled_points: The axes that index a table's points get diagonal factors if it has more points than
+            this. A plain tensor counts as a table if it has over 8 times as many rows as entries in a row.
+        max_any_size: A tensor with an axis longer than this is left to the graft, as is one with no dense factor.
+        precondition_vectors: If False, a tensor with only one axis longer than 1 is left to the graft.
+        distributed: True or a process group, whose processes then divide the state and the work.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, compile, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
+
+    Examples:
+        Find the two leading eigenvectors of a matrix, whose eigenvalues add up to 7.
+
+        >>> a = torch.tensor([4.0, 3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Stiefel().random(4, 2))
+        >>> optimizer = rt.optim.Shampoo([x], lr=0.2, momentum=0.5, precondition_frequency=1)
+        >>> for _ in range(50):
+        ...     optimizer.zero_grad()
+        ...     (-(x.T @ a @ x).trace()).backward()
+        ...     optimizer.step()
+        >>> round((x.T @ a @ x).trace().item(), 1)
+        7.0
     """
 
     rule = ShampooRule()

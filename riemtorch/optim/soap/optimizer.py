@@ -23,16 +23,36 @@ class SOAP(RuleOptimizer):
     `precondition_frequency`-th, the columns of Wᵢ are sorted by descending diag(Wᵢ'SᵢWᵢ), v is
     permuted with them, and Wᵢ ← qr(SᵢWᵢ).
 
+    Weight decay is decoupled by default.
+
     Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`.
+        lr: The learning rate.
+        betas: β₁ and β₂, the decay rates of Adam's moments.
+        eps: Added to Adam's denominator.
         statistics_beta: β, which by default is β₂.
-        max_dense_size: A longer axis is not rotated. Nor are the rows of a sparse gradient.
-        max_coupled_points: Nor are the axes that index a table's points, if there are more than this. A plain
-            tensor counts as a table if it has over 8 times as many rows as entries in a row.
+        precondition_frequency: The steps between updates of the eigenvectors.
+        max_dense_size: An axis longer than this is not rotated. The rows of a sparse gradient never are.
+        max_coupled_points: The axes that index a table's points are not rotated if it has more points than this.
+            A plain tensor counts as a table if it has over 8 times as many rows as entries in a row.
         merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
         precondition_vectors: Whether to rotate a tensor with only one axis longer than 1.
         distributed: True or a process group, whose processes then divide the state and the work.
+        weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, nonfinite:
+            Shared by all optimizers; see `RuleOptimizer`.
 
-    See `RuleOptimizer` for the options that all optimizers share. Weight decay is decoupled by default.
+    Examples:
+        Find the two leading eigenvectors of a matrix, whose eigenvalues add up to 7.
+
+        >>> a = torch.tensor([4.0, 3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Stiefel().random(4, 2))
+        >>> optimizer = rt.optim.SOAP([x], lr=0.05, betas=(0.7, 0.95))
+        >>> for _ in range(80):
+        ...     optimizer.zero_grad()
+        ...     (-(x.T @ a @ x).trace()).backward()
+        ...     optimizer.step()
+        >>> round((x.T @ a @ x).trace().item(), 1)
+        7.0
     """
 
     rule = SOAPRule()

@@ -139,19 +139,36 @@ class RiemannianLineSearch(Solver):
 
     β is 0 where d would not descend, and for "fr" where |<g, T(g_old)>| ≥ 0.2·|g|². See `Solver` for the closure.
 
+    `step_size_history` lists the α of each step, or None where none was found.
+
     Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`. A solver moves them all
+            together.
         line_search_method: "armijo", "wolfe", or a function (phi, derphi, **keywords) that returns α or None. Its
             keywords are phi0, derphi0, old_phi0, old_derphi0, old_step_size and the `line_search_params`.
         line_search_params: c1, c2, amin, amax, and xtol, the relative width of a bracket at which "wolfe" ends.
             c2 defaults to 0.9 for "steepest", and otherwise to 0.1.
-        cg_method: Or a function (params, states, **cg_kwargs) that returns β. Each parameter's state has
-            the tangents grad, grad_transported and search_transported.
-        compute_derphi, transport_grad, transport_search_direction: Each is done whenever it is needed.
+        cg_method: "steepest", "fr" (Fletcher-Reeves), "pr" (Polak-Ribière), or a function (params, states,
+            **cg_kwargs) that returns β. Each parameter's state has the tangents grad, grad_transported and
+            search_transported.
+        cg_kwargs: Keywords for such a function.
+        compute_derphi: Accepted for geoopt's sake. The slope is computed whenever it is needed.
+        transport_grad: Accepted for geoopt's sake. The gradient is always transported.
+        transport_search_direction: Accepted for geoopt's sake. The direction is always transported.
         fallback_stepsize: The α that `step(force_step=True)` takes if the search fails.
         stabilize: Project the points again at every n-th iteration.
+        max_iter: The most iterations in one `step`.
+        tolerance_grad: A step ends once the Riemannian gradient's norm is at most this.
         precondition: A function P, as `Solver` describes. Then d ← -P·g + β·T(d), and β takes <a, P·b> for <a, b>.
 
-    `last_step_size` is the last α, or None if none was found, and `step_size_history` lists them.
+    Examples:
+        Find the smallest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> solver = rt.optim.RiemannianLineSearch([x], "wolfe", cg_method="pr", max_iter=10)
+        >>> round(solver.step(lambda: x @ a @ x).item(), 3)
+        1.0
     """
 
     method = ConjugateGradient()
@@ -182,6 +199,7 @@ class RiemannianLineSearch(Solver):
 
     @property
     def last_step_size(self) -> float | None:
+        """The α of the last step, or None if it found none."""
         return self.step_size_history[-1] if self.step_size_history else None
 
     def step(  # type: ignore[override]
@@ -191,8 +209,16 @@ class RiemannianLineSearch(Solver):
         recompute_gradients: bool = False,
         no_step: bool = False,
     ) -> Any:
-        """With `no_step` it only finds `last_step_size`. Gradients are always computed anew."""
+        """Take up to `max_iter` iterations, and return the loss after them.
+
+        Args:
+            closure: Computes the loss; see `Solver`.
+            force_step: If the search fails, step by `fallback_stepsize` all the same.
+            recompute_gradients: Accepted for geoopt's sake. Gradients are always computed anew.
+            no_step: Only find `last_step_size`, and leave the parameters where they are.
+        """
         return self.solve(closure, {**self.options(), "force_step": force_step}, moves=not no_step)
 
     def note_step(self, memory: Memory | None) -> None:
+        """Append the step's α to `step_size_history`."""
         self.step_size_history.append(memory["step_size"] if memory else None)

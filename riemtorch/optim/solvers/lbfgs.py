@@ -143,13 +143,28 @@ class RiemannianLBFGS(Solver):
         d = -H·g,   x ← retr(x, α·d) with α from the line search, which tries 1 first
         s = α·T(d),   y = g_new - T(g),   and every earlier pair ← T(pair)
 
-    Pairs with s·y ≤ 0 are left out. `line_search_fn` is "strong_wolfe" or "armijo". See `Solver` for the closure.
+    Pairs with s·y ≤ 0 are left out. See `Solver` for the closure.
 
     Args:
-        preconditioner: With "kron", P is the identity for 50 iterations. Then a Kronecker product is fitted now and
-            then to the inverse Hessian, from differences of gradients, and becomes P if it explains the pairs
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`. A solver moves them all
+            together.
+        max_iter: The most iterations in one `step`.
+        tolerance_grad: A step ends once the Riemannian gradient's norm is at most this.
+        history_size: The number of pairs (s, y) that are kept.
+        line_search_fn: "strong_wolfe" or "armijo".
+        preconditioner: With "kron", P is the identity for 50 iterations. Then a Kronecker product is fitted now
+            and then to the inverse Hessian, from differences of gradients, and becomes P if it explains the pairs
             better. With None, P stays the identity. No checkpoint holds this choice.
         precondition: A function of your own for P. See `Solver`.
+
+    Examples:
+        Find the smallest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> solver = rt.optim.RiemannianLBFGS([x])
+        >>> round(solver.step(lambda: x @ a @ x).item(), 3)
+        1.0
     """
 
     method = LBFGS()

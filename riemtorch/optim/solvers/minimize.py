@@ -59,20 +59,23 @@ def minimize(
     """Find a local minimum of fun(x, *args) on the manifold, from x0, which is left as it is.
 
     Args:
+        fun: The cost fun(x, *args), which returns one number.
         x0: A tensor or a NumPy array. With a list of manifolds, a list of points, which `fun` then gets too.
         manifold: By default that of x0, or else flat space.
-        method: "lbfgs", "cg", "trust-regions" or "gd".
+        method: "lbfgs", "cg" (conjugate gradients), "trust-regions" or "gd" (gradient descent).
+        args: Further arguments of `fun`, `jac`, `hessp` and `precondition`.
         jac: The Euclidean gradient jac(x, *args), or True if `fun` returns it too. Tensors default to autograd.
         hessp: The Euclidean Hessian's product hessp(x, u, *args), for "trust-regions". It defaults to
             autograd, or with `jac` to differences of that.
         precondition: precondition(x, u, *args) is about the inverse of the Riemannian Hessian times the tangent u,
             at any scale. It must be linear, symmetric and positive definite in the manifold's metric. Its result
             is projected onto the tangents. It replaces the one that "lbfgs" and "trust-regions" would learn.
-        maxiter, maxfev: The most iterations and evaluations.
+        maxiter: The most iterations.
+        maxfev: The most evaluations of the cost; None for no limit.
         tol: Success is a Riemannian gradient norm of at most this. The default is 1e-6 in double and 1e-4 in
             single precision, and less if the cost and that norm both start below 1. Without `tol`, a stall
-            where the gradient exceeds the default only by its rounding error is success too. At a rim, where
-            the metric hides the gradient, success also needs runs from further inside to end no lower.
+            where the gradient exceeds the default only by its rounding error is success too. Near the manifold's
+            boundary, where the metric hides the gradient, runs from further inside must also end no lower.
         callback: Called after each iteration with x, or if its parameter is named `intermediate_result` with
             a result that has x, fun, grad_norm, nit and nfev. It may raise StopIteration.
         options: Further arguments of `RiemannianLBFGS`, `RiemannianLineSearch` or `RiemannianTrustRegions`,
@@ -81,6 +84,14 @@ def minimize(
     Returns:
         A `scipy.optimize.OptimizeResult` with x, of the kind of x0; fun; grad_norm; nit; nfev; nhev; success;
         message; and history, a `Progress` for the start and each iteration. Without success, x is the best point seen.
+
+    Examples:
+        Find the smallest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0], dtype=torch.float64).diag()
+        >>> result = rt.minimize(lambda x: x @ a @ x, rt.Sphere().random(3, dtype=a.dtype), rt.Sphere())
+        >>> result.success, round(result.fun, 6)
+        (True, 1.0)
     """
     from scipy.optimize import OptimizeResult  # it is slow to import
 

@@ -29,16 +29,31 @@ class LineSearchWarning(RuntimeWarning):
 
 
 class Solver(Stabilizing, torch.optim.Optimizer):
-    """`step(closure)` takes up to `max_iter` iterations on all parameters together, and returns the loss after them.
+    """The base class of the solvers: optimizers for a deterministic loss, which they evaluate through a closure.
 
-    The closure gives the same loss whenever the parameters are the same. It returns that as a tensor, or calls
-    `backward` and returns a tensor or a number. A step stops early once the gradient's norm is at most
-    `tolerance_grad`, unless a rim's metric only makes it look so, or if it finds no lower point. It then leaves
-    the reason in `message`, which is otherwise None. If the closure raises, the parameters stay at the last iterate.
+    `step(closure)` takes up to `max_iter` iterations on all parameters together, and returns the loss after them.
+    The closure must give the same loss whenever the parameters are the same. It returns that as a tensor, or calls
+    `backward` and returns a tensor or a number. If it raises, the parameters stay at the last iterate.
+
+    A step stops early if it finds no lower point, or once the gradient's norm is at most `tolerance_grad`, unless
+    the norm is small only because the point is near the manifold's boundary. It then leaves the reason in
+    `message`, which is otherwise None.
 
     `precondition(x, u)` gets two lists, with a point and a tangent for each parameter that requires grad, and returns
     such a list: about the inverse of the Riemannian Hessian times u, at any scale. It must be linear, symmetric and
     positive definite in the manifold's metric. Its result is projected onto the tangents. No checkpoint holds it.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`. All groups must have the
+            same options.
+        **defaults: `max_iter`, `tolerance_grad`, `precondition` and the options of the subclass's `method`.
+
+    Examples:
+        >>> x = torch.nn.Parameter(torch.zeros(2))
+        >>> solver = rt.optim.RiemannianLBFGS([x], tolerance_grad=1e-4)
+        >>> loss = solver.step(lambda: (x - 1).square().sum())
+        >>> solver.message
+        "the gradient's norm is within the tolerance"
     """
 
     keeps_constraints = True
@@ -63,6 +78,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         self._start()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. It is refused if its options differ from those of the others."""
         super().add_param_group(param_group)
         try:
             if misplaced := sorted(param_group.keys() & self.method.unsaved.keys()):
@@ -74,6 +90,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
             raise
 
     def options(self) -> Options:
+        """Return the checked options, which all groups share."""
         first, *others = ({name: plain(group[name]) for name in self.defaults} for group in self.param_groups)
         self.method.check(first | self._functions, type(self).__name__)
         if differing := [name for other in others for name in first if other[name] != first[name]]:
@@ -83,10 +100,18 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         return first | self._functions
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """Take up to `max_iter` iterations on the closure's loss, and return the loss after them."""
         return self.solve(closure, self.options())
 
     @torch.no_grad()
     def solve(self, closure: Callable[[], Any], options: Options, moves: bool = True) -> Any:
+        """Do the work of `step`.
+
+        Args:
+            closure: Computes the loss.
+            options: The options to run with, as `options()` returns them.
+            moves: If False, the parameters and state are left as they were.
+        """
         if not callable(closure):
             raise TypeError(f"{type(self).__name__}.step needs a closure that returns the loss")
         space = self._current_space()
@@ -122,9 +147,10 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         return objective.loss.detach().new_tensor(value) if isinstance(objective.loss, Tensor) else value
 
     def note_step(self, memory: Memory | None) -> None:
-        """Called after each step, with None if it found no new point."""
+        """Receive the method's state after each step, or None if it found no new point. Subclasses may override it."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the checkpoint, stamped with the method's name and the format's version."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
             group.update({name: plain(group[name]) for name in self.defaults})
@@ -132,7 +158,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A checkpoint of another optimizer, size or newer format is refused, and nothing changes."""
+        """Load a checkpoint. One of another optimizer, size or newer format is refused, and nothing changes."""
         name, groups = type(self).__name__, state_dict["param_groups"]
         for group in groups:
             check_stamps(self.method.name, self.method.format_version, group, name)

@@ -41,7 +41,29 @@ class TaylorCheck(NamedTuple):
 def check_gradient(
     fun: Callable[..., Any], x: Any, manifold: Any = None, *, args: Any = (), jac: Any = None, seed: int = 0
 ) -> TaylorCheck:
-    """Along a random unit u, f(retr(x, t·u)) - f(x) - t·<grad f, u> must shrink as t². Arguments are `minimize`'s."""
+    """Check a cost's gradient against its values.
+
+    Along a random unit tangent u, f(retr(x, t·u)) - f(x) - t·<grad f, u> must shrink as t².
+
+    Args:
+        fun: The cost fun(x, *args), which returns one number.
+        x: The point to check at, as a tensor or a NumPy array in double precision.
+        manifold: By default that of x, or else flat space.
+        args: Further arguments of the functions.
+        jac: The Euclidean gradient jac(x, *args), or True if `fun` returns it too. Tensors default to autograd.
+        seed: Chooses the random directions.
+
+    Returns:
+        A result that is true if the check passed, with the measured `slope`, the `expected` one, and the `steps`
+            and `errors` for a plot.
+
+    Examples:
+        >>> x = rt.Sphere().random(3, dtype=torch.float64)
+        >>> bool(rt.check_gradient(lambda x: (x**3).sum(), x, rt.Sphere(), jac=lambda x: 3 * x**2))
+        True
+        >>> bool(rt.check_gradient(lambda x: (x**3).sum(), x, rt.Sphere(), jac=lambda x: x**2))
+        False
+    """
     return _check(FunctionObjective(fun, x, manifold, args, jac), 1, seed)
 
 
@@ -55,9 +77,30 @@ def check_hessian(
     hessp: Callable[..., Any] | None = None,
     seed: int = 0,
 ) -> TaylorCheck:
-    """With t²/2·<u, Hess f·u> taken off too, it must shrink as t³, and the Hessian must be symmetric.
+    """Check a cost's Hessian against its values.
 
-    The curve is corrected to second order, so x need not be a critical point, whatever the retraction.
+    Along a random unit tangent u, f(retr(x, t·u)) - f(x) - t·<grad f, u> - t²/2·<u, Hess f·u> must shrink as t³,
+    and the Hessian must be symmetric. The curve is corrected to second order, so x need not be a critical point,
+    whatever the retraction.
+
+    Args:
+        fun: The cost fun(x, *args), which returns one number.
+        x: The point to check at, as a tensor or a NumPy array in double precision.
+        manifold: By default that of x, or else flat space.
+        args: Further arguments of the functions.
+        jac: The Euclidean gradient jac(x, *args), or True if `fun` returns it too. Tensors default to autograd.
+        hessp: The Euclidean Hessian's product hessp(x, u, *args). It defaults to autograd, or with `jac` to
+            differences of that.
+        seed: Chooses the random directions.
+
+    Returns:
+        A result that is true if the check passed, with the measured `slope`, the `expected` one, and the `steps`
+            and `errors` for a plot.
+
+    Examples:
+        >>> x = rt.Sphere().random(3, dtype=torch.float64)
+        >>> bool(rt.check_hessian(lambda x: (x**3).sum(), x, rt.Sphere(), hessp=lambda x, u: 6 * x * u))
+        True
     """
     return _check(FunctionObjective(fun, x, manifold, args, jac, hessp), 2, seed)
 

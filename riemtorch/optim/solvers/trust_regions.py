@@ -158,11 +158,28 @@ class RiemannianTrustRegions(Solver):
     `backward`, or if double backward fails. See `Solver` for the closure.
 
     Args:
+        params: Parameters, or dicts that define parameter groups, as in `torch.optim`. A solver moves them all
+            together.
+        max_iter: The most iterations in one `step`.
+        tolerance_grad: A step ends once the Riemannian gradient's norm is at most this.
         radius: The first Δ.
+        max_radius: The largest Δ.
+        rho_prime: A step is accepted if ρ exceeds this, which must be below 1/4.
+        kappa: The largest share of |g| that conjugate gradients may leave as their residual.
+        theta: Near a minimum the order of convergence is 1 + theta, up to 2.
         max_inner: The most steps of conjugate gradients; by default about the dimension.
-        preconditioner: With "kron", once conjugate gradients have taken many steps, a Kronecker product is
-            fitted to the inverse of H, from at most 128 further products. None for none.
+        preconditioner: With "kron", once conjugate gradients have taken many steps, a Kronecker product is fitted
+            to the inverse of H, from at most 128 further products. None turns that off.
         precondition: A function of your own in its place. See `Solver`.
+
+    Examples:
+        Find the smallest eigenvalue of a matrix.
+
+        >>> a = torch.tensor([3.0, 2.0, 1.0]).diag()
+        >>> x = rt.ManifoldParameter(rt.Sphere().random(3))
+        >>> solver = rt.optim.RiemannianTrustRegions([x], max_iter=10)
+        >>> round(solver.step(lambda: x @ a @ x).item(), 3)
+        1.0
     """
 
     method = TrustRegions()

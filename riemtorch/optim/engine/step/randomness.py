@@ -19,10 +19,19 @@ _GAMMA, _MIXERS = (
 
 
 class Randomness:
-    """A stream decided by a few integers, such as a seed and a step count.
+    """A stream of random numbers that a few integers determine.
 
     Those integers are its whole state, so it resumes from plain data on any device, is the same on
     every replica and device, and neither reads nor disturbs torch's global generator.
+
+    Args:
+        *key: The integers, such as a seed and a step count.
+
+    Examples:
+        >>> from riemtorch.optim.engine import Randomness
+        >>> like = torch.empty(3)
+        >>> torch.equal(Randomness(0, 7).normal(like), Randomness(0, 7).normal(like))
+        True
     """
 
     def __init__(self, *key: int) -> None:
@@ -30,14 +39,14 @@ class Randomness:
         self._generator: torch.Generator | None = None
 
     def coin(self, probability: float) -> bool:
-        """Tossed on the host, so that branching on it waits for no device."""
+        """Return True with this probability. It is drawn on the host, so branching on it waits for no device."""
         return self._next_integer() < probability * 2**63
 
     def normal(self, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """Return standard normal numbers with the dtype, device and by default the shape of `like`.
 
-        Each kind of device has a generator of its own. So few numbers are drawn on the host and sent over,
-        and many are hashed from their positions where they are needed.
+        torch's generators differ between devices. So small arrays are drawn on the host and uploaded, and large
+        ones are computed on the device by hashing each entry's position.
         """
         size = torch.Size(like.shape if shape is None else shape)
         if like.is_meta:

@@ -1,4 +1,4 @@
-"""A block that has a gradient, with its state."""
+"""The unit of work that back ends are offered."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +10,27 @@ from riemtorch.torch_private import foreach_add_, sparse_indices
 
 
 class Task:
-    """A block to be stepped, with the state of each of its members."""
+    """A parameter that has a gradient, with its state. The engine makes tasks and offers them to the back ends.
+
+    Args:
+        block: The parameter, or several that the rule treats as one array. `block.lead.param` is the first, and
+            `block.positions` are their positions in the group.
+        states: Each parameter's entry of `optimizer.state`.
+        moves: Whether each parameter has a gradient. The others stay where they are.
+        sparse: Whether the gradient is sparse. Then the block has one parameter.
+
+    Examples:
+        >>> class Report(rt.optim.engine.Backend):
+        ...     def take(self, group, tasks, gradients, context):
+        ...         print([(task.block.positions, task.sparse, task.states[0]["step"]) for task in tasks])
+        ...         return []
+        >>> unused, x = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        >>> optimizer = rt.optim.RiemannianSGD([unused, x], fused=False)
+        >>> optimizer.backends = (Report(), *optimizer.backends)
+        >>> x.sum().backward()
+        >>> optimizer.step()
+        [((1,), False, 0)]
+    """
 
     __slots__ = ("alias_rank", "block", "moves", "observed", "obstacle", "sparse", "states")
 
@@ -19,9 +39,7 @@ class Task:
     ) -> None:
         self.block, self.states = block, states
         self.moves = moves
-        """Which members have a gradient. The others stay where they are."""
         self.sparse = sparse
-        """Whether the gradient is sparse. Then the block has one member."""
         self.alias_rank = 0
         """The number of earlier tasks on the same memory. Updated at once, they would overwrite each other."""
         self.obstacle = ""
@@ -34,6 +52,7 @@ class Task:
         return None if isinstance(step, Tensor) else step, fresh, self.alias_rank
 
     def index_error(self) -> IndexError:
+        """Return the error for a sparse gradient with an index out of range."""
         return IndexError(
             f"{self.block.lead.label} has a sparse gradient with an index out of range: "
             "build it with check_invariants=True to find where"
@@ -50,7 +69,28 @@ class Task:
 
 
 def record_step(tasks: Sequence[Task], empty: bool = False) -> None:
-    """Count a step for tasks with one `bucket_key`. An `empty` step has written no state."""
+    """Advance the step count in the tasks' state. Every `Update.run` ends with it.
+
+    Args:
+        tasks: Tasks that have the same `bucket_key`.
+        empty: Whether the step wrote no state, as for a sparse gradient with no rows.
+
+    Examples:
+        >>> from riemtorch.optim.engine import Backend, Update, record_step
+        >>> class Hold(Update):
+        ...     def run(self, gradients, options, context):
+        ...         record_step(self.tasks, empty=True)
+        >>> class Frozen(Backend):
+        ...     def take(self, group, tasks, gradients, context):
+        ...         return [Hold([task]) for task in tasks]
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> optimizer = rt.optim.RiemannianAdam([x])
+        >>> optimizer.backends = (Frozen(),)
+        >>> x.sum().backward()
+        >>> optimizer.step()
+        >>> x.tolist(), optimizer.state[x]["step"]
+        ([1.0, 1.0], 1)
+    """
     first, block = tasks[0].states[0], tasks[0].block
     if isinstance(step := first["step"], Tensor):
         foreach_add_([task.states[0]["step"] for task in tasks], 1)

@@ -13,7 +13,17 @@ from riemtorch.devices import Download
 
 
 class Call(NamedTuple):
-    """function(tensor, *settings). The settings are plain data, so equal calls compare equal."""
+    """A call function(tensor, *settings), which a rule can run in the background through `Inputs.services`.
+
+    Args:
+        function: A pure function of a CPU tensor and the settings.
+        settings: Its further arguments. They are plain data, so that equal calls compare equal.
+
+    Examples:
+        >>> cube = rt.optim.engine.Call(torch.linalg.matrix_power, (3,))
+        >>> cube.function(torch.tensor([[2.0]]), *cube.settings)
+        tensor([[8.]])
+    """
 
     function: Callable[..., Any]
     settings: tuple[Any, ...]
