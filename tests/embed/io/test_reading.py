@@ -385,6 +385,7 @@ def advised(*arguments):
         rows("{c},{c},{p}", ",id,parent_id\n"),
         rows("{c};{p};x", "SKU;Parent SKU;Label\n"),
         rows("{c},n{c},{p},n{p}", "id,name,parent_id,parent_name\n"),
+        rows("{c},n{c},{p},n{p}", "id,name,parent_id,parent_name\n--,--\n"),
         rows("{c},{p}.0", "id,parent_id\n1,\n"),
         rows("{c},{p}.0"),
         rows("{c}\t{p}\tt\t", "id\tparent\tname\t\n1\t\troot\t\n") + "30\t10\tt\tnote\n",

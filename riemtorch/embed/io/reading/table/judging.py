@@ -72,9 +72,8 @@ def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
     if causes:
         names_in_order = list(islice(index, 6))
         read = (" under ".join(f"{names_in_order[node]!r:.40}" for node in pair) for pair in edges.pairs[:3])
-        chosen = ",".join(str(place + 1) for place in (child, parent, weight) if place is not None)
         better = f"pass {layout.advice()}; or " if layout.width > 2 else ""
-        advice = f"{better}confirm this reading with --columns {chosen} (columns=)"
+        advice = f"{better}confirm this reading with {layout.columns.flag()} (columns=)"
         yield edges.numbers[0], f"read as {', '.join(read)}, {causes[0]}; {advice}"
 
 

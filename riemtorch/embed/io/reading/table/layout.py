@@ -9,16 +9,7 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.options import DELIMITERS, Options, delimiter_name
 from riemtorch.embed.io.reading.table import titles
 from riemtorch.embed.io.reading.table.rows import Line, Lines, Row, has_gap, is_marked, split, width_of
-from riemtorch.embed.io.reading.table.titles import (
-    WEIGHT,
-    WORDS,
-    Columns,
-    Table,
-    is_number,
-    key,
-    titled,
-    values,
-)
+from riemtorch.embed.io.reading.table.titles import WORDS, Columns, Table, is_number, key, titled, values
 
 _SAMPLE_ROWS, _TOP_ROWS = 1000, 20
 _RULE = re.compile(r"(?=.*--)[-+:|,;\s]+")  # SQL shells and Markdown draw one under the header
@@ -31,17 +22,17 @@ class Layout:
     def __init__(self, name: str, lines: Lines, options: Options) -> None:
         self.name, self.options, self._lines = name, options, lines
         self.delimiter = options.delimiter or self._find_delimiter()
-        rows, comments = self._sample(self.delimiter)
+        rows, comments, table = self._sample(self.delimiter)
         if not rows:
             raise InputError(f"{name} holds no edges: write a child and its parent on each line")
-        if not (table := self._table(rows, self.delimiter)):
+        if not table:
             raise self.error(
                 rows[0][0],
                 f"expected a child and a parent, but found {rows[0][2].strip()[:80]!r}; name what stands between "
                 "them with --delimiter (delimiter=), or the kind of file with --input-format",
             )
         self.width = _usual_width(table)
-        self.header_line, self.header, self._known = self._find_header(rows, comments)
+        self.header_line, self.header = self._find_header(rows, comments)
         edges = (row[0] for row in rows[:_TOP_ROWS] if not row[1] or self._may_be_edge(row[1]))
         first = self.header_line or next(edges, 0)
         self.titles = [row for row in rows if row[0] < first]
@@ -52,9 +43,7 @@ class Layout:
         self.body = [cells for number, cells, _ in rows if number >= self.start]
         if not self.body:
             raise InputError(f"{name} holds a header on line {self.header_line} but no edges")
-        if not options.columns:
-            self._refuse_row_names(rows)
-        self.columns = self._chosen_columns() if options.columns else self._find_columns()
+        self.columns = self._chosen_columns() if options.columns else self._find_columns(rows)
         self.width = len(self.header) or self.width
         weights = set() if self.columns.weight is None else values(self.body, self.columns.weight)
         self.decimal = options.decimal or ("comma" if any(map(_has_comma, weights)) else "point")
@@ -62,22 +51,26 @@ class Layout:
     def error(self, number: int, message: str) -> InputError:
         return InputError(f"{self.name}, line {number}: {message}")
 
+    def columns_error(self, cause: str, flags: str) -> InputError:
+        """The one refusal for columns that are in doubt. It shows the first rows as they were split."""
+        shown = f"the rows start {[self.header] * bool(self.header) + self.body[:3]!r:.200}"
+        return self.error(self.header_line or self.start, f"{cause}; {shown}; pass {flags} (columns=)")
+
     def advice(self) -> str:
         """The flags for the likeliest graph. A first row is a header if it has a gap, or only words of its own."""
         first, *rest = self.body
         own = not any(map(is_number, first)) and not any(set(first) & set(row) for row in rest)
         if self.header or not rest or not (own or first[:1] == [""]):
             return titles.suggest(self.body, self.width)
-        return "--header " + titles.suggest(
-            rest if any(first[:1]) else [["", *row[1:]] for row in rest], self.width
-        )
+        rest = rest if any(first[:1]) else [["", *row[1:]] for row in rest]
+        return "--header " + titles.suggest(rest, self.width)
 
     def parent_in(self, line: str) -> str:
         """The parent that a line would name if its quotes and its # meant nothing."""
         return "".join(line.split(self.delimiter.strip(" ") or None)[self.columns.parent :][:1]).strip('" \n')
 
-    def _sample(self, mark: str) -> tuple[list[Row], list[Line]]:
-        """The first rows, without those like `#a remark` unless there are no others."""
+    def _sample(self, mark: str) -> tuple[list[Row], list[Line], Table]:
+        """The first rows, the comments and lines like `#a remark` among them, and the rows that `mark` splits."""
         comments: list[Line] = []
         rows = list(islice(split(self._lines(), mark, self.options, comments), _SAMPLE_ROWS))
         remarks = {
@@ -85,19 +78,18 @@ class Layout:
             for number, cells, line in rows
             if is_marked(line, self.options) and (width_of(cells) < 2 or (" " in line and mark != "\t"))
         }
-        others = [row for row in rows if row[0] not in remarks]
-        return others or rows, sorted([*comments, *remarks.items()])
-
-    def _table(self, rows: list[Row], mark: str) -> Table:
-        """The rows that this delimiter splits. Any title holds spaces, so for those the width must fit too."""
+        rows = [row for row in rows if row[0] not in remarks] or rows
         table = [cells for _, cells, _ in rows if width_of(cells) > 1]
-        width = _usual_width(table) if table and mark == " " else None
-        return [cells for cells in table if width in (None, len(cells))]
+        if table and mark == " ":  # any title holds spaces, so the width must fit too
+            width = _usual_width(table)
+            table = [cells for cells in table if len(cells) == width]
+        return rows, sorted([*comments, *remarks.items()]), table
 
     def _find_delimiter(self) -> str:
         """The first of `DELIMITERS` that splits most rows, unless another makes as good a graph of them."""
-        samples = {mark: self._sample(mark)[0] for mark in DELIMITERS.values()}
-        tables = {mark: self._table(rows, mark) for mark, rows in samples.items()}
+        samples, tables = {}, {}
+        for mark in DELIMITERS.values():
+            samples[mark], _, tables[mark] = self._sample(mark)
         if all(re.fullmatch(r".*[,;]\t.*|\d+ \d+\t\d+", "\t".join(row[:2])) for row in tables["\t"]):
             tables["\t"] = []  # tabs only line up the columns
         share = {mark: len(tables[mark]) / max(1, len(rows)) for mark, rows in samples.items()}
@@ -121,8 +113,8 @@ class Layout:
                 )
         return best
 
-    def _find_header(self, rows: list[Row], comments: list[Line]) -> tuple[int, list[str], Columns | None]:
-        """Its line and titles, and the columns that it names."""
+    def _find_header(self, rows: list[Row], comments: list[Line]) -> tuple[int, list[str]]:
+        """Its line and titles, or 0 and none."""
         options = self.options
         top = [(number, cells) for number, cells, _ in rows[:_TOP_ROWS]]
         first = next(number for number, cells, _ in rows if width_of(cells) == self.width)
@@ -149,23 +141,9 @@ class Layout:
             if options.header or (unique and titled(full[1], [], loosely=True) and not titled(full[1], [])):
                 found = [full]
         if not found or options.header is False:
-            return 0, [], None
+            return 0, []
         # A title such as "child, parent, and more" has fewer known words than the header below it.
-        number, header = max(found, key=lambda row: sum(key(cell) in WORDS for cell in row[1]))
-        body = [row[1] for row in rows if row[0] > number]
-        return number, header, titled(header, body) or titled(header, body, loosely=True)
-
-    def _refuse_row_names(self, rows: list[Row]) -> None:
-        """R and pandas write no title above the names of the rows."""
-        for number, cells, line in [row for row in rows if row[0] < self.start]:
-            if (
-                line[0] in '" '
-                and len(cells) == self.width - 1
-                and (named := titled(cells, [], loosely=True))
-            ):
-                shifted = ",".join(str(place + 2) for place in named[:3] if place is not None)
-                advice = f"pass --skip-rows {number} --columns {shifted} if the first column names the rows"
-                raise self.error(number, f"the header has one cell fewer than the rows; {advice}")
+        return max(found, key=lambda row: sum(key(cell) in WORDS for cell in row[1]))
 
     def _may_be_edge(self, cells: list[str]) -> bool:
         if self.delimiter != " ":
@@ -179,35 +157,33 @@ class Layout:
         places |= {str(place + 1): place for place in range(most)}
         chosen = [places[title] for title in wanted if title in places]
         if len(set(chosen)) != len(wanted):
-            raise self.error(
-                self.header_line or self.start,
-                f"cannot find the columns {', '.join(wanted)} in {self.header or self.body[0]!r:.120}; "
-                f"--columns (columns=) takes titles from the header, or numbers from 1 to {most}",
-            )
+            flags = f"titles from the header, or numbers from 1 to {most}, to --columns"
+            raise self.columns_error(f"cannot find the columns {', '.join(wanted)}", flags)
         return Columns(chosen[0], chosen[1], chosen[2] if len(chosen) == 3 else None, settled=True)
 
-    def _find_columns(self) -> Columns:
-        columns, third = self._known, key("".join((self.header or self.body[0])[2:3]))
-        if columns and (other := titles.rival(self.header, self.body, columns)) is not None:
-            rest = ",".join(str(place + 1) for place in columns[1:3] if place is not None)
-            flags = (
-                f"--columns {place + 1},{rest} for {self.header[place]!r}" for place in (columns.child, other)
-            )
-            raise self.error(self.header_line, f"two columns fit as the child; pass {', or '.join(flags)}")
-        if columns is None and self.options.relation and self.width > 2:
-            holding = (place for place in (1, 2, 0) if self.options.relation in values(self.body, place))
-            child, parent = sorted({0, 1, 2} - {next(holding, titles.relation_column(self.body))})
-            columns = Columns(child, parent)
-        elif columns is None:
-            weighted = (
-                self.width == 3 and any(map(is_number, values(self.body, 2))) and third not in WORDS - WEIGHT
-            )
-            if self.width != 2 and not weighted:
-                raise self.error(
-                    self.header_line or self.start,
-                    f"expected a child, a parent and perhaps a weight, but the rows start {self.body[:3]!r:.200}; "
-                    f"name the child's and the parent's column (columns=), as with {self.advice()}",
+    def _find_columns(self, rows: list[Row]) -> Columns:
+        header, body, relation = self.header, self.body, self.options.relation
+        for number, cells, line in rows:  # R and pandas write no title above the names of the rows
+            short = number < self.start and line[0] in '" ' and len(cells) == self.width - 1
+            if short and (named := titled(cells, [], loosely=True)):
+                flags = f"--skip-rows {number} {named.flag(shift=1)} if the first column names the rows"
+                raise self.error(number, f"the header has one cell fewer than the rows; pass {flags}")
+        if columns := titled(header, body) or titled(header, body, loosely=True):
+            if (other := titles.rival(header, body, columns)) is not None:
+                both = (
+                    f"{fit.flag()} for {header[fit.child]!r}"
+                    for fit in (columns, columns._replace(child=other))
                 )
+                raise self.columns_error("two columns fit as the child", ", or ".join(both))
+        elif relation and self.width > 2:
+            holding = (place for place in (1, 2, 0) if relation in values(body, place))
+            child, parent = sorted({0, 1, 2} - {next(holding, titles.relation_column(body))})
+            columns = Columns(child, parent)
+        else:
+            has_names = key("".join((header or body[0])[2:3])) in WORDS - titles.WEIGHT
+            weighted = self.width == 3 and any(map(is_number, values(body, 2))) and not has_names
+            if self.width != 2 and not weighted:
+                raise self.columns_error("expected a child, a parent and perhaps a weight", self.advice())
             columns = Columns(0, 1, 2 if weighted else None)
         if self.options.parent_first is None:
             return columns

@@ -57,7 +57,6 @@ def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside
             continue
         if spaced and 1 < len(cells) < width and not marked and has_gap(line):
             cells = _with_empty_cells(row, layout)
-            row = number, cells, line
         own = cells[child] if child < len(cells) else ""
         above = cells[parent] if parent < len(cells) else ""
         value = _number(cells[weight], layout.decimal) if weight is not None and weight < len(cells) else None
@@ -67,7 +66,7 @@ def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside
         elif fits and above in nulls:
             aside.nulls.setdefault(above, number)
             if own != above:
-                aside.roots[own] = row
+                aside.roots[own] = number, cells, line
         elif fits and above and "\n" not in above and (weight is None or value is not None):
             if marked:
                 aside.marked.append(len(edges.numbers))
@@ -75,7 +74,7 @@ def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside
         elif (marked and not spans) or (width_of(cells) == 1 and is_comment(cells[0], options)):
             skipped["comment line"] += 1  # a spreadsheet puts quotes around one that holds the delimiter
         elif fits and not above:
-            aside.roots[own] = row
+            aside.roots[own] = number, cells, line
         else:
             raise layout.error(number, _fault(line.strip()[:80], cells, layout))
     skipped["comment line"] += sum(number != layout.header_line for number, _ in aside.comments)
@@ -132,9 +131,8 @@ def _report(layout: Layout) -> Reading:
     ]
     if weight is not None:
         form.append(f"weight in {weight + 1}" + " (decimal comma)" * (layout.decimal == "comma"))
-    reading = Reading(
-        layout.name, Collector(f"{layout.name}, line"), form, settled, parent_first=parent < child
-    )
+    edges = Collector(f"{layout.name}, line")
+    reading = Reading(layout.name, edges, form, settled, parent_first=parent < child)
     ignored = [place for place in range(layout.width) if place not in (child, parent, weight)]
     titles = ", ".join(repr(layout.header[place]) if layout.header else str(place + 1) for place in ignored)
     reading.skipped["line (at the top)"] = layout.options.skip_rows

@@ -24,6 +24,10 @@ class Columns(NamedTuple):
     settled: bool = False
     """Whether the header or the user said which is the child. `source,target` does not."""
 
+    def flag(self, shift: int = 0) -> str:
+        """The flag that chooses these columns, or those `shift` places to the right."""
+        return "--columns " + ",".join(str(place + shift + 1) for place in self[:3] if place is not None)
+
 
 def key(cell: str) -> str:
     """`Parent_ID` and `#parent name` are `parent`."""
@@ -45,9 +49,9 @@ def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | N
     weight = next(iter(under(WEIGHT)), None)
     if any(map(is_number, header)):
         return None
-    parents = under(_PARENT) or (
-        under({word for word in keys if re.fullmatch(r"parent\w*", word)}) if loosely else []
-    )
+    parents = under(_PARENT)
+    if loosely and not parents:
+        parents = under({word for word in keys if re.fullmatch(r"parent\w*", word)})
     children, ids = under(_CHILD), [place for place, cell in enumerate(header) if cell.lower().endswith("id")]
     known = {*under(_NODE), *ids} - {*parents}
     if children and not parents and len(under(_NODE)) == 1:
@@ -90,7 +94,7 @@ def suggest(table: Table, width: int) -> str:
     names = [values(table, column) for column in range(min(width, 30))]
     shared = {pair: len(names[pair[0]] & names[pair[1]]) for pair in permutations(range(len(names)), 2)}
     pair = max(shared, key=lambda pair: (shared[pair], shared[pair] and len(names[pair[0]])))
-    flags, column = f"--columns {pair[0] + 1},{pair[1] + 1}", relation_column(table)
+    flags, column = Columns(*pair).flag(), relation_column(table)
     kinds = Counter(cell for row in table for cell in row[column : column + 1] if cell)
     few = 0 < 2 * len(kinds) <= len(table) and not any(map(is_number, kinds))
     if width not in (3, 4) or column in pair or not few:
