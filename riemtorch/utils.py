@@ -34,6 +34,7 @@ def ismanifold(instance: object, cls: type[Manifold]) -> bool:
 
     Args:
         instance: Any object.
+        cls: A subclass of `Manifold`.
 
     Examples:
         >>> scaled = rt.Scaled(rt.Sphere(), 2.0)

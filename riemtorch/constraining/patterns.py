@@ -43,14 +43,6 @@ def constrain(
 
     Args:
         module: The layer or model that holds the parameters.
-        name: A parameter's name, or a glob such as `"*.lora_A.*.weight"`, in which `*` also matches dots.
-            Or, with no other argument, the result of `constraints`, which is then restored.
-        manifold: The one that all matches share.
-        axis: The axis along which the outputs lie.
-        blocks: Cuts that axis into this many equal blocks, each constrained by itself.
-
-    Args:
-        module: The layer or model that holds the parameters.
         name: A parameter's name, or a glob such as `"*.lora_A.*.weight"`, in which `*` also matches dots. Or, with
             no further argument, the result of `constraints`, which is then restored.
         manifold: The manifold, which all matching parameters share.

@@ -55,9 +55,7 @@ class Writer:
 
 
 class Reader:
-    """Finds or builds each record's manifold. One that the model has is preferred, since `forward` may use that
-    object.
-    """
+    """Finds or builds each record's manifold. It prefers the model's own, since `forward` may use that object."""
 
     def __init__(self, records: list[Any]) -> None:
         for index, record in enumerate(records):

@@ -92,9 +92,7 @@ def autocasts(kind: str) -> bool:
 
 
 class _TF32Switch:
-    """Turns off the process-wide TF32 setting. The first thread to enter does so, and the last to leave restores
-    it.
-    """
+    """Turns off the process-wide TF32 setting. The first thread to enter does so, and the last restores it."""
 
     def __init__(self) -> None:
         self._lock, self._holders = threading.Lock(), 0

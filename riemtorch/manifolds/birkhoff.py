@@ -16,18 +16,23 @@ _PROJECTION_PASSES = 4
 class BirkhoffPolytope(Fisher):
     """The positive n×n matrices whose rows and columns sum to 1, with the Fisher metric Σ U∘V/X.
 
-    The retraction is the multiplicative one of `Fisher` (first order). It and `projx`, which takes |X|,
-    scale rows and columns by Sinkhorn and Newton steps; both are twice differentiable. `transp`
+    The retraction (first order) multiplies X, entry by entry, by exp(2·asinh(U/2X)). It and `projx`, which
+    takes |X|, then scale the rows and columns by Sinkhorn and Newton steps; both are twice differentiable. `transp`
     keeps U/√X and projects. Geodesics have no closed form. Every operation costs O(n³).
 
-    Args:
-        max_iter: The most steps of one scaling, of which every fifth is Newton's. The CPU stops when
-            the sums are right to rounding error. Other devices take them all rather than wait for the answer.
-        tol: The most by which a sum may miss 1, if that is stricter than the point check. Should
-            `max_iter` run out first, the surplus is moved between columns, so the result is still a point.
-        eps: Entries below this, or below 32/n machine epsilons, are read as that floor.
-
     Douik and Hassibi, arXiv:1802.02628.
+
+    Args:
+        max_iter: The most steps of one scaling, of which every fifth is Newton's. A CPU stops once the sums are
+            right to rounding error. Other devices take all the steps, to avoid a synchronization.
+        tol: The most by which a sum may miss 1, if that is stricter than the point check. If `max_iter` runs out
+            first, the surplus is moved between columns, so the result is still a point.
+        eps: The floor for entries. It is never less than 32/n machine epsilons.
+
+    Examples:
+        >>> rt.BirkhoffPolytope().projx(torch.tensor([[9.0, 2.0], [1.0, 2.0]]))
+        tensor([[0.7500, 0.2500],
+                [0.2500, 0.7500]])
     """
 
     ndim = 2

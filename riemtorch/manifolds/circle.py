@@ -13,8 +13,15 @@ from riemtorch.manifolds.internals.arguments import as_retraction
 class ComplexCircle(Manifold):
     """Complex arrays whose entries have modulus 1. Each entry is a point, with the metric Re conj(u)·v.
 
-    The retraction is (x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
-    map. `transp` is parallel transport.
+    `transp` is parallel transport.
+
+    Args:
+        retraction: "normalize" for (x + u)/|x + u| (second order), or "exp" for the exponential map.
+
+    Examples:
+        >>> circle = rt.ComplexCircle()
+        >>> circle.dist(torch.tensor([1 + 0j]), torch.tensor([1j]))  # π/2
+        tensor([1.5708])
     """
 
     _no_matrix_products = True
@@ -73,5 +80,5 @@ def _turning_rate(x: Tensor, u: Tensor) -> Tensor:
 
 
 def _angle(x: Tensor, y: Tensor) -> Tensor:
-    """From x to y. The difference keeps the digits that conj(x)·y loses."""
+    """Return the signed angle from x to y. The difference y - x keeps the digits that conj(x)·y loses."""
     return torch.atan2(_turning_rate(x, y - x), (x.conj() * y).real)

@@ -13,10 +13,16 @@ from riemtorch.tensors import ManifoldTensor
 
 
 class Euclidean(Manifold):
-    """All real or complex arrays, with the metric Re Σ conj(u)·v and the retraction x + u.
+    """Unconstrained real or complex arrays, with the metric Re Σ conj(u)·v and the retraction x + u.
 
-    `ndim` is the number of axes that `inner`, `norm` and `dist` sum over. Optimizers treat every
-    entry on its own whatever it is, as `torch.optim` does.
+    Args:
+        ndim: The number of trailing axes that `inner`, `norm` and `dist` sum over. It does not affect optimizers,
+            which treat it as they do a plain parameter.
+
+    Examples:
+        >>> x, y = torch.zeros(2), torch.tensor([3.0, 4.0])
+        >>> rt.Euclidean().dist(x, y), rt.Euclidean(ndim=1).dist(x, y)
+        (tensor([3., 4.]), tensor(5.))
     """
 
     allows_complex = reversible = True
@@ -85,7 +91,7 @@ class Euclidean(Manifold):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Gaussian entries."""
+        """Return a tensor of Gaussian entries with this `mean` and standard deviation `std`."""
         return ManifoldTensor(
             self._blank(size, dtype, device).normal_(generator=generator) * std + mean, self
         )

@@ -1,4 +1,4 @@
-"""What the manifolds of low-rank matrices share."""
+"""The base class of the manifolds of low-rank matrices."""
 
 from abc import abstractmethod
 from numbers import Integral
@@ -18,11 +18,21 @@ _LANDING = 3.5e-4
 
 
 class Factored(Manifold):
-    """Matrices of one rank, stored as a stack of tall factors that have full rank.
+    """The base class of `FixedRank` and `PSDFixedRank`: matrices of one rank, stored as tall factors of full rank.
 
-    Many stacks stand for one matrix, so a loss must depend on them through `to_dense` alone, though
-    it need not form that. Tangents are horizontal: orthogonal to the changes that leave the matrix as it is.
-    Decoupled weight decay shrinks the matrix toward 0.
+    Many choices of factors give the same matrix, so a loss must depend on them only through the result of
+    `to_dense`, though it need not form that. Tangents are horizontal: orthogonal to the changes that leave the
+    matrix as it is. Decoupled weight decay shrinks the matrix toward 0.
+
+    Args:
+        rank: The number of columns of each factor.
+        **heights: The number of rows of each factor, in the order in which they are stacked. The names appear in
+            errors.
+
+    Examples:
+        >>> manifold = rt.FixedRank(3, 3, rank=1)
+        >>> torch.allclose(manifold.to_dense(manifold.from_dense(torch.ones(3, 3))), torch.ones(3, 3))
+        True
     """
 
     ndim = 2
@@ -39,20 +49,21 @@ class Factored(Manifold):
 
     @abstractmethod
     def _factorize(self, matrix: Tensor) -> Tensor:
-        """The stacked factors of the nearest matrix of at most this rank."""
+        """Return the stacked factors of the nearest matrix of at most this rank."""
 
     @property
     def point_shape(self) -> tuple[int, int]:
+        """The shape of the stacked factors of one point."""
         return sum(self._heights), self.rank
 
     def to_dense(self, x: Tensor) -> Tensor:
-        """The matrix that x stands for."""
+        """Return the full matrix whose factors are x."""
         factors = self._factors(x)
         return factors[0] @ factors[-1].mT
 
     @torch.no_grad()
     def from_dense(self, matrix: Tensor) -> Tensor:
-        """The point nearest to a matrix in the Frobenius norm. No gradient flows back to the matrix."""
+        """Return the factors of the point nearest to `matrix` in the Frobenius norm. It is not differentiable."""
         if problem := self._dtype_problem(matrix):
             raise TypeError(problem)
         if matrix.shape[-2:] != (shape := (self._heights[0], self._heights[-1])):
@@ -69,7 +80,7 @@ class Factored(Manifold):
         return None
 
     def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> Manifold:
-        """Accept only a parameter that can be nothing but the factors."""
+        """Return this manifold if the shape can only be that of the factors. A dense weight is refused."""
         if axis != 0 or blocks != 1:
             raise ValueError(
                 f"{self!r} holds factors, which have no axis of outputs: leave out axis and blocks"
@@ -82,7 +93,7 @@ class Factored(Manifold):
         return self
 
     def projx(self, x: Tensor) -> Tensor:
-        """x itself, but that singular values which a factor has lost are raised to 3.5e-4 of its largest."""
+        """Return x with full rank: singular values of a factor that are about 0 become 3.5e-4 of its largest."""
         return self._lifted(x, _LANDING)
 
     def refit(self, x: Tensor) -> Tensor:
@@ -107,13 +118,13 @@ class Factored(Manifold):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Factors with uniformly random singular vectors, and singular values between 1/2 and 1."""
+        """Return factors with uniformly random singular vectors, and singular values between 1/2 and 1."""
         noise = self._blank(size, dtype, device).normal_(generator=generator)
         factors = [polar_factor(part) + part / frobenius(part) for part in self._factors(noise)]
         return ManifoldTensor(torch.cat(factors, -2) / 2, self)
 
     def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The number of ranks that the factors lack."""
+        """Return by how much the factors' rank falls short, and a magnitude of 0, so that no tolerance scales."""
         lost = [_is_lost(torch.linalg.svdvals(factor)) for factor in self._factors(at_least_float32(x))]
         count = torch.stack(lost).any(0).sum(-1).to(x.dtype)[..., None, None]
         return count, torch.zeros_like(count)

@@ -20,14 +20,21 @@ _LONGEST_STEP = 2.0**40  # in units of the point's largest entry; its square is 
 
 
 class FixedNorm(Manifold):
-    """Real arrays, each on the sphere whose radius is its own norm over the last `ndim` axes.
+    """Real arrays that keep their norm: each lies on the sphere whose radius is the norm that it has.
 
-    Every array is a point, so `projx` changes nothing. A zero point has no tangent but zero, and stays.
-    The metric is the ambient one, the retraction is (x + u)·|x|/|x + u| (second order), and transport is
-    that of `Sphere`. `random` and `origin` give points of norm 1.
+    Every array is a point, so `projx` changes nothing, and a pretrained weight keeps its values. A zero array
+    cannot move. The metric is the Euclidean one, the retraction is (x + u)·|x|/|x + u| (second order), and
+    transport is that of `Sphere`. `random` and `origin` give points of norm 1.
 
     No path joins points whose norms differ by more than rounding, so `logmap` and `dist` are NaN for them.
-    `interpolate` turns the direction and averages the norms.
+    `interpolate` interpolates the direction and the norm separately.
+
+    Args:
+        ndim: The number of trailing axes that the norm is taken over: 1 for each row, or 2 for a whole matrix.
+
+    Examples:
+        >>> rt.FixedNorm().retr(torch.tensor([3.0, 0.0]), torch.tensor([0.0, 4.0]))  # its norm is still 3
+        tensor([1.8000, 2.4000])
     """
 
     _no_matrix_products = True
@@ -62,7 +69,10 @@ class FixedNorm(Manifold):
         return self._per_point(value, keepdim)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """Only the change is computed. Nothing remembers the norm, so a biased rounding of it would add up."""
+        """Return (x + u)·|x|/|x + u|.
+
+        It is computed as x plus a change. The norm is stored nowhere, so biased rounding of it would accumulate.
+        """
         point, step = self._flat(x), self._flat(u)
         largest = point.detach().abs().amax(-1, keepdim=True)
         unit = largest.masked_fill(largest == 0, 1)
@@ -116,7 +126,7 @@ class FixedNorm(Manifold):
         return lambda z, response: self.egrad2frame(x, response.addcmul(normal, z, value=-1))
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """Half precision rounds a few entries the other way, or the errors of many steps would move the norm."""
+        """Round x to a dtype. In half precision a few entries round the other way, so that the norm does not drift."""
         if dtype.itemsize >= min(x.dtype.itemsize, 4):
             return x.to(dtype)
         return self._like(x, round_keeping_norm(self._flat(x), dtype))
@@ -141,12 +151,12 @@ class FixedNorm(Manifold):
         return value.unflatten(-1, [1] * self.ndim) if keepdim else value.squeeze(-1)
 
     def _polar(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each point's direction as a vector, and its norm."""
+        """Return each point's direction, flattened to a vector, and its norm."""
         direction = normalize(self._flat(x))
         return direction, dot(direction, self._flat(x))
 
     def _on_one_sphere(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Both directions, and the norm that they share or else NaN."""
+        """Return the directions of x and y and their common norm, which is NaN if their norms differ."""
         (start, first), (end, second) = self._polar(x), self._polar(y)
         radius = (first + second) / 2
         return start, end, nan_where((first - second).abs() > ROUNDING * radius, radius)

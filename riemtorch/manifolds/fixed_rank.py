@@ -15,7 +15,7 @@ Pair = tuple[Tensor, ...]
 
 
 class FixedRank(Factored):
-    """The m×n matrices X = LR' of this rank, stored as L above R in an (m + n)×rank tensor.
+    """The m×n matrices X = LR' of one rank, stored as L above R in an (m + n)×rank tensor.
 
     (LM, RM⁻ᵀ) is the same point for every invertible M. The metric, tr(R'R·dL'dL) + tr(L'L·dR'dR),
     does not depend on M, and makes gradient descent insensitive to the condition number of X.
@@ -25,6 +25,19 @@ class FixedRank(Factored):
     Only `to_dense` and `from_dense` touch an m×n matrix; all else costs O((m + n)·rank²).
 
     Mishra, Adithya Apuroop and Sepulchre, arXiv:1211.1550.
+
+    Args:
+        m: The number of rows.
+        n: The number of columns.
+        rank: The rank, at most min(m, n).
+
+    Examples:
+        >>> manifold = rt.FixedRank(4, 3, rank=2)
+        >>> x = manifold.from_dense(torch.randn(4, 3))
+        >>> x.shape, manifold.to_dense(x).shape
+        (torch.Size([7, 2]), torch.Size([4, 3]))
+        >>> torch.linalg.matrix_rank(manifold.to_dense(x), rtol=1e-4)
+        tensor(2)
     """
 
     settings = ("m", "n", "rank")
@@ -34,7 +47,7 @@ class FixedRank(Factored):
         self.m, self.n = self._heights
 
     def pack_point(self, *tensors: Tensor) -> Tensor:
-        """Stack L and R, or the two parts of a tangent. Batch axes broadcast."""
+        """Stack the factors L and R, or the two parts of a tangent, into one tensor. Batch axes broadcast."""
         shapes = [(self.m, self.rank), (self.n, self.rank)]
         if [tensor.shape[-2:] for tensor in tensors] != shapes:
             given = [tuple(tensor.shape) for tensor in tensors]
@@ -43,7 +56,7 @@ class FixedRank(Factored):
         return torch.cat([tensor.expand(*batch, -1, -1) for tensor in tensors], -2)
 
     def unpack_tensor(self, tensor: Tensor) -> Pair:
-        """L and R, as views."""
+        """Return the factors L and R, or the two parts of a tangent, as views."""
         return self._factors(tensor)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
@@ -79,7 +92,10 @@ class FixedRank(Factored):
         return _unscale((a - columns @ shared, b - rows @ shared.mT), roots)
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
-        """Mix the matrices, which are never formed. Mixing factors would depend on which were chosen."""
+        """Return the point nearest to the linear interpolation of the two matrices, without forming them.
+
+        Interpolating the factors would depend on which factors were chosen.
+        """
         (left, right), (other_left, other_right) = self.unpack_tensor(x), self.unpack_tensor(y)
         columns, a = torch.linalg.qr(torch.cat([(1 - fraction) * left, fraction * other_left], -1))
         rows, b = torch.linalg.qr(torch.cat([right, other_right], -1))
@@ -112,7 +128,7 @@ class FixedRank(Factored):
         return torch.cat(_horizontal(self._decompose(x)[0], self._factors(z)), -2)
 
     def _decompose(self, x: Tensor) -> tuple[Pair, Pair]:
-        """Orthonormal bases of L and R, and the Cholesky factors of their weights, R'R and L'L."""
+        """Return orthonormal bases of L and R, and the Cholesky factors of R'R and L'L, which weight them."""
         (columns, left_root), (rows, right_root) = map(basis_and_root, self._factors(x))
         return (columns, rows), (right_root, left_root)
 
@@ -120,7 +136,7 @@ class FixedRank(Factored):
         return tuple(part @ root for part, root in zip(self._factors(u), roots, strict=True))
 
     def _pull_back(self, egrad: Tensor, roots: Pair) -> Pair:
-        """The transpose of `_unscale`."""
+        """Apply the transpose of `_unscale`."""
         return tuple(
             solve_triangular(root.mT, part, upper=True, left=False)
             for part, root in zip(self._factors(egrad), roots, strict=True)
@@ -148,7 +164,7 @@ def _unscale(frame: Pair, roots: Pair) -> Tensor:
 
 
 def _vertical(bases: Pair, frame: Pair) -> Pair:
-    """The part of a frame array that leaves LR' as it is. In these coordinates it needs no Sylvester solve."""
+    """Return the part of a frame array that leaves LR' as it is. In these coordinates it needs no Sylvester solve."""
     columns, rows = bases
     imbalance = (columns.mT @ frame[0] - frame[1].mT @ rows) / 2
     return columns @ imbalance, -rows @ imbalance.mT

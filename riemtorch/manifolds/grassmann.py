@@ -21,16 +21,24 @@ from riemtorch.manifolds.internals.arguments import as_retraction
 
 
 class Grassmann(Manifold):
-    """The p-dimensional subspaces of real or complex n-space, each held as an orthonormal n×p basis X.
+    """The p-dimensional subspaces of real or complex n-space, each stored as an orthonormal n×p basis X.
 
-    XR is the same point for any unitary R, so a loss should depend on XX* alone. Tangents have
-    X*U = 0 and the metric Re tr(U*V), which makes `dist` the 2-norm of the principal angles.
-
-    The `retraction` is "qr", "polar", "cayley" or "exp", as on `Stiefel`. As subspaces all agree with
-    `expmap` to second order, but "qr" does so only to first order as a basis. `transp` is parallel
-    transport; `retr_transp` only projects, or after a Cayley step rotates.
+    XR is the same point for any unitary R, so a loss should depend on XX* alone. Tangents have X*U = 0 and the
+    metric Re tr(U*V), which makes `dist` the 2-norm of the principal angles. `transp` is parallel transport;
+    `retr_transp` only projects, or after a Cayley step rotates.
 
     Edelman, Arias and Smith, arXiv:physics/9806030.
+
+    Args:
+        retraction: "qr", "polar", "cayley" or "exp", as on `Stiefel`. As subspaces all agree with `expmap` to
+            second order, but as a basis "qr" does so only to first order.
+
+    Examples:
+        >>> plane = torch.eye(3)[:, :2]
+        >>> rt.Grassmann().dist(plane, plane.flip(1)) < 1e-5  # another basis of the same plane
+        tensor(True)
+        >>> rt.Grassmann().dist(plane, torch.eye(3)[:, 1:])  # π/2
+        tensor(1.5708)
     """
 
     ndim = 2
@@ -104,7 +112,7 @@ class Grassmann(Manifold):
 
 
 def _align(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The R that makes YR* the basis nearest to X, and X*YR*, whose eigenvalues are the angles' cosines."""
+    """Return the R for which YR* is the basis nearest to X, and X*YR*, whose eigenvalues are the angles' cosines."""
     overlap = nan_where(orthonormal.either_is_outside(x, y), x.mH @ y)
     turn = polar_factor(overlap, noise=torch.finfo(overlap.dtype).eps ** 0.75)  # at right angles any will do
     return turn, hermitian(overlap @ turn.mH)

@@ -10,10 +10,18 @@ from riemtorch.manifolds.sphere import Sphere
 
 
 class Oblique(Manifold):
-    """The real or complex n×p matrices with unit columns, with the ambient metric Re tr(U*V).
+    """The real or complex n×p matrices with unit columns, with the Euclidean metric Re tr(U*V).
 
-    It is a product of p spheres, and `retraction` and transport are those of `Sphere`: "normalize"
-    (second order) or "exp". Adam keeps a second moment for each column. For unit rows, use `Sphere`.
+    It is a product of p spheres, and its transport is that of `Sphere`. Adam keeps a second moment for each column.
+    For unit rows, use `Sphere`.
+
+    Args:
+        retraction: "normalize" (second order) or "exp", as on `Sphere`.
+
+    Examples:
+        >>> rt.Oblique().projx(torch.tensor([[3.0, 0.0], [4.0, 2.0]]))
+        tensor([[0.6000, 0.0000],
+                [0.8000, 1.0000]])
     """
 
     _no_matrix_products = True
@@ -84,6 +92,6 @@ class Oblique(Manifold):
 
 
 def _checked(x: Tensor) -> Tensor:
-    """NaN in place of each column whose length is not 1, by more than rounding explains."""
+    """Return x with NaN in each column whose length differs from 1 by more than rounding explains."""
     squares = real_dot(x.detach().mT, x.detach().mT).mT
     return nan_where((squares - 1).abs() > ROUNDING, x)

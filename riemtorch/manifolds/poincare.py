@@ -15,12 +15,26 @@ __all__ = ["PoincareBall", "PoincareBallExact", "boundary_margin"]
 
 
 class PoincareBall(Stereographic):
-    """The vectors with c|x|² < 1: hyperbolic space of curvature k = -c. A learned c stays positive.
+    """Hyperbolic space of curvature k = -c, as the ball of vectors with c|x|² < 1.
 
-    The metric is λ² u·v with λ = 2/(1 - c|x|²). The retraction is x + u kept inside the ball
-    (first order), or with `retraction="exp"` the exponential map. `transp` is parallel transport.
-    Points are kept within 13.2/√c of the origin in float32, and 33.3/√c in float64. `projx` puts a
-    vector from outside at 6.2/√c or 12.2/√c, where a step of ordinary length does not round away.
+    The metric is λ² u·v with λ = 2/(1 - c|x|²), and `transp` is parallel transport. It has all the methods of
+    `Stereographic`, such as `mobius_add` and `expmap0`.
+
+    Points are kept within a distance of 13.2/√c from the origin in float32, and 33.3/√c in float64. `projx` puts a
+    vector from outside at 6.2/√c or 12.2/√c, where a step of ordinary length is not lost to rounding.
+
+    Args:
+        c: Minus the curvature: a positive number, or a tensor that broadcasts against the points and has size 1
+            along their coordinates.
+        learnable: Whether c is a parameter of this module, to be trained. It stays positive.
+        retraction: "add" for x + u kept inside the ball (first order), or "exp" for the exponential map.
+
+    Examples:
+        >>> ball, x = rt.PoincareBall(), torch.tensor([0.5, 0.0])
+        >>> ball.dist(torch.zeros(2), x)  # 2·artanh(1/2) = log 3
+        tensor(1.0986)
+        >>> ball.mobius_add(x, x)
+        tensor([0.8000, 0.0000])
     """
 
     symbol, positive = "c", True
@@ -32,11 +46,12 @@ class PoincareBall(Stereographic):
 
     @property
     def c(self) -> Tensor:
-        """-k."""
+        """Minus the curvature."""
         return self.as_tensor()
 
     @property
     def k(self) -> Tensor:
+        """The curvature, -c."""
         return self.as_tensor(lambda c: -c)
 
     def _curvature(self, like: Tensor) -> Curvature:
@@ -44,7 +59,16 @@ class PoincareBall(Stereographic):
 
 
 class PoincareBallExact(PoincareBall, StereographicExact):
-    """`PoincareBall` with `retraction="exp"`."""
+    """A `PoincareBall` whose retraction is the exponential map, as with `retraction="exp"`.
+
+    Args:
+        c: Minus the curvature, as in `PoincareBall`.
+        learnable: Whether c is a parameter of this module, to be trained.
+
+    Examples:
+        >>> rt.PoincareBallExact().retr(torch.zeros(2), torch.tensor([1.0, 0.0]))  # tanh 1
+        tensor([0.7616, 0.0000])
+    """
 
     settings = ("c", "retraction")
 

@@ -19,7 +19,7 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 def factorwise(name: str) -> Any:
-    """Each factor's method on its parts of the arguments, with the results packed."""
+    """Return a method that calls each factor's method of this name on its parts, and packs the results."""
 
     def method(self: "ProductManifold", *args: Tensor, **options: Any) -> Tensor:
         named = [value for value in options.values() if isinstance(value, Tensor)]
@@ -44,15 +44,24 @@ def _slices(shapes: list[tuple[int, ...]]) -> list[slice]:
 
 
 class Factors(nn.ModuleList):
-    """A class of our own, so that safe loading need not admit one of torch's to every file."""
+    """The list of a product's factors. It is a class of our own, so that safe loading need not allow torch's."""
 
 
 class ProductManifold(Manifold):
-    """Tuples of points, flattened and laid end to end along the last axis.
+    """The Cartesian product of manifolds. A point is its parts, flattened and concatenated along the last axis.
 
-    Each argument is a manifold and the shape of its part, which may hold several of its points.
-    The metric is the sum of the factors' metrics, and each factor retracts by itself. Adam keeps a
-    second moment for each.
+    The metric is the sum of the factors' metrics, and each factor retracts by itself. Adam keeps a second moment
+    for each.
+
+    Args:
+        *manifolds_with_shape: For each factor, a pair of a real manifold and the shape of its part. A part may hold
+            several of that manifold's points.
+
+    Examples:
+        >>> product = rt.ProductManifold((rt.Sphere(), 2), (rt.Euclidean(), 1))
+        >>> x = product.projx(torch.tensor([3.0, 4.0, 5.0]))
+        >>> product.unpack_tensor(x)
+        (tensor([0.6000, 0.8000]), tensor([5.]))
     """
 
     _no_matrix_products = True
@@ -147,15 +156,23 @@ class ProductManifold(Manifold):
         return _joined_defects(self._each("tangent_defect", x, u))
 
     def take_submanifold_value(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
-        """The i-th factor's part, in its own shape or flat."""
+        """Return one factor's part of a point or tangent.
+
+        Args:
+            x: A tensor of shape (…, n_elements).
+            i: The index of the factor.
+            reshape: Whether the part gets the factor's shape. Otherwise it stays flat.
+        """
         return self.unpack_tensor(x)[i] if reshape else x[..., self.slices[i]]
 
     def unpack_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """Split a point or tangent into the factors' parts, each in its own shape."""
         if problem := self.shape_problem(tensor.shape):
             raise ValueError(f"{self!r} cannot unpack shape {tuple(tensor.shape)}: {problem}")
         return _unpack(tensor, self.shapes)
 
     def pack_point(self, *tensors: Tensor) -> Tensor:
+        """Flatten and concatenate one part for each factor. The parts must have equal batch axes."""
         found = [tuple(tensor.shape) for tensor in tensors]
         batches = [shape[: len(shape) - len(own)] for shape, own in zip(found, self.shapes, strict=False)]
         if len(found) != self.n_manifolds or found != [batches[0] + own for own in self.shapes]:
@@ -166,7 +183,12 @@ class ProductManifold(Manifold):
 
     @classmethod
     def from_point(cls, *parts: Tensor, batch_dims: int = 0) -> Self:
-        """The product of the parts' manifolds, whose `pack_point` takes parts of these shapes."""
+        """Return the product of the parts' manifolds, whose `pack_point` takes parts of these shapes.
+
+        Args:
+            *parts: A `ManifoldTensor` for each factor.
+            batch_dims: The number of leading axes that are batch axes, and not part of a factor's shape.
+        """
         if any(manifold_of(part) is None for part in parts):
             raise TypeError("from_point takes ManifoldTensors: wrap a plain part as ManifoldTensor(part)")
         if len(batches := {tuple(part.shape[:batch_dims]) for part in parts}) > 1:
@@ -180,7 +202,7 @@ class ProductManifold(Manifold):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Each factor's own random points."""
+        """Return points whose parts are drawn by each factor's `random`."""
         return self._made(size, dtype, device, lambda manifold: manifold.random, generator=generator)
 
     random_combined = random
@@ -216,7 +238,7 @@ class ProductManifold(Manifold):
         return problem or self._first(self._each("_tangent_problem", x, u, **options))
 
     def _first(self, problems: list[str | None]) -> str | None:
-        """Each factor judges its own part, since it may have checks of its own."""
+        """Return the first of the factors' problems, with the factor's index."""
         return next((f"in factor {i} of the product, {p}" for i, p in enumerate(problems) if p), None)
 
     def _all(self, name: str) -> bool:
@@ -267,7 +289,7 @@ def _unpack(tensor: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
 
 
 def _pack(parts: Sequence[Tensor], shapes: Shapes, *arguments: Tensor) -> Tensor:
-    """With the batch axes to which those of the arguments broadcast."""
+    """Flatten and concatenate the parts, with the batch axes to which those of the arguments broadcast."""
     batch = tuple(torch.broadcast_shapes(*(argument.shape[:-1] for argument in arguments)))
     flat = [
         p.expand(batch + shape).reshape(*batch, math.prod(shape))

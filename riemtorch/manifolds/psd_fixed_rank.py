@@ -18,7 +18,7 @@ _NOISE = 16 * torch.finfo(torch.float64).eps  # in Y'X, for factors of norm 1
 
 
 class PSDFixedRank(Factored):
-    """The positive semidefinite n×n matrices X = YY' of this rank, stored as the n×rank factor Y.
+    """The positive semidefinite n×n matrices X = YY' of one rank, stored as the n×rank factor Y.
 
     YW is the same point for every orthogonal W. Tangents have Y'U symmetric, and the metric is
     tr(U'V), whose distance is that of Bures and Wasserstein. The retraction Y + U is the exponential
@@ -27,6 +27,18 @@ class PSDFixedRank(Factored):
     and the distances align the factors in float64, on the CPU if the device lacks that.
 
     Journée, Bach, Absil and Sepulchre, arXiv:0807.4423.
+
+    Args:
+        n: The size of the matrices.
+        rank: The rank, at most n.
+
+    Examples:
+        >>> manifold = rt.PSDFixedRank(2, rank=1)
+        >>> y = torch.tensor([[3.0], [4.0]])
+        >>> manifold.to_dense(y).tolist()
+        [[9.0, 12.0], [12.0, 16.0]]
+        >>> manifold.dist(y, -2 * y)  # -2y is the same point as 2y
+        tensor(5.)
     """
 
     settings = ("n", "rank")
@@ -97,13 +109,13 @@ def _like_pair(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _chord(x: Tensor, y: Tensor) -> Tensor:
-    """YW - X."""
+    """Return YW - X, for the orthogonal W that makes it shortest."""
     x, y, turn = _aligned(x, y)
     return (y - x) + y @ turn
 
 
 def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """In float64: X, Y and W - I, for the orthogonal W that brings YW nearest to X.
+    """Return X, Y and W - I in float64, for the orthogonal W that brings YW nearest to X.
 
     Y'X squares the condition number, which would leave float32 no digits for the weak columns.
     """
@@ -117,7 +129,7 @@ def _aligned(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _refined(x: Tensor, y: Tensor, turn: Tensor, scale: Tensor) -> Tensor:
-    """W - I to all its digits, also when it is small, by Newton steps toward a symmetric X'YW."""
+    """Return W - I to full relative accuracy, even when it is small, by Newton steps toward a symmetric X'YW."""
     identity, overlap, gap = identity_like(x), y.mT @ x, y - x
     turn = turn - (identity + turn) @ (turn + turn.mT + turn.mT @ turn) / 2  # orthogonal to those digits
     cosines = sym(overlap + turn.mT @ overlap)

@@ -11,10 +11,10 @@ from riemtorch.manifolds.stiefel import EuclideanStiefel
 
 
 class Rotations(EuclideanStiefel):
-    """A connected, square `EuclideanStiefel`, on which a geodesic joins every pair.
+    """The base class of `Unitary` and `SpecialOrthogonal`, on which a geodesic joins every pair of points.
 
-    Tangents are stored as XA, with A skew-Hermitian. Where X*Y turns a plane by π, so that both
-    ways round are as short, one fixed way is taken.
+    Tangents are stored as XA, with A skew-Hermitian. Where X*Y rotates a plane by π, so that both directions are
+    equally short, a fixed one is taken.
     """
 
     second_order = ("polar", "cayley")
@@ -42,10 +42,17 @@ class Rotations(EuclideanStiefel):
 
 
 class Unitary(Rotations):
-    """The complex n×n matrices with X*X = I, with the ambient metric Re tr(U*V).
+    """The complex n×n matrices with X*X = I, with the Euclidean metric Re tr(U*V).
 
-    The `retraction` is "qr" (first order), "polar" or "cayley" (second order), or "exp", as on
-    `Stiefel`. For real matrices of either determinant, use a square `Stiefel`.
+    For real matrices of either determinant, use a square `Stiefel`.
+
+    Args:
+        retraction: "qr" (first order), "polar" or "cayley" (second order), or "exp", as on `Stiefel`.
+
+    Examples:
+        >>> x = rt.Unitary().random(3, 3)
+        >>> torch.allclose(x.mH @ x, torch.eye(3, dtype=torch.complex64), atol=1e-5)
+        True
     """
 
     allows_real = False
@@ -53,10 +60,18 @@ class Unitary(Rotations):
 
 
 class SpecialOrthogonal(Rotations):
-    """The real n×n matrices with X'X = I and det X = 1, with the ambient metric tr(U'V).
+    """The rotations: real n×n matrices with X'X = I and det X = 1, with the Euclidean metric tr(U'V).
 
-    A turn of one plane by θ has length √2·θ. The `retraction` is "qr" (first order), "polar" or
-    "cayley" (second order), or "exp", as on `Stiefel`. Each keeps the determinant.
+    A rotation of one plane by θ is at distance √2·θ from the identity.
+
+    Args:
+        retraction: "qr" (first order), "polar" or "cayley" (second order), or "exp", as on `Stiefel`. Each keeps
+            the determinant.
+
+    Examples:
+        >>> quarter_turn = torch.tensor([[0.0, -1.0], [1.0, 0.0]])
+        >>> rt.SpecialOrthogonal().dist(torch.eye(2), quarter_turn)  # √2·π/2
+        tensor(2.2214)
     """
 
     allows_complex = False

@@ -20,6 +20,8 @@ _LENGTH_FIRST = ("expmap0", "geodesic_unit")  # whatever a subclass calls that a
 
 
 def _times_scale(name: str, power: int = 0) -> Any:
+    """Return a method that calls the base's, and multiplies the result by the scale to this power."""
+
     def method(self: "Scaled", *args: Any, **options: Any) -> Any:
         result = getattr(self.base, name)(*args, **options)
         return result * self.number_for(result) ** power if power else result
@@ -29,6 +31,8 @@ def _times_scale(name: str, power: int = 0) -> Any:
 
 
 def _along_tangent(name: str) -> Any:
+    """Return a method that calls the base's with the tangent u divided by the scale."""
+
     def method(self: "Scaled", x: Tensor, u: Tensor, *args: Any, **options: Any) -> Any:
         return getattr(self.base, name)(x, u / self.number_for(u), *args, **options)
 
@@ -37,11 +41,21 @@ def _along_tangent(name: str) -> Any:
 
 
 class Scaled(Tunable):
-    """The points of `manifold`, with distances `scale` times as long.
+    """A manifold with the points of another, and all distances multiplied by `scale`.
 
-    Tangents are in units of the new length: `inner` is the base's, `logmap` is `scale` times the
-    base's, and the retraction is the base's along u/scale. The base's other methods are there too,
-    scaled as its `__scaling__` says.
+    Tangents are in units of the new length: `inner` is the base's, `logmap` is `scale` times the base's, and the
+    retraction is the base's along u/scale. The base's other methods are available too, scaled as its `__scaling__`
+    says.
+
+    Args:
+        manifold: The manifold to scale, which becomes the attribute `base`.
+        scale: A positive number.
+        learnable: Whether the scale is a parameter of this module, to be trained. It stays positive.
+
+    Examples:
+        >>> x, y = torch.eye(2)
+        >>> rt.Scaled(rt.Sphere(), 2.0).dist(x, y)  # 2·π/2
+        tensor(3.1416)
     """
 
     _no_matrix_products = True
@@ -148,7 +162,7 @@ class Scaled(Tunable):
 
 
 def _place_of(key: str, method: Callable[..., Any]) -> tuple[int | None, Any]:
-    """An argument's position and default, each None if it has none."""
+    """Return an argument's position and default, each None if it has none."""
     parameters = inspect.signature(method).parameters
     if (found := parameters.get(key)) is None:
         return None, None

@@ -13,14 +13,22 @@ from riemtorch.tensors import ManifoldTensor
 
 
 class Simplex(Fisher):
-    """The positive vectors that sum to 1, with the Fisher metric Σ u·v/x.
+    """Probability vectors: positive, with a sum of 1. The metric is Fisher's, Σ u·v/x.
 
-    The map x ↦ 2√x is an isometry onto part of the sphere of radius 2, which gives the geodesics
-    and the parallel transport. A geodesic that reaches the boundary is reflected there.
+    The map x ↦ 2√x is an isometry onto part of the sphere of radius 2, which gives the geodesics and the parallel
+    transport. A geodesic that reaches the boundary is reflected there. `projx` normalises |x|, and lifts zeros to
+    1e-3/n. Entries stay above eps², 1.4e-14 in float32.
 
-    The retraction is the multiplicative one of `Fisher` (first order), or with `retraction="exp"`
-    the exponential map. `projx` normalises |x|, and lifts zeros to 1e-3/n. Entries stay above eps²,
-    1.4e-14 in float32.
+    Args:
+        retraction: "multiplicative" (first order), which multiplies x by exp(2·asinh(u/2x)) and normalises,
+            or "exp" for the exponential map.
+
+    Examples:
+        >>> simplex = rt.Simplex()
+        >>> simplex.projx(torch.tensor([1.0, 3.0]))
+        tensor([0.2500, 0.7500])
+        >>> simplex.dist(torch.tensor([0.25, 0.75]), torch.tensor([0.75, 0.25]))  # π/3
+        tensor(1.0472)
     """
 
     _no_matrix_products = True
@@ -42,7 +50,7 @@ class Simplex(Fisher):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Points whose entries are within a factor of 2 of each other: a small entry would be slow to learn."""
+        """Return points whose entries are within a factor of 2 of each other, since a small one learns slowly."""
         return ManifoldTensor(
             self.projx(self._blank(size, dtype, device).uniform_(1, 2, generator=generator)), self
         )
@@ -60,7 +68,7 @@ class Simplex(Fisher):
         return self._point((series.cos(square) * root + series.sin_ratio(square) * w).square(), x.dtype)
 
     def geodesic_flow(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """Unlike `transp`, it follows the geodesic through its reflections."""
+        """Return `expmap(x, u)` and the velocity there. Unlike `transp`, it follows reflections at the boundary."""
         root = self._weights(x).sqrt()
         w = u / root / 2
         square = dot(w, w)
@@ -76,7 +84,7 @@ class Simplex(Fisher):
         return safe_sqrt(self.dist2(x, y, keepdim=keepdim))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        """Not by `inner`, whose division by x would cancel the digits of a small entry's gradient."""
+        """Return the squared distance. It avoids `inner`, which loses the digits of a small entry's gradient."""
         w = self._half_turn(x, y)[2]
         square = dot(w, w)
         return keep_or_drop(16 * series.atan_ratio(square).square() * square, keepdim)
@@ -91,7 +99,7 @@ class Simplex(Fisher):
         return error + x.clamp_max(0).abs(), torch.ones_like(error)
 
     def _half_turn(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """√x, √y, and the tangent from the one toward the other whose length is tan(angle/2)."""
+        """Return √x, √y, and the tangent from the first toward the second whose length is tan(angle/2)."""
         x, y = self._weights(x), self._weights(y)
         start, end = x.sqrt(), y.sqrt()
         chord = (y - x) / (start + end)  # keeps the digits that a difference of roots loses

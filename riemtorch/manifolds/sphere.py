@@ -21,15 +21,25 @@ from riemtorch.manifolds.internals.radius import WithRadius, at_radius
 
 
 class Sphere(WithRadius):
-    """The real or complex vectors with |x| = `radius`, with the ambient metric Re Σ conj(u)·v.
+    """The real or complex vectors with |x| = `radius`, with the Euclidean metric Re Σ conj(u)·v.
 
-    An n×k matrix as `intersection` keeps points in the span of its columns, and one as `complement`
-    keeps them orthogonal to it. The buffer `projector` then holds the n×n projector onto that subspace.
+    `transp` is parallel transport; with the retraction "normalize", `retr_transp` only projects. Between antipodes,
+    where all directions are equally short, `logmap` and the gradient of the distance take the same fixed one. For a
+    sphere in a subspace, the buffer `projector` holds the n×n projector onto that subspace.
 
-    The retraction is radius·(x + u)/|x + u| (second order), or with `retraction="exp"` the exponential
-    map. `transp` is parallel transport; after normalising, `retr_transp` only projects. Between
-    antipodes, where every direction is as short, one fixed direction is taken, by `logmap` and by
-    the gradient of the distance alike.
+    Args:
+        intersection: An n×k matrix. Points are kept in the span of its columns.
+        complement: An n×k matrix. Points are kept orthogonal to its columns. It cannot be combined with
+            `intersection`.
+        retraction: "normalize" for radius·(x + u)/|x + u| (second order), or "exp" for the exponential map.
+        radius: The length of every point.
+
+    Examples:
+        >>> sphere = rt.Sphere()
+        >>> sphere.projx(torch.tensor([3.0, 4.0]))
+        tensor([0.6000, 0.8000])
+        >>> sphere.dist(torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0]))  # π/2
+        tensor(1.5708)
     """
 
     _no_matrix_products = True
@@ -183,23 +193,26 @@ class Sphere(WithRadius):
         return v if self.projector is None else project_rows(self.projector, v)
 
     def _finish(self, x: Tensor) -> Tensor:
-        """Normalise what is in the subspace but for rounding, which would build up over many steps."""
+        """Project onto the subspace and normalise, so that rounding errors do not accumulate over steps."""
         return normalize(self._in_subspace(x))
 
     def _freest_axis(self, x: Tensor) -> Tensor:
-        """The coordinate axis that has the longest part inside the subspace and orthogonal to x."""
+        """Return the coordinate axis that has the longest part inside the subspace and orthogonal to x."""
         taken = x.abs().square()
         if self.projector is not None:
             taken = taken - self.projector.diagonal().real.to(taken)
         return (torch.arange(x.shape[-1], device=x.device) == taken.argmin(-1, keepdim=True)).to(x.dtype)
 
     def _split(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The part of y orthogonal to x, and x·y. The difference keeps the digits that y·x loses."""
+        """Return the part of y that is orthogonal to x, and x·y. Projecting y ∓ x keeps digits that y would lose."""
         cosine = real_dot(x, y)
         return self.proju(x, torch.addcmul(y, cosine.detach().sign(), x, value=-1)), cosine
 
     def _angle(self, x: Tensor, w: Tensor, square: Tensor, cosine: Tensor) -> Tensor:
-        """Between antipodes |w| has no derivative, and takes that of w's part along the fixed direction."""
+        """Return the angle from the results of `_split`.
+
+        Between antipodes |w| has no derivative, so it takes that of w's part along the fixed direction.
+        """
         sine = safe_sqrt(square)
         if is_tracked(square) and may_be_below(square, _noise(square)):
             fixed = self._fixed_tangent(x.detach())
@@ -211,7 +224,7 @@ class Sphere(WithRadius):
         return 1j * x if x.is_complex() else self.proju(x, self._freest_axis(x))
 
     def _heading(self, x: Tensor, w: Tensor) -> Tensor:
-        """w/|w|, or a fixed unit tangent where w is nothing but rounding error."""
+        """Return w/|w|, or a fixed unit tangent where w is only rounding error."""
         square = real_dot(w, w)
         heading = normalize(torch.where(square > _noise(square), w, self._fixed_tangent(x)))
         # Next to an antipode w is mostly rounding error, which need not be tangent.
@@ -219,7 +232,18 @@ class Sphere(WithRadius):
 
 
 class SphereExact(Sphere):
-    """`Sphere(retraction="exp")`."""
+    """A `Sphere` whose retraction is the exponential map, as with `retraction="exp"`.
+
+    Args:
+        intersection: An n×k matrix. Points are kept in the span of its columns.
+        complement: An n×k matrix. Points are kept orthogonal to its columns. It cannot be combined with
+            `intersection`.
+        radius: The length of every point.
+
+    Examples:
+        >>> rt.SphereExact().retr(torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0]))  # cos 1, sin 1
+        tensor([0.5403, 0.8415])
+    """
 
     settings = ("retraction", "radius")
 
@@ -230,7 +254,7 @@ class SphereExact(Sphere):
 
 
 def _noise(square: Tensor) -> float:
-    """The |w|² that projecting leaves between antipodes whose lengths barely pass the point check."""
+    """Return the |w|² that rounding leaves between antipodes whose lengths barely pass the point check."""
     return torch.finfo(square.dtype).eps ** 2.5
 
 

@@ -10,11 +10,20 @@ from riemtorch.manifolds.stereographic.curvature import Curvature
 
 
 class SphereProjection(Stereographic):
-    """All vectors, as the sphere of curvature k > 0 less one pole. A learned k stays positive.
+    """The sphere of curvature k > 0 in stereographic coordinates. Every vector is a point; one pole is left out.
 
-    The metric is λ² u·v with λ = 2/(1 + k|x|²). The retraction is x + u (first order), which cannot
-    cross the pole, or with `retraction="exp"` the exponential map. `transp` is parallel transport.
-    Points are kept 8e-6/√k away from the pole in float32, and 1.4e-14/√k in float64.
+    The metric is λ² u·v with λ = 2/(1 + k|x|²), and `transp` is parallel transport. It has all the methods of
+    `Stereographic`. Points are kept 8e-6/√k away from the missing pole in float32, and 1.4e-14/√k in float64.
+
+    Args:
+        k: The curvature: a positive number, or a tensor that broadcasts against the points and has size 1 along
+            their coordinates.
+        learnable: Whether k is a parameter of this module, to be trained. It stays positive.
+        retraction: "add" for x + u (first order), which cannot cross the pole, or "exp" for the exponential map.
+
+    Examples:
+        >>> rt.SphereProjection().dist(torch.zeros(2), torch.tensor([1.0, 0.0]))  # π/2, from a pole to the equator
+        tensor(1.5708)
     """
 
     positive = True
@@ -26,6 +35,7 @@ class SphereProjection(Stereographic):
 
     @property
     def k(self) -> Tensor:
+        """The curvature."""
         return self.as_tensor()
 
     def _curvature(self, like: Tensor) -> Curvature:
@@ -33,7 +43,16 @@ class SphereProjection(Stereographic):
 
 
 class SphereProjectionExact(SphereProjection, StereographicExact):
-    """`SphereProjection` with `retraction="exp"`."""
+    """A `SphereProjection` whose retraction is the exponential map, as with `retraction="exp"`.
+
+    Args:
+        k: The curvature, as in `SphereProjection`.
+        learnable: Whether k is a parameter of this module, to be trained.
+
+    Examples:
+        >>> rt.SphereProjectionExact().retr(torch.zeros(2), torch.tensor([1.0, 0.0]))  # tan 1
+        tensor([1.5574, 0.0000])
+    """
 
     settings = ("k", "retraction")
 

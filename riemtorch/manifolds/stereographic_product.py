@@ -17,9 +17,18 @@ from riemtorch.tensors import ManifoldTensor
 
 
 class StereographicProductManifold(ProductManifold):
-    """A `ProductManifold` of `Stereographic` factors, each one vector. Their operations act on each by itself.
+    """A `ProductManifold` of `Stereographic` factors, with Möbius operations that act on each factor.
 
     Gu et al. 2019, "Learning mixed-curvature representations in product spaces".
+
+    Args:
+        *manifolds_with_shape: For each factor, a pair of a `Stereographic` manifold, which may be `Scaled`, and its
+            dimension.
+
+    Examples:
+        >>> product = rt.StereographicProductManifold((rt.PoincareBall(), 1), (rt.SphereProjection(), 1))
+        >>> product.expmap0(torch.tensor([1.0, 1.0]))  # tanh 1, tan 1
+        tensor([0.7616, 1.5574])
     """
 
     def __init__(self, *manifolds_with_shape: tuple[Any, Size]) -> None:
@@ -41,22 +50,25 @@ class StereographicProductManifold(ProductManifold):
     def transp0back(
         self, x: Tensor | None = None, u: Tensor | None = None, *, y: Tensor | None = None
     ) -> Tensor:
-        """The point may also be named y, as in the factors."""
+        """Move the tangent u from x to the origin. The point may also be passed as `y`, as in the factors."""
         arguments: Any = (y if x is None else x, u)
         return self._pack(self._each("transp0back", *arguments), *arguments)
 
     def logmap0(self, x: Tensor, *, project: bool = True) -> Tensor:
-        """Here and in `gyration` the result is a vector, which leaves `project` nothing to do."""
+        """Return `logmap` from the origin to x. `project` is ignored, since the result is not a point."""
         return self._pack(self._each("logmap0", x), x)
 
     def gyration(self, x: Tensor, y: Tensor, z: Tensor, *, project: bool = True) -> Tensor:
+        """Return gyr[x, y]z in each factor. `project` is ignored, since the result is not a point."""
         return self._pack(self._each("gyration", x, y, z), x, y, z)
 
     def antipode(self, x: Tensor, *, project: bool = True) -> Tensor:
+        """Return the antipode in each factor: the farthest point on a sphere, and -x elsewhere."""
         antipode = self._pack(self._each("antipode", x), x)
         return self.projx(antipode) if project else antipode
 
     def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the distance from the origin to x."""
         return safe_sqrt(self._total([part.square() for part in self._each("dist0", x)], keepdim))
 
     def dist2plane(
@@ -69,17 +81,18 @@ class StereographicProductManifold(ProductManifold):
         signed: bool = False,
         scaled: bool = False,
     ) -> Tensor:
-        """The distance to the product of the factors' hyperplanes, which has no sides."""
+        """Return the distance to the product of the factors' hyperplanes. That has no sides, so `signed` is refused."""
         if signed:
             raise ValueError("a product of hyperplanes has no sides: take signed distances in each factor")
         parts = self._each("dist2plane", x, p, a, scaled=scaled)
         return safe_sqrt(self._total([part.square() for part in parts], keepdim))
 
     def mobius_scalar_mul(self, r: Number, x: Tensor, *, project: bool = True) -> Tensor:
+        """Return r ⊗ x: the point r times as far from the origin."""
         return self.expmap0(r * self.logmap0(x), project=project)
 
     def mobius_matvec(self, m: Tensor, x: Tensor, *, project: bool = True) -> Tensor:
-        """Each factor is multiplied by its own diagonal block of m. The other blocks are not read."""
+        """Multiply each factor by its own diagonal block of the square matrix m. The other blocks are ignored."""
         parts = [
             manifold.mobius_matvec(self.take_submanifold_matrix(m, i), part, project=project)
             for i, (manifold, part) in enumerate(zip(self.manifolds, self.unpack_tensor(x), strict=True))
@@ -87,31 +100,33 @@ class StereographicProductManifold(ProductManifold):
         return torch.cat(parts, -1)
 
     def take_submanifold_matrix(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
-        """The i-th factor's diagonal block."""
+        """Return the i-th factor's diagonal block of the matrix x. `reshape` is ignored."""
         return self.take_submanifold_value(self.take_submanifold_value(x, i).mT, i).mT
 
     def mobius_fn_apply(
         self, fn: Callable[..., Tensor], x: Tensor, *args: Any, project: bool = True, **kwargs: Any
     ) -> Tensor:
-        """fn sees one factor's tangent at a time."""
+        """Apply `fn(u, *args, **kwargs)` to each factor's tangent u at the origin, one factor at a time."""
         return self.mobius_fn_apply_chain(x, lambda u: fn(u, *args, **kwargs), project=project)
 
     def mobius_fn_apply_chain(
         self, x: Tensor, *fns: Callable[[Tensor], Tensor], project: bool = True
     ) -> Tensor:
+        """Apply the functions in turn to each factor's tangent, between one `logmap0` and one `expmap0`."""
         parts = self._each("logmap0", x)
         for fn in fns:
             parts = list(map(fn, parts))
         return self.expmap0(torch.cat(parts, -1), project=project)
 
     def geodesic(self, t: Number, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+        """Return the point at time t of the geodesic from x (t = 0) to y (t = 1). `dim` must be the last axis."""
         if dim not in (-1, max(x.ndim, y.ndim) - 1):
             raise ValueError(f"a product's coordinates are along the last axis; got dim={dim}")
         split = zip(self.manifolds, self.unpack_tensor(x), self.unpack_tensor(y), strict=True)
         return torch.cat([manifold.geodesic(t, start, end) for manifold, start, end in split], -1)
 
     def geodesic_unit(self, t: Number, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
-        """The point at distance t from x in the direction of u, in the product's metric."""
+        """Return the point at distance t from x in the direction of u, in the product's metric."""
         length = self.norm(x, u, keepdim=True)
         return self.expmap(x, t * u / length.masked_fill(length == 0, 1), project=project)
 
@@ -124,7 +139,7 @@ class StereographicProductManifold(ProductManifold):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Each factor's, about its part of `mean`. `std` is a number, or one for each coordinate."""
+        """Draw each factor's `wrapped_normal` about its part of `mean`. `std` is a number, or one per coordinate."""
         blank = self._blank(size, dtype or mean.dtype, device or mean.device)
         spreads = torch.as_tensor(std, dtype=blank.dtype, device=blank.device).expand_as(blank)
         parts = [

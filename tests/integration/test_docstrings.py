@@ -109,12 +109,18 @@ def argument_names(value):
         return list(inspect.signature(value).parameters)
     if issubclass(value, enum.Enum) or typing.Protocol in value.__bases__:  # neither has a constructor
         return []
-    # The nearest constructor that riemtorch wrote. Where a class has both, `__new__` takes the arguments.
+    # The nearest constructor that riemtorch wrote. Of `__new__` and `__init__`, one may only pass arguments on.
     for kind in value.__mro__:
-        for method in ("__new__", "__init__"):
-            if method in vars(kind) and kind.__module__.startswith(("riemtorch", __name__)):
-                return list(inspect.signature(getattr(kind, method)).parameters)[1:]
+        methods = [getattr(kind, name) for name in ("__init__", "__new__") if name in vars(kind)]
+        if methods and kind.__module__.startswith(("riemtorch", __name__)):
+            return max(
+                (list(inspect.signature(method).parameters)[1:] for method in methods), key=count_named
+            )
     return []
+
+
+def count_named(names):
+    return len(set(names) - {"args", "kwargs"})
 
 
 def section(text, title):

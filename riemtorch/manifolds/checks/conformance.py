@@ -16,7 +16,23 @@ _SLOPE_SLACK = 0.25
 
 
 class BrokenLaw(AssertionError):
-    """Raised by `check_manifold`. `law` is the name of the first law that failed."""
+    """The error that `check_manifold` raises for the first law that fails.
+
+    Args:
+        manifold: The manifold, or its description.
+        law: The name of the law, which is kept as the attribute `law`.
+        detail: What was found.
+
+    Examples:
+        >>> class TooFar(rt.Sphere):
+        ...     def retr(self, x, u):
+        ...         return super().retr(x, 2 * u)
+        >>> try:
+        ...     rt.check_manifold(TooFar(), 3)
+        ... except rt.manifolds.BrokenLaw as error:
+        ...     print(error.law)
+        the retraction has its stated order
+    """
 
     def __init__(self, manifold: Manifold | str, law: str, detail: str) -> None:
         super().__init__(str(manifold), law, detail)
@@ -35,11 +51,21 @@ def check_manifold(
     seed: int = 0,
     **random_options: Any,
 ) -> None:
-    """Test the laws at random points of this shape, and raise `BrokenLaw` with the name of one that fails.
+    """Test a manifold at random points against the laws that optimizers rely on. Raise `BrokenLaw` if one fails.
 
-    The shape may have batch axes. By default it tests in double precision, real and complex as far
-    as the manifold allows. Laws of optional methods are tested where the manifold defines those.
-    Further keywords go to `random`, such as a small `std` where rounding swamps its usual points.
+    The laws of optional methods are tested if the manifold defines those.
+
+    Args:
+        manifold: The manifold to test.
+        shape: The shape of a point, which may follow batch axes.
+        dtype: The dtype to test in. None means float64 and complex128, as far as the manifold allows each.
+        device: The device to test on. None means the manifold's, or else the CPU.
+        seed: The seed of the random points. torch's global generator is restored afterwards.
+        **random_options: Passed to `manifold.random`, such as a small `std` if its usual points lose too many
+            digits.
+
+    Examples:
+        >>> rt.check_manifold(rt.Sphere(), 3)  # no error, so every law holds
     """
     require_manifold(manifold)
     allowed = {torch.float64: manifold.allows_real, torch.complex128: manifold.allows_complex}

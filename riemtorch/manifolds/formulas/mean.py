@@ -30,15 +30,25 @@ def frechet_mean(
     max_iter: int = 200,
     steps: int | None = None,
 ) -> Tensor:
-    """The point that minimises Σ weights·dist² over the batch axis `dim`, to rounding error.
+    """Return the Fréchet mean: the point that minimises Σ weights·dist², to rounding error.
 
-    The manifold needs `expmap` and `logmap`. `weights` has the batch axes' shape, or that axis's
-    length. Under positive curvature the minimum found may be a local one. Gradients are those of the
-    exact minimum, by the implicit function theorem; there are no second derivatives.
-    Points that are off the manifold by more than rounding raise a ValueError.
+    Under positive curvature the minimum found may be a local one. Gradients are those of the exact minimum, by the
+    implicit function theorem; there are no second derivatives.
 
-    With `steps` it takes exactly so many, and reads no value: it neither warns nor waits for the device, and it
-    compiles. Gradients are then those of the steps. Points are projected, and a negative weight gives NaN.
+    Args:
+        manifold: A manifold that has `expmap` and `logmap`.
+        points: The points. Any that are off the manifold by more than rounding raise a `ValueError`.
+        weights: Non-negative weights, with the shape of the batch axes or the length of the axis `dim`. None means
+            equal weights.
+        dim: The batch axis to average over.
+        keepdim: Whether the result keeps that axis, with size 1.
+        max_iter: The most iterations. It warns if they do not reach the minimum.
+        steps: If given, take exactly this many steps and test no value, so that it compiles and never waits for the
+            device. Gradients are then those of the steps, points are projected, and a negative weight gives NaN.
+
+    Examples:
+        >>> rt.frechet_mean(rt.Sphere(), torch.eye(2), weights=torch.tensor([2.0, 1.0]))  # cos 30°, sin 30°
+        tensor([0.8660, 0.5000])
     """
     require_manifold(manifold)
     refuse_batch(manifold, "frechet_mean")

@@ -24,15 +24,27 @@ from riemtorch.tensors.tensor import ORDINARY_TENSORS
 
 
 class Lorentz(Tunable):
-    """The vectors (x₀, x) with x₀ = √(k + |x|²): hyperbolic space of curvature -1/k.
+    """Hyperbolic space of curvature -1/k, as the hyperboloid of vectors (x₀, x) with x₀ = √(k + |x|²).
 
-    The metric is the Minkowski product u·v - u₀v₀. The retraction is the exponential map, and
-    `transp` is parallel transport. A frame has one coordinate fewer than a point.
+    A point of d-dimensional space has d + 1 coordinates, with the time coordinate x₀ first. The metric is the
+    Minkowski product u·v - u₀v₀. The retraction is the exponential map, and `transp` is parallel transport.
+    `to_frame` gives d coordinates. Most methods take `dim`, the axis of the coordinates.
 
-    Everything is computed from the spatial coordinates, and the time coordinates of points and
-    tangents follow from them. So results are on the hyperboloid with `project=False` too.
+    Everything is computed from the spatial coordinates, and the time coordinates of points and tangents follow from
+    them. So results are always on the hyperboloid, and the methods' `project` is ignored.
 
-    k may be a batch that broadcasts against the points.
+    Args:
+        k: The squared radius: a positive number, or a tensor that broadcasts against the points and has size 1
+            along their coordinates.
+        learnable: Whether k is a parameter of this module, to be trained. It stays positive.
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> x = lorentz.expmap0(torch.tensor([0.0, 1.5, 0.0]))
+        >>> x  # cosh 1.5, sinh 1.5, 0
+        tensor([2.3524, 2.1293, 0.0000])
+        >>> lorentz.dist(lorentz.origin(3), x)
+        tensor(1.5000)
     """
 
     _no_matrix_products = True
@@ -48,6 +60,7 @@ class Lorentz(Tunable):
 
     @property
     def k(self) -> Tensor:
+        """The squared radius. The curvature is -1/k."""
         return self.as_tensor()
 
     def shape_problem(self, shape: torch.Size) -> str | None:
@@ -61,7 +74,7 @@ class Lorentz(Tunable):
 
     @along_dim
     def proju(self, x: Tensor, u: Tensor | None = None, *, v: Tensor | None = None) -> Tensor:
-        """Orthogonal in the Minkowski product. The vector may also be named v."""
+        """Project u onto the tangent space at x, orthogonally in the Minkowski product. It may be passed as `v`."""
         vector: Any = v if u is None else u
         return self._projected(x, vector, self._defect(x, vector, 4, 0))
 
@@ -72,7 +85,7 @@ class Lorentz(Tunable):
 
     @along_dim
     def inner(self, x: Tensor | None, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        """The Minkowski product of any vectors. x may be None, and makes it accurate for tangents at x."""
+        """Return the Minkowski product of any two vectors. x may be None; giving it is more accurate for tangents."""
         v = u if v is None else v
         if x is None:
             return keep_or_drop(dot(u[..., 1:], v[..., 1:]) - u[..., :1] * v[..., :1], keepdim)
@@ -86,7 +99,7 @@ class Lorentz(Tunable):
 
     @along_dim
     def norm(self, x: Tensor | None = None, u: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        """`norm(x, u)`, or `norm(u)`, which is less accurate far from the origin."""
+        """Return the length of a tangent. `norm(u)` works too, but is less accurate far from the origin."""
         if x is not None and u is not None:
             return keep_or_drop(safe_sqrt(self.component_inner(x, u)), keepdim)
         return safe_sqrt(self.inner(None, x if u is None else u, keepdim=keepdim))
@@ -97,7 +110,10 @@ class Lorentz(Tunable):
 
     @along_dim
     def expmap(self, x: Tensor, u: Tensor, *, norm_tan: bool = True, project: bool = True) -> Tensor:
-        """With `norm_tan`, u is first projected onto the tangent space. Otherwise its u₀ is not read."""
+        """Return the end of the geodesic that leaves x with velocity u.
+
+        With `norm_tan`, u is first projected onto the tangent space. Otherwise its time coordinate is ignored.
+        """
         k, xs, us = self._split(x, self._projected(x, u, self._defect(x, u)) if norm_tan else u)
         return hyperboloid.point(k, hyperboloid.geodesic_end(k, xs, us))
 
@@ -117,7 +133,7 @@ class Lorentz(Tunable):
 
     @along_dim
     def geodesic_unit(self, t: Number, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
-        """The point at distance t from x in the direction u."""
+        """Return the point at distance t from x in the direction of u."""
         length = self.norm(x, u, keepdim=True)
         return self.expmap(x, t * u / length.masked_fill(length == 0, 1), norm_tan=False)
 
@@ -155,43 +171,47 @@ class Lorentz(Tunable):
 
     @along_dim
     def inner0(self, v: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The Minkowski product with the origin."""
+        """Return the Minkowski product of v with the origin (√k, 0, …, 0)."""
         return keep_or_drop(-(self.number_for(v) ** 0.5) * v[..., :1], keepdim)
 
     @along_dim
     def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the distance from the origin to x."""
         k, xs = self._split(x)
         return keep_or_drop(k**0.5 * torch.asinh(safe_sqrt(dot(xs, xs) / k)), keepdim)
 
     @along_dim
     def expmap0(self, u: Tensor, *, project: bool = True) -> Tensor:
-        """Tangents at the origin have u₀ = 0, so it is not read."""
+        """Return `expmap` at the origin. The time coordinate of u is taken to be 0."""
         k, us = self._split(u)
         return hyperboloid.point(k, series.sinh_ratio(dot(us, us) / k) * us)
 
     @along_dim
     def logmap0(self, y: Tensor) -> Tensor:
+        """Return `logmap` from the origin to y."""
         k, ys = self._split(y)
         return _at_origin(series.asinh_ratio(dot(ys, ys) / k) * ys)
 
     @along_dim
     def logmap0back(self, x: Tensor) -> Tensor:
-        """logmap(x, origin)."""
+        """Return `logmap` from x to the origin."""
         k, xs = self._split(x)
         square = dot(xs, xs) / k
         return hyperboloid.tangent(k, xs, -series.asinh_ratio(square) * (1 + square).sqrt() * xs)
 
     @along_dim
     def transp0(self, y: Tensor, u: Tensor) -> Tensor:
+        """Move the tangent u from the origin to y by parallel transport."""
         return self.from_frame(y, u[..., 1:])
 
     @along_dim
     def transp0back(self, x: Tensor, u: Tensor) -> Tensor:
+        """Move the tangent u from x to the origin by parallel transport."""
         return _at_origin(self.to_frame(x, u))
 
     @along_dim
     def to_poincare(self, x: Tensor) -> Tensor:
-        """The isometry onto `PoincareBall(c=1/k)`. Points beyond that ball's reach land on its rim."""
+        """Map points isometrically to `PoincareBall(c=1/k)`. One that is too far for the dtype ends at the boundary."""
         k, xs = self._split(at_least_float32(x))
         unit = xs / (k**0.5 + hyperboloid.time(k, xs))
         excess = (dot(unit, unit) / (1 - boundary_margin(x.dtype)) ** 2).clamp_min(1).sqrt()
@@ -199,13 +219,17 @@ class Lorentz(Tunable):
 
     @along_dim
     def from_poincare(self, x: Tensor) -> Tensor:
-        """The inverse of `to_poincare`. A vector outside the ball gives NaN."""
+        """Map points of `PoincareBall(c=1/k)` to the hyperboloid. A vector outside the ball gives NaN."""
         k = self.number_for(x)
         room = off_the_rim(1 - dot(x, x) / k)
         return hyperboloid.point(k, 2 * x / room.masked_fill(room <= 0, nan))
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
-        """A sum with positive weights. A long expmap from a far point toward the origin cancels all its digits."""
+        """Return the point at this fraction of the way from x to y.
+
+        It is a weighted sum of the two, since a long `expmap` from a far point toward the origin loses all its
+        digits.
+        """
         angle = self.dist(x, y, keepdim=True) / self.number_for(x) ** 0.5
         angle = angle.clamp_min(torch.finfo(x.dtype).eps)
 
@@ -216,7 +240,7 @@ class Lorentz(Tunable):
         return self.projx(weight(1 - fraction) * x + weight(fraction) * y)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """float16 ends at radius 11.8. A point beyond that stays on its ray."""
+        """Round points to a dtype. float16 overflows at distance 11.8, so a farther point moves in along its ray."""
         if dtype is not torch.float16:
             return x.to(dtype)
         return (x / (x[..., :1].detach() / (0.995 * torch.finfo(dtype).max)).clamp_min(1)).to(dtype)
@@ -250,7 +274,16 @@ class Lorentz(Tunable):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """The exponential at the origin of `mean` plus Gaussian noise of expected length `std`."""
+        """Return random points: `expmap0` of Gaussian vectors.
+
+        Args:
+            *size: The shape of the result: any batch axes, and then a point's.
+            mean: The mean of each spatial coordinate of those vectors.
+            std: The root mean square of the noise's length, whatever the dimension.
+            dtype: The dtype of the result.
+            device: The device of the result.
+            generator: The source of the random numbers. None means torch's global one.
+        """
         noise = self._blank(size, dtype, device).normal_(generator=generator)
         return ManifoldTensor(self.expmap0(mean + noise * std / sqrt(noise.shape[-1] - 1)), self)
 
@@ -266,7 +299,7 @@ class Lorentz(Tunable):
         return 2 * k**0.5 * torch.asinh(safe_sqrt(hyperboloid.gap(k, xs, ys) / 2))
 
     def _gaps(self, x: Tensor, y: Tensor) -> Gaps:
-        """cosh(d/√k) - 1."""
+        """Return cosh(d/√k) - 1 for all pairs, by a matrix product."""
         k, xs, ys = self._split(x, y)
         x_time, y_time = hyperboloid.time(k, xs) / k, hyperboloid.time(k, ys)
         products = torch.cat([x_time, xs / -k], -1) @ torch.cat([y_time, ys], -1).mT
@@ -277,16 +310,17 @@ class Lorentz(Tunable):
         )
 
     def _split(self, x: Tensor, *others: Tensor) -> tuple[Any, ...]:
-        """k, and each argument's spatial coordinates."""
+        """Return k, and each argument's spatial coordinates."""
         k, spatial = self.number_for(x), [vector[..., 1:] for vector in (x, *others)]
         if isinstance(k, Tensor) and k.ndim:  # formulas that stack or join vectors need them in its shape
             spatial = [torch.broadcast_tensors(vector, k)[0] for vector in spatial]
         return k, *spatial
 
     def _defect(self, x: Tensor, u: Tensor, roundings: int = 64, units: int = 1) -> Tensor:
-        """u₀ less a tangent's. It counts as 0 within some roundings of u, and of this many unit tangents.
+        """Return u₀ minus the value that would make u tangent at x, or 0 if that is only rounding error.
 
-        Its users multiply it by about x₀², which must not happen to mere rounding error.
+        Callers multiply it by about x₀², which must not amplify rounding error. The tolerance is `roundings` times
+        eps, relative to the size of u plus that of `units` unit tangents.
         """
         defect, magnitude = self.tangent_defect(x, u)
         noise = roundings * torch.finfo(u.dtype).eps * (magnitude + units * x[..., :1])

@@ -24,7 +24,7 @@ from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricTyp
 
 
 def _tanh_ratio(square: Tensor) -> Tensor:
-    """tanh(t)/t, with tanh held where (1 - tanh)² would round to zero."""
+    """Return tanh(t)/t from t², with tanh capped below the value at which (1 - tanh)² would round to zero."""
     longest = -math.log(16 * torch.finfo(square.dtype).eps) / 4
     held = math.tanh(longest) * square.clamp_min(1).rsqrt()
     return torch.where(square > longest**2, held, series.tanh_ratio(square))
@@ -36,12 +36,25 @@ _ATANH_RATIO = ScalarFunction(lambda square: series.asinh_ratio(square) * (1 + s
 
 
 class SiegelManifold(SymmetricMatrices):
-    """`metric` chooses `dist` alone. All else, and so every optimizer, uses the Riemannian metric.
+    """The base class of `UpperHalf` and `BoundedDomain`, the two models of the Siegel space.
 
-    `rank`, if given, is the size of the matrices. The default retraction takes the rational
-    C = 2(I + BB*)⁻¹B with B = W/4 (second order), scaled smoothly so that no component of the
-    step exceeds 2.2. `retraction="exp"` is the exponential map, which holds components to 13 in
-    single precision and 33 in double. Every transport is parallel transport.
+    Two n×n points have a vector-valued distance v₁ ≤ … ≤ vₙ, which `vector_dist` returns. Every transport is
+    parallel transport.
+
+    Args:
+        metric: How the distances are computed from v: "riem" for √Σvᵢ², "fone" for Σvᵢ, "finf" for vₙ, "fmin" for
+            Σ2i·vᵢ, or "wsum" for a sum with learned weights. Everything else, and so every optimizer, uses "riem".
+        rank: The size n of the matrices, or None for any size. "wsum" needs it.
+        retraction: "rational" (second order) takes C = 2(I + BB*)⁻¹B with B = W/4, where W is `to_frame` of the
+            step, scaled smoothly so that no component of the step exceeds 2.2. "exp" is the exponential map, which
+            limits the components to 13 in single precision and 33 in double.
+
+    Examples:
+        >>> x, y = 1j * torch.eye(2), 1j * torch.tensor([0.5, 1.5]).exp().diag()
+        >>> rt.UpperHalf().vector_dist(x, y)
+        tensor([0.5000, 1.5000])
+        >>> rt.UpperHalf(metric="finf").dist(x, y)
+        tensor(1.5000)
     """
 
     allows_real, allows_complex = False, True
@@ -62,7 +75,7 @@ class SiegelManifold(SymmetricMatrices):
 
     @abstractmethod
     def _twist(self, z: Tensor, lower: Tensor) -> Tensor:
-        """Γ."""
+        """Return the matrix Γ at z, given L. The module's docstring defines both."""
 
     @abstractmethod
     def _keep_inside(self, z: Tensor) -> Tensor:
@@ -70,6 +83,7 @@ class SiegelManifold(SymmetricMatrices):
 
     @property
     def metric_name(self) -> str:
+        """The constructor's `metric`."""
         return self.metric.kind
 
     def __repr__(self) -> str:
@@ -81,7 +95,7 @@ class SiegelManifold(SymmetricMatrices):
         return super().shape_problem(shape)
 
     def adopt(self, param: Tensor) -> None:
-        """Points need not follow the learned weights, which leave the set as it is."""
+        """Do nothing: the learned weights do not change the set of points, so no parameter needs projecting."""
 
     def refit(self, x: Tensor) -> Tensor:
         return x
@@ -145,7 +159,7 @@ class SiegelManifold(SymmetricMatrices):
         return value[..., None, None] if keepdim else value
 
     def vector_dist(self, x: Tensor, y: Tensor) -> Tensor:
-        """The vector-valued distance, in ascending order: (…, n)."""
+        """Return the vector-valued distance between x and y, in ascending order, with shape (…, n)."""
         return vector_distance(self._separation(x, self._lower(x), y))
 
     def _lower(self, z: Tensor) -> Tensor:
@@ -153,15 +167,15 @@ class SiegelManifold(SymmetricMatrices):
         return cholesky(self._definite_part(z)).to(z.dtype)
 
     def _separation(self, x: Tensor, lower: Tensor, y: Tensor) -> Tensor:
-        """N with NN* = sinh²(|W|/2). It starts from y - x, and so is accurate both near and far."""
+        """Return N with NN* = sinh²(|W|/2). It starts from y - x, and so is accurate both near and far."""
         return solve_lower(lower, solve_lower(self._lower(y), sym(y - x)).mT) / 2
 
     def _stretch(self, x: Tensor, lower: Tensor, step: Tensor) -> Tensor:
-        """(I + CΓ)⁻¹, from E."""
+        """Return (I + CΓ)⁻¹, given E as `step`."""
         return identity_like(x) - step @ self._twist(x, lower) / 2
 
     def _step(self, x: Tensor, u: Tensor, retraction: str, *carried: Tensor) -> list[Tensor]:
-        """The end and the transported tangents, which are both rational in B = tanh(W/4)."""
+        """Return the new point and the transported tangents, which are all rational in B = tanh(W/4)."""
         lower, identity = self._lower(x), identity_like(x)
         b = whiten(lower, u) / 4
         b = (

@@ -15,18 +15,26 @@ _SHRINK = ScalarFunction(lambda square: (square / _PROJECTED_RADIUS**2).clamp_mi
 
 
 class BoundedDomain(SiegelManifold):
-    """The complex symmetric Z with A = I - ZZ* positive definite, and the metric 4·Re tr(A⁻¹UA⁻ᵀV*).
+    """The Siegel disc: the complex symmetric matrices Z for which A = I - ZZ* is positive definite.
 
-    The Cayley transform maps it isometrically to `UpperHalf`, and at size 1 it is the Poincaré disc.
-    The origin is 0. The retraction is rational (second order) or the exponential map;
-    `SiegelManifold` describes those and the arguments.
+    The metric is 4·Re tr(A⁻¹UA⁻ᵀV*), and the origin is 0. The Cayley transform maps it isometrically to
+    `UpperHalf`, and at size 1 it is the Poincaré disc. `SiegelManifold` gives the formulas for the arguments.
+
+    Args:
+        metric: The distance that `dist` computes: "riem", "fone", "finf", "fmin" or "wsum". Optimizers use "riem".
+        rank: The size of the matrices, or None for any size. "wsum" needs it.
+        retraction: "rational" (second order), or "exp" for the exponential map.
+
+    Examples:
+        >>> rt.BoundedDomain().dist(torch.tensor([[0j]]), torch.tensor([[0.5j]]))  # 2·artanh(1/2) = log 3
+        tensor(1.0986)
     """
 
     settings = ("metric_name", "rank", "retraction")
     definite_part_name = "I - ZZ*"
 
     def projx(self, z: Tensor) -> Tensor:
-        """sym(Z) if that is inside by more than rounding. Else its singular values are lowered to 0.999."""
+        """Return sym(Z) if that is inside by more than rounding. Otherwise its singular values are capped at 0.999."""
         self.assert_check_point(z)
         z = sym(z)
         left, values, right = singular_triplets(z)
@@ -35,7 +43,7 @@ class BoundedDomain(SiegelManifold):
         return torch.where(self._is_inside(z), z, sym(with_value(shrunk, lowered)))
 
     def _definite_part(self, x: Tensor) -> Tensor:
-        """A/2, so that the frames hold the metric's factor of 4."""
+        """Return A/2, so that the frames include the metric's factor of 4."""
         return (identity_like(x) - x @ x.mH) / 2
 
     def _twist(self, z: Tensor, lower: Tensor) -> Tensor:
@@ -48,7 +56,7 @@ class BoundedDomain(SiegelManifold):
         return torch.where(self._has_room(z, 1), z, z * (1 - 2 * margin(z.shape[-1], z.dtype)))
 
     def _has_room(self, z: Tensor, share: float) -> Tensor:
-        """I - ZZ* cancels, so its rounding error does not shrink with it."""
+        """Return whether I - ZZ* is positive definite by an absolute margin, since its rounding error is absolute."""
         rounding = share * margin(z.shape[-1], z.dtype)
         return is_definite(self._definite_part(z.detach()) - rounding * identity_like(z))
 

@@ -10,10 +10,19 @@ from riemtorch.manifolds.siegel.base import SiegelManifold
 
 
 class UpperHalf(SiegelManifold):
-    """The complex symmetric Z = X + iY with Y positive definite, and the metric Re tr(Y⁻¹UY⁻¹V*).
+    """The Siegel upper half space: the complex symmetric matrices Z = X + iY with Y positive definite.
 
-    At size 1 it is the hyperbolic half plane. The origin is iI. The retraction is rational (second
-    order) or the exponential map; `SiegelManifold` describes those and the arguments.
+    The metric is Re tr(Y⁻¹UY⁻¹V*), and the origin is iI. At size 1 it is the hyperbolic half plane.
+    `SiegelManifold` gives the formulas for the arguments.
+
+    Args:
+        metric: The distance that `dist` computes: "riem", "fone", "finf", "fmin" or "wsum". Optimizers use "riem".
+        rank: The size of the matrices, or None for any size. "wsum" needs it.
+        retraction: "rational" (second order), or "exp" for the exponential map.
+
+    Examples:
+        >>> rt.UpperHalf().dist(torch.tensor([[1j]]), torch.tensor([[3j]]))  # log 3
+        tensor(1.0986)
     """
 
     settings = ("metric_name", "rank", "retraction")

@@ -25,18 +25,24 @@ class SPDMetric(StrEnum):
 
 
 class SymmetricPositiveDefinite(SymmetricMatrices):
-    """The real matrices with X = X' and positive eigenvalues. Every transport is parallel transport.
+    """The real symmetric matrices with positive eigenvalues, such as covariances.
 
-    "AIM" is the affine-invariant metric tr(X⁻¹UX⁻¹V). With X = LL' and W = L⁻¹UL⁻ᵀ, its retraction
-    is L(I + W/2 + W²/8)²L' (second order), where a long W is scaled smoothly so that its eigenvalues
-    stay within ±2. That needs no eigendecomposition. `retraction="exp"` is the exponential map.
+    Every transport is parallel transport. A step that ends within rounding of a singular matrix has its diagonal
+    raised by a few eps. `projx` of a singular or indefinite matrix takes the eigenvalues' absolute values, and
+    raises them to at least 4e-3 of the largest (1e-5 in float64), where short steps are not lost to rounding.
+    Distances from a singular or indefinite matrix are NaN.
 
-    "LEM" is the log-Euclidean metric, with dist = |log X - log Y|. It retracts by its exponential map.
+    Args:
+        default_metric: "AIM" for the affine-invariant metric tr(X⁻¹UX⁻¹V), or "LEM" for the log-Euclidean one,
+            whose distance is |log X - log Y|.
+        retraction: "exp" for the exponential map, which is the only one for "LEM", or "polynomial", the default for
+            "AIM". With X = LL' and W = L⁻¹UL⁻ᵀ that is L(I + W/2 + W²/8)²L' (second order), where a long W is
+            scaled smoothly so that its eigenvalues stay within ±2. It needs no eigendecomposition.
 
-    A step that ends within rounding of a singular matrix has its diagonal raised by a few eps.
-    `projx` of a singular or indefinite matrix takes the eigenvalues' absolute values, and raises them to
-    4e-3 of the largest (1e-5 in float64), where short steps are not rounded away. Distances from such a
-    matrix are NaN.
+    Examples:
+        >>> spd = rt.SymmetricPositiveDefinite()
+        >>> spd.dist(torch.eye(2), torch.tensor([0.9, 1.2]).exp().diag())  # √(0.9² + 1.2²)
+        tensor(1.5000)
     """
 
     settings = ("default_metric", "retraction")
@@ -110,7 +116,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         return self._metric.egrad2frame(*self._checked(x, u))
 
     def frame_step(self, x: Tensor, z: Tensor, carried: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Along the geodesic, since the polynomial retraction cannot go far."""
+        """Step along the geodesic, since the polynomial retraction limits the length of a step."""
         if not self._is_plain_aim("retr", "transp", "retr_transp"):
             return super().frame_step(x, z, carried)
         return affine_invariant.frame_step(x, z, carried)
@@ -143,7 +149,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
 
 
 def _definite(x: Tensor, barely: bool) -> Tensor:
-    """`make_definite`, which on a CPU is spared its eigendecomposition if all matrices are points already."""
+    """Return `make_definite`, but on a CPU skip its eigendecomposition if all matrices are points already."""
     if can_branch_on(x) and math.isfinite(x.sum().item()) and is_soundly_definite(symmetric := sym(x)).all():
         return symmetric
     return make_definite(x, barely=barely)

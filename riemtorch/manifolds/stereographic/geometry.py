@@ -25,7 +25,18 @@ _STEEPEST = 128  # the gradient of a squared distance at the rim, times 1 + k|x|
 
 
 class StereographicGeometry(Tunable):
-    """What optimizers and samplers need of `Stereographic`, which adds the gyrovector algebra."""
+    """The base class of `Stereographic`, with its metric and geodesics. The subclass adds Möbius operations.
+
+    Args:
+        number: The value from which the subclass derives the curvature: k, or c for `PoincareBall`.
+        learnable: Whether that value is a parameter of this module, to be trained.
+        retraction: "add" or "exp", as in `Stereographic`.
+
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> ball.dist0(ball.expmap0(torch.tensor([0.75, 0.0])))  # the metric at the origin doubles lengths
+        tensor(1.5000)
+    """
 
     _no_matrix_products = True
     ndim = 1
@@ -47,13 +58,16 @@ class StereographicGeometry(Tunable):
         return self._curvature(x).project(x)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """A vector that was well outside the ball stays there, so that it is still known to need projecting."""
+        """Round points to a dtype and keep them inside the ball.
+
+        A vector that was well outside stays there, so that a check still finds that it needs projecting.
+        """
         x = at_least_float32(x)
         curvature = self._curvature(x)
         return torch.where(curvature.exact_room(x) > -RIM_ROUNDING, curvature.confine(x, dtype), x).to(dtype)
 
     def widen(self, x: Tensor) -> Tensor:
-        """A point within rounding of the rim is read as just so far inside that its gradients fit its dtype."""
+        """Cast to float32. Points at the boundary move inward until their gradients fit the old dtype."""
         wide = x.float()
         least = max(2 * boundary_margin(wide.dtype), _STEEPEST / torch.finfo(x.dtype).max)
         room = self._curvature(wide).exact_room(wide).detach()
@@ -67,7 +81,7 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def lambda_x(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The conformal factor 2/(1 + k|x|²)."""
+        """Return the conformal factor λ = 2/(1 + k|x|²), by which the metric scales Euclidean lengths at x."""
         return keep_or_drop(2 / self._room(x), keepdim)
 
     @along_dim
@@ -112,7 +126,7 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def expmap0(self, u: Tensor, *, project: bool = True) -> Tensor:
-        """`expmap` at the origin, where the length of u is 2|u|."""
+        """Return `expmap` at the origin, where the length of u in the metric is 2|u|."""
         return self._finish(self._curvature(u).tan_ratio(dot(u, u)) * u, project)
 
     @along_dim
@@ -132,7 +146,7 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def logmap0(self, x: Tensor) -> Tensor:
-        """`logmap` from the origin."""
+        """Return `logmap` from the origin to x."""
         return self._curvature(x).arctan_ratio(dot(x, x)) * x
 
     def toward_origin(self, x: Tensor) -> Tensor:
@@ -156,7 +170,7 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def dist0(self, x: Tensor, *, keepdim: bool = False) -> Tensor:
-        """`dist` from the origin."""
+        """Return the distance from the origin to x."""
         square = dot(x, x)
         return keep_or_drop(2 * safe_sqrt(square) * self._curvature(x).arctan_ratio(square), keepdim)
 
@@ -180,12 +194,12 @@ class StereographicGeometry(Tunable):
 
     @along_dim
     def transp0(self, y: Tensor, u: Tensor) -> Tensor:
-        """Parallel transport from the origin to y."""
+        """Move the tangent u from the origin to y by parallel transport."""
         return u * self._room(y)
 
     @along_dim
     def transp0back(self, y: Tensor, u: Tensor) -> Tensor:
-        """Parallel transport from y to the origin."""
+        """Move the tangent u from y to the origin by parallel transport."""
         return u / self._room(y)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
@@ -212,7 +226,16 @@ class StereographicGeometry(Tunable):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """`expmap0` of `mean` plus Gaussian noise of expected length `std`."""
+        """Return random points: `expmap0` of Gaussian vectors.
+
+        Args:
+            *size: The shape of the result: any batch axes, and then a point's.
+            mean: The mean of each coordinate of those vectors.
+            std: The root mean square of the noise's Euclidean length, whatever the dimension.
+            dtype: The dtype of the result.
+            device: The device of the result.
+            generator: The source of the random numbers. None means torch's global one.
+        """
         noise = self._blank(size, dtype or self.dtype, device).normal_(generator=generator)
         tangent = mean + noise * std / math.sqrt(noise.shape[-1])
         return ManifoldTensor(self.expmap0(tangent.to(noise.dtype)), self)
@@ -228,7 +251,16 @@ class StereographicGeometry(Tunable):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """`expmap` at the point `mean` of Gaussian noise, with deviation `std` along each unit tangent."""
+        """Draw from the wrapped normal distribution: `expmap` at `mean` of Gaussian tangents.
+
+        Args:
+            *size: The shape of the result: any batch axes, and then a point's.
+            mean: The point at the distribution's centre.
+            std: The standard deviation along each direction, measured in the metric.
+            dtype: The dtype of the result.
+            device: The device of the result.
+            generator: The source of the random numbers. None means torch's global one.
+        """
         noise = self._blank(size, dtype or mean.dtype, mean.device if device is None else device)
         noise, mean = (noise.normal_(generator=generator) * std).to(noise.dtype), mean.to(noise)
         mean = mean.expand(torch.broadcast_shapes(mean.shape, noise.shape[-1:]))
@@ -254,7 +286,7 @@ def _transported(curvature: Curvature, x: Tensor, y: Tensor, v: Tensor, a: Tenso
 
 
 def _cos_squared(curvature: Curvature, across: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """cos² of half the angle between points of a sphere, from |x/a + y/b|²: the chord to the antipode."""
+    """Return cos² of half the angle between points of a sphere, from |x/a + y/b|², the chord to the antipode."""
     return curvature.k * across + (1 / a + 1 / b - 1) ** 2
 
 

@@ -21,15 +21,25 @@ _FLAT_RADIUS = 2.0**24
 
 
 class Stereographic(StereographicGeometry):
-    """The vectors with 1 + k|x|² > 0: the space of constant curvature k, of either sign or zero.
+    """The space of constant curvature k, of either sign or zero, as the vectors with 1 + k|x|² > 0.
 
-    For k < 0 that is the Poincaré ball, and for k > 0 a sphere less the pole that it is projected
-    from. The metric is λ² u·v with λ = 2/(1 + k|x|²), so at k = 0 distances are 2|x - y|. The
-    retraction is x + u kept inside the rim (first order), or with `retraction="exp"` the exponential map, which
-    is the one to use around a sphere's pole. `transp` is parallel transport. A learned k may cross zero.
+    For k < 0 that is the Poincaré ball. For k > 0 it is a sphere, without the pole that it is projected from. The
+    metric is λ² u·v with λ = 2/(1 + k|x|²), so at k = 0 distances are 2|x - y|. `transp` is parallel transport.
 
-    k may be a batch that broadcasts against the points. `dim` names the axis of the coordinates. `project=False`
-    leaves out the final step back inside the rim, so that a result may round onto the rim.
+    Most methods take `dim`, the axis of the coordinates. Those that take `project` end by moving their result
+    inside the ball; with `project=False` it may round onto the boundary.
+
+    Args:
+        k: The curvature: a number, or a tensor that broadcasts against the points and has size 1 along their
+            coordinates.
+        learnable: Whether k is a parameter of this module, to be trained. It may cross zero.
+        retraction: "add" for x + u kept inside the ball (first order), or "exp" for the exponential map, which is
+            the one to use near a sphere's missing pole.
+
+    Examples:
+        >>> spaces = rt.Stereographic(k=torch.tensor([[-1.0], [0.0], [1.0]]))
+        >>> spaces.dist0(torch.tensor([0.5, 0.0]))  # 2·artanh(1/2), 1, 2·arctan(1/2)
+        tensor([1.0986, 1.0000, 0.9273])
     """
 
     _no_matrix_products = True
@@ -47,23 +57,23 @@ class Stereographic(StereographicGeometry):
 
     @property
     def radius(self) -> Tensor:
-        """1/√|k|."""
+        """The radius 1/√|k| of the ball or sphere."""
         return self.as_tensor(lambda k: math.inf if isinstance(k, float) and k == 0 else abs(k) ** -0.5)
 
     @along_dim
     def mobius_add(self, x: Tensor, y: Tensor, *, project: bool = True) -> Tensor:
-        """x ⊕ y: the image of y under the translation that takes the origin to x."""
+        """Return the Möbius sum x ⊕ y: the image of y under the translation that takes the origin to x."""
         curvature = self._curvature(x)
         return self._finish(mobius.add(curvature, x, y, curvature.room(x), curvature.room(y)), project)
 
     @along_dim
     def mobius_sub(self, x: Tensor, y: Tensor, *, project: bool = True) -> Tensor:
-        """x ⊕ -y."""
+        """Return the Möbius difference x ⊕ -y."""
         return self.mobius_add(x, -y, project=project)
 
     @along_dim
     def mobius_coadd(self, x: Tensor, y: Tensor, *, project: bool = True) -> Tensor:
-        """x ⊞ y = x ⊕ gyr[x, -y]y, which is commutative, and which `mobius_sub` undoes."""
+        """Return the Möbius cosum x ⊞ y = x ⊕ gyr[x, -y]y. It is commutative, and `mobius_sub` undoes it."""
         curvature = self._curvature(x)
         xx, yy = curvature.k * dot(x, x), curvature.k * dot(y, y)
         a, b = curvature.room(x), curvature.room(y)
@@ -75,21 +85,21 @@ class Stereographic(StereographicGeometry):
 
     @along_dim
     def mobius_cosub(self, x: Tensor, y: Tensor, *, project: bool = True) -> Tensor:
-        """x ⊞ -y, which undoes `mobius_add`."""
+        """Return the Möbius codifference x ⊞ -y, which undoes `mobius_add`."""
         return self.mobius_coadd(x, -y, project=project)
 
     @along_dim
     def mobius_scalar_mul(self, r: Number, x: Tensor, *, project: bool = True) -> Tensor:
-        """r ⊗ x: the point r times as far from the origin."""
+        """Return r ⊗ x: the point on the ray through x that is r times as far from the origin."""
         return self.expmap0(r * self.logmap0(x), project=project)
 
     @along_dim
     def mobius_pointwise_mul(self, w: Tensor, x: Tensor, *, project: bool = True) -> Tensor:
-        """`mobius_matvec` with the diagonal matrix of w."""
+        """Return `expmap0(w * logmap0(x))`, which is `mobius_matvec` with the diagonal matrix of w."""
         return self.mobius_scalar_mul(w, x, project=project)
 
     def mobius_matvec(self, m: Tensor, x: Tensor, *, dim: int = -1, project: bool = True) -> Tensor:
-        """Apply an (out, in) matrix, or a batch of them, in the tangent space at the origin."""
+        """Return `expmap0(m @ logmap0(x))`, for a matrix m of shape (out, in) or a batch of them."""
         if m.ndim < 2 or (m.ndim > 2 and dim not in (-1, x.ndim - 1)):
             raise ValueError(
                 f"m must be a matrix, or with dim=-1 a batch of them; got shape {tuple(m.shape)} and dim={dim}"
@@ -110,13 +120,13 @@ class Stereographic(StereographicGeometry):
         project: bool = True,
         **kwargs: Any,
     ) -> Tensor:
-        """Apply `fn(·, *args, **kwargs)` in the tangent space at the origin."""
+        """Return `expmap0(fn(logmap0(x), *args, **kwargs))`."""
         return self.expmap0(fn(self.logmap0(x, dim=dim), *args, **kwargs), dim=dim, project=project)
 
     def mobius_fn_apply_chain(
         self, x: Tensor, *fns: Callable[[Tensor], Tensor], project: bool = True, dim: int = -1
     ) -> Tensor:
-        """Apply the functions in turn, on one visit to the tangent space at the origin."""
+        """Apply the functions in turn, between one `logmap0` and one `expmap0`."""
         u = self.logmap0(x, dim=dim)
         for fn in fns:
             u = fn(u)
@@ -124,18 +134,18 @@ class Stereographic(StereographicGeometry):
 
     @along_dim
     def gyration(self, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        """gyr[x, y]z: the rotation for which x ⊕ (y ⊕ z) = (x ⊕ y) ⊕ gyr[x, y]z."""
+        """Return gyr[x, y]z, where gyr[x, y] is the rotation with x ⊕ (y ⊕ z) = (x ⊕ y) ⊕ gyr[x, y]z."""
         curvature = self._curvature(x)
         return mobius.rotate(curvature, -y, x, z, curvature.room(y), curvature.room(x))
 
     @along_dim
     def antipode(self, x: Tensor) -> Tensor:
-        """The farthest point on a sphere, and -x if k ≤ 0."""
+        """Return the point that is farthest from x if k > 0, and -x otherwise."""
         return self._curvature(x).antipode(x)
 
     @along_dim
     def geodesic(self, t: Number, x: Tensor, y: Tensor) -> Tensor:
-        """The shortest geodesic that is at x when t = 0, and at y when t = 1."""
+        """Return the point at time t of the shortest geodesic that is at x when t = 0, and at y when t = 1."""
         t = t if isinstance(t, Tensor) else x.new_full((), t)
         # Hyperbolic geodesics diverge, and rounding errors with them, so start from the nearer end.
         turned = (t > 0.5) & (self._curvature(x).k < 0)
@@ -144,7 +154,7 @@ class Stereographic(StereographicGeometry):
 
     @along_dim
     def geodesic_unit(self, t: Number, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
-        """The point at distance t from x in the direction of u."""
+        """Return the point at distance t from x in the direction of u."""
         return self.expmap(x, t * self.from_frame(x, u / _length_or_one(u)), project=project)
 
     @along_dim
@@ -158,9 +168,15 @@ class Stereographic(StereographicGeometry):
         signed: bool = False,
         scaled: bool = False,
     ) -> Tensor:
-        """The distance from x to the geodesic hyperplane through p with normal a.
+        """Return the distance from x to the geodesic hyperplane through p with normal a.
 
-        If `signed` it is negative on the side that a points away from. `scaled` multiplies it by √(a·a).
+        Args:
+            x: The points.
+            p: A point of the hyperplane.
+            a: The normal vector at `p`, of any length.
+            keepdim: Whether the result keeps the axis of the coordinates, with size 1.
+            signed: Whether the distance is negative on the side that `a` points away from.
+            scaled: Whether to multiply the distance by the Euclidean length of `a`.
         """
         curvature, length = self._curvature(x), _length_or_one(a)
         room, normal = curvature.room(x), a / length
@@ -188,11 +204,18 @@ class Stereographic(StereographicGeometry):
         posweight: bool = False,
         project: bool = True,
     ) -> Tensor:
-        """The gyromidpoint over the axes `reducedim`, by default all but `dim`.
+        """Return the weighted gyromidpoint of points, an average that has a closed form.
 
-        `weights` broadcasts against xs less its axis `dim`. `lincomb` multiplies the midpoint, by ⊗, with
-        their sum. `posweight` reads a negative weight as a positive one on the antipode. Without it,
-        weights of mixed sign may have their midpoint beyond infinity, and then give a point at the rim.
+        Args:
+            xs: The points.
+            weights: Weights that broadcast against `xs` without its axis `dim`. None means equal weights.
+            reducedim: The axes to average over, along which k must not vary. None means all but `dim`.
+            dim: The axis of the coordinates.
+            keepdim: Whether the result keeps the axes `reducedim`, with size 1.
+            lincomb: Whether to multiply the midpoint by the sum of the weights, with `mobius_scalar_mul`.
+            posweight: Whether to read a negative weight as a positive one on the antipode. Otherwise weights of
+                mixed sign may have no midpoint inside the ball, and then give a point at its boundary.
+            project: Whether to move a result that has rounded onto the boundary back inside.
         """
         weights = xs.new_ones(()) if weights is None else weights.to(xs.dtype)
         rank = max(xs.ndim, weights.ndim + 1, len(self.batch_shape))
@@ -219,7 +242,7 @@ class Stereographic(StereographicGeometry):
 
     @along_dim
     def sproj(self, x: Tensor) -> Tensor:
-        """The point for x on the sphere or hyperboloid of this radius, with x's last coordinate along the axis."""
+        """Project x from the sphere or hyperboloid of this radius, along the axis of its last coordinate."""
         curvature, height = self._curvature(x), x[..., -1:] / self._embedding_radius(x)
         # 1 + height cancels toward the pole, so there the mirror image is projected, and inverted.
         lower = (height < -0.5) & (curvature.k > 0)
@@ -228,7 +251,7 @@ class Stereographic(StereographicGeometry):
 
     @along_dim
     def inv_sproj(self, x: Tensor) -> Tensor:
-        """The inverse of `sproj`, with one coordinate more."""
+        """Map x to the sphere or hyperboloid of this radius, with one more coordinate. It undoes `sproj`."""
         factor = self.lambda_x(x, keepdim=True)
         return torch.cat([factor * x, (factor - 1) * self._embedding_radius(x)], -1)
 
@@ -243,7 +266,16 @@ class Stereographic(StereographicGeometry):
 
 
 class StereographicExact(Stereographic):
-    """`Stereographic` with `retraction="exp"`."""
+    """A `Stereographic` whose retraction is the exponential map, as with `retraction="exp"`.
+
+    Args:
+        k: The curvature, as in `Stereographic`.
+        learnable: Whether k is a parameter of this module, to be trained.
+
+    Examples:
+        >>> rt.StereographicExact(k=-1.0).retr(torch.zeros(2), torch.tensor([1.0, 0.0]))  # tanh 1
+        tensor([0.7616, 0.0000])
+    """
 
     settings: ClassVar[tuple[str, ...]] = ("k", "retraction")
 

@@ -20,24 +20,36 @@ from riemtorch.manifolds.stiefel.shooting import stiefel_logmap
 
 
 class Stiefel(WithRadius):
-    """The real or complex n×p matrices with X*X = radius²·I, n ≥ p.
+    """The real or complex n×p matrices with orthonormal columns, n ≥ p. With a radius, X*X = radius²·I.
 
-    A radius scales the points and leaves the metric: the formulas below are those of X/radius.
-    A tangent is U = XA + K with A skew-Hermitian and X*K = 0, and has squared length β|A|² + |K|².
-    `Stiefel()` makes a `CanonicalStiefel` (β = 1/2), and `Stiefel(canonical=False)` a
-    `EuclideanStiefel` (β = 1). Each `retraction` costs O(np²):
+    A tangent is U = XA + K with A skew-Hermitian and X*K = 0, and has squared length β|A|² + |K|². A radius scales
+    the points and leaves the metric: the formulas here are those of X/radius. Each retraction costs O(np²):
 
     - "qr": the Q factor of X + U, by Cholesky-QR. First order.
     - "polar": the polar factor of X + U, by an SVD. Second order for β = 1, else first.
     - "cayley": a Cayley rotation of X. Second order for β = 1/2, else first.
     - "exp": the exponential map.
 
-    Tangents are carried by projection, except that a Cayley step rotates them with the point.
+    Tangents are transported by projection, except that a Cayley step rotates them with the point.
+
     For square matrices `logmap` and `dist` have a closed form, and are NaN between real ones of opposite
-    determinants, which no path joins. For others they iterate, which makes the host wait for the device.
-    They then reach points up to about 2 apart in the ambient metric, and raise if they find no geodesic.
+    determinants, which no path joins. For others they iterate, which makes the host wait for the device. They then
+    reach points up to about 2 apart in the Euclidean metric, and raise an error if they find no geodesic.
 
     Edelman, Arias and Smith, arXiv:physics/9806030.
+
+    Args:
+        canonical: Chooses the metric, and so the class of the instance: `CanonicalStiefel` (β = 1/2) if it is True
+            or left out, and `EuclideanStiefel` (β = 1) if it is False.
+        retraction: "qr", "polar", "cayley" or "exp".
+        radius: The length of every column.
+
+    Examples:
+        >>> stiefel = rt.Stiefel()
+        >>> x = stiefel.random(5, 2)
+        >>> y = stiefel.retr(x, stiefel.proju(x, torch.randn(5, 2)))
+        >>> torch.allclose(y.T @ y, torch.eye(2), atol=1e-5)
+        True
     """
 
     ndim = 2
@@ -169,7 +181,7 @@ class Stiefel(WithRadius):
     random_naive = Manifold.random  # which is uniform here
 
     def _turn(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """X*Y - I and the logarithm of X*Y, for square matrices."""
+        """Return X*Y - I and the logarithm of X*Y, for square matrices."""
         offset = nan_where(self._have_no_geodesic(x, y), x.mH @ (y - x))
         return offset, rotation_log1p(offset)
 
@@ -199,7 +211,18 @@ class Stiefel(WithRadius):
 
 
 class EuclideanStiefel(Stiefel):
-    """`Stiefel` with the ambient metric Re tr(U*V)."""
+    """The `Stiefel` manifold with the Euclidean metric Re tr(U*V). `Stiefel(canonical=False)` makes one.
+
+    Args:
+        canonical: False or None. It is accepted so that `Stiefel` can pass its arguments on.
+        retraction: "qr", "polar", "cayley" or "exp", as described under `Stiefel`.
+        radius: The length of every column.
+
+    Examples:
+        >>> turn = torch.tensor([[0.0, -1.0], [1.0, 0.0]])
+        >>> rt.EuclideanStiefel().inner(torch.eye(2), turn)
+        tensor(2.)
+    """
 
     rotation_weight = 1.0
     second_order: ClassVar[tuple[str, ...]] = ("polar",)
@@ -207,7 +230,18 @@ class EuclideanStiefel(Stiefel):
 
 
 class EuclideanStiefelExact(EuclideanStiefel):
-    """`EuclideanStiefel(retraction="exp")`."""
+    """A `EuclideanStiefel` whose retraction is the exponential map, as with `retraction="exp"`.
+
+    Args:
+        canonical: False or None, as in `EuclideanStiefel`.
+        radius: The length of every column.
+
+    Examples:
+        >>> turn = torch.tensor([[0.0, -1.0], [1.0, 0.0]])
+        >>> rt.EuclideanStiefelExact().retr(torch.eye(2), turn)  # a rotation by 1 radian
+        tensor([[ 0.5403, -0.8415],
+                [ 0.8415,  0.5403]])
+    """
 
     settings = ("retraction", "radius")
 
@@ -216,7 +250,18 @@ class EuclideanStiefelExact(EuclideanStiefel):
 
 
 class CanonicalStiefel(Stiefel):
-    """`Stiefel` with the canonical metric Re tr(U*(I - XX*/2)V)."""
+    """The `Stiefel` manifold with the canonical metric Re tr(U*(I - XX*/2)V). `Stiefel()` makes one.
+
+    Args:
+        canonical: True or None. It is accepted so that `Stiefel` can pass its arguments on.
+        retraction: "qr", "polar", "cayley" or "exp", as described under `Stiefel`.
+        radius: The length of every column.
+
+    Examples:
+        >>> turn = torch.tensor([[0.0, -1.0], [1.0, 0.0]])
+        >>> rt.CanonicalStiefel().inner(torch.eye(2), turn)  # half of the Euclidean metric's
+        tensor(1.)
+    """
 
     rotation_weight = orthonormal.CANONICAL_WEIGHT
     second_order = ("cayley",)
