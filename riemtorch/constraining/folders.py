@@ -109,9 +109,7 @@ def _is_peft_model(model: nn.Module) -> bool:
 
 
 def _prefix(model: nn.Module) -> str:
-    """Return the prefix of every name in a PeftModel. It is empty for prompt learning, whose weights lie outside
-    it.
-    """
+    """Return the prefix of a PeftModel's names. It is empty for prompt learning, whose weights lie outside it."""
     return "base_model.model." if _is_peft_model(model) and not hasattr(model, "prompt_encoder") else ""
 
 
@@ -140,9 +138,7 @@ def _saved_name(modules: dict[str, nn.Module], adapter: str, name: str) -> str |
 
 
 def _write(path: Path, text: str) -> None:
-    """Write a file atomically, so that an interrupted call leaves the old one, and several processes may call at
-    once.
-    """
+    """Write a file atomically: an interrupted call leaves the old one, and several processes may call at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -101,13 +101,13 @@ def _fit(
     weight: nn.Parameter, manifold: Any, tables: list[Any], axis: int, blocks: int | None
 ) -> PreparedWeight:
     """Adapt the manifold to the weight's shape, and prepare the weight's projection onto it."""
-    is_view = isinstance(manifold, Reshaped)  # another weight's, which brings its own axis and blocks
+    is_view = isinstance(manifold, Reshaped)  # taken from another weight, with its axis and blocks
     # A user's `for_weight` may take the shape alone.
     layout = {} if axis == 0 else {"axis": axis}
     if blocks is not None and (blocks != 1 or is_view):
         layout["blocks"] = blocks
     fitted = manifold.for_weight(weight.shape, **layout)
-    # On a manifold of vectors, no number of blocks keeps a stack.
+    # On a manifold of vectors the weight is flattened whatever `blocks` is, and only blocks=1 asks for that.
     flattens = blocks is None or (blocks != 1 and manifold.ndim == 1)
     may_be_stack = weight.ndim == 3 or (weight.ndim > 3 and manifold.ndim == 2)
     if flattens and may_be_stack and fitted is not manifold and not (is_view or weight.is_meta):

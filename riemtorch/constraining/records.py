@@ -106,7 +106,7 @@ class Reader:
             return False
         if not _same_subspace(record.get("projector"), _projector(manifold)):
             return False
-        # A learned manifold cannot serve two records, nor two of them one.
+        # Learned manifolds must match records one to one, or the model would share them differently.
         if manifold.learnable and any((at == index) != (other is manifold) for at, other in found.items()):
             return False
         found.setdefault(index, manifold)

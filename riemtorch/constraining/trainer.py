@@ -46,7 +46,7 @@ class TrainerCallback:
 
     def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
         """Turn off the Trainer's own gradient clipping for this step."""
-        # The Trainer clips before it calls any callback, so its limit is hidden until then.
+        # The Trainer clips before it calls any callback, so its limit is set to 0 until `on_pre_optimizer_step`.
         self._restore_limit(args)
         self._limit, args.max_grad_norm = args.max_grad_norm, 0.0
 

@@ -67,7 +67,7 @@ def matrix_atan2(sine: Tensor, cosine: Tensor) -> Tensor:
         for values in (_DOUBLE_RULE if _is_double(sine) else _SINGLE_RULE)
     )
     damped = nodes**2 * (tangent.mH @ tangent).unsqueeze(-3)
-    # The integrand less I, so that small angles keep all their digits.
+    # I is subtracted from the integrand, so that small angles keep all their digits.
     return 2 * (tangent - tangent @ (weights * (damped @ definite_inverse(identity + damped))).sum(-3))
 
 
@@ -94,7 +94,8 @@ def squared_angles(offset: Tensor, angles: Tensor) -> Tensor:
     half_turn = torch.linalg.cholesky_ex(widest**2 * identity + fixed @ fixed).info[..., None, None] != 0
     if not may_hold(half_turn):
         return square
-    # There A's own derivative is rounding error. The trapezoid rule for that gradient is right to second order.
+    # At a rotation by π the derivative of A is rounding error. So integrate the known gradient by the
+    # trapezoid rule, which gives the right first and second derivatives.
     turn = (identity + offset.detach()).mH @ (offset - offset.detach())
     return torch.where(half_turn, square.detach() + real_trace_product(fixed + angles, turn), square)
 
@@ -113,7 +114,7 @@ def _tie_break(cosine: Tensor) -> Tensor:
     """Return a skew matrix that picks a direction in the planes that rotate by π, and is 0 in the others."""
     size, identity = cosine.shape[-1], identity_like(cosine)
     noise = 2 * math.sqrt(size) * torch.finfo(cosine.dtype).eps
-    # By LU, since rounding may leave this matrix indefinite, and its condition is 1/eps.
+    # Invert by LU, since rounding may leave this matrix indefinite, and its condition is 1/eps.
     half_turns = noise * lu_inverse(cosine + noise * identity)
     if cosine.is_complex():
         return 2j * half_turns @ half_turns.mH

@@ -20,7 +20,7 @@ def potential_solver(weights: Tensor) -> Callable[[Tensor], Tensor]:
     """
     row_sums = weights.sum(-1, keepdim=True)
     shares = weights / row_sums
-    # A constant may move from α to β. Adding 11'/n rules that out, and leaves P alone.
+    # α + c and β - c give the same P, so the Laplacian is singular. Adding 11'/n picks one solution.
     lower = torch.linalg.cholesky_ex(_laplacian(shares.mT @ weights) + 1 / weights.shape[-1]).L
 
     def solve(u: Tensor) -> Tensor:

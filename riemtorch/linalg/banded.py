@@ -31,7 +31,7 @@ def qr_if_near(a: Tensor, overwrite: bool) -> Tensor | None:
     total = columns.sum(-1).max()
     if not total <= 0.25:
         return None
-    if total * columns.max() <= eps**2:  # R to first order in E, since rounding would hide the second
+    if total * columns.max() <= eps**2:  # R to first order in E: the rest is below rounding
         upper.diagonal(dim1=-2, dim2=-1).copy_(1 + excess / 2)
     else:
         upper.diagonal(dim1=-2, dim2=-1).copy_(lengths)

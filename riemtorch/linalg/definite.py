@@ -12,7 +12,7 @@ from riemtorch.linalg.spectral import spectrum
 from riemtorch.linalg.triangular import solve_triangular
 
 _ABS = ScalarFunction(torch.abs)
-# The least eigenvalue of a projected matrix, over its largest. A step of 1e-4 then changes it by several roundings.
+# The least eigenvalue of a projected matrix, relative to its largest. A step of 1e-4 is then not lost to rounding.
 _LEAST_EIGENVALUE = {torch.float32: 4e-3, torch.float64: 1e-5}
 SOUND = 0.75
 """The fraction of `margin` by which a valid point must clear the boundary. A step clears it by all of `margin`."""
@@ -36,9 +36,8 @@ def refined_cholesky(a: Tensor) -> Tensor:
     head = (fixed / unit).round() * unit
     residual = (a.detach() - head @ head.mT) - (fixed - head) @ (fixed + head).mT
     error = whiten(fixed, residual)
-    error = error.masked_fill(
-        torch.linalg.matrix_norm(error, keepdim=True) > 0.5, 0
-    )  # too singular to converge
+    # Skip the step for a matrix that is too near to singular for it to converge.
+    error = error.masked_fill(torch.linalg.matrix_norm(error, keepdim=True) > 0.5, 0)
     return lower + fixed @ (error.tril() - error * identity_like(a) / 2)
 
 

@@ -86,5 +86,5 @@ def pairwise_lengths(x: Tensor, y: Tensor) -> Tensor:
     dtype = torch.promote_types(x.dtype, y.dtype)
     wide = torch.promote_types(dtype, torch.float32)
     function = _PairwiseLengths if torch.compiler.is_compiling() else _EagerLengths
-    # The view is another tensor, as torch.compile needs if x is y.
+    # torch.compile refuses the same tensor twice, so pass a view of y in case it is x.
     return function.apply(x.to(wide), y.to(wide).view_as(y)).to(dtype)

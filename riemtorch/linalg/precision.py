@@ -86,7 +86,7 @@ def with_own_code(wrapper: Function, name: str) -> Function:
 
 def autocasts(kind: str) -> bool:
     """Return whether autocast is on for this device type."""
-    # torch 2.9 cannot compile the question, so it is not asked of the usual devices.
+    # torch 2.9 cannot compile `is_autocast_available`, so it is skipped for the usual devices.
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return available and torch.is_autocast_enabled(kind)
 

@@ -13,7 +13,7 @@ from riemtorch.linalg.precision import float64_device
 
 _NEWTON_STEPS = 100
 _NEWTON_TOLERANCE = 1e-6
-_NEWTON_RIDGE = 4  # in roundings of the norm: the iteration diverges on a negative eigenvalue
+_NEWTON_RIDGE = 4  # in eps times the norm: the iteration diverges on a negative eigenvalue
 
 
 def eigh_or_nan(a: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,17 +21,17 @@ def round_keeping_norm(x: Tensor, dtype: torch.dtype) -> Tensor:
     error = x - near
     gap = rounded.detach().nextafter(torch.full_like(rounded, math.inf).copysign(error.to(dtype))) - near
     unit = x.abs().amax(-1, keepdim=True)  # so that no square overflows
-    # What the squared norm has lost, and what each entry would add to it by going the other way.
+    # `missing` is what the squared norm has lost, and `gains` what rounding an entry the other way would add.
     missing = dot(error / unit, (x + near) / unit)
     gains, closeness = gap / unit * (gap.add(near, alpha=2) / unit) * error.sign().abs(), error / gap
 
-    # Bisect for the closeness from which on they suffice, since sorting would take many times as long.
+    # Find by bisection how close to a tie an entry must be, for those entries to add enough. Sorting is much slower.
     helpful, least = (gains * missing.sign()).clamp_min(0), torch.zeros_like(missing)
     for width in (2.0**-k for k in range(2, 2 + _HALVINGS)):
         least = least + width * (dot(helpful, (closeness - (least + width)).ceil()) >= missing.abs())
     taken, left = helpful * (closeness - least).ceil(), gains
     for turn in range(1 + _CORRECTIONS):
-        if turn:  # small entries settle the remainder, which can have one sign step after step
+        if turn:  # cancel the remainder with small entries, or it could accumulate over many steps
             taken = (left * missing.sign()).clamp_min(0)
             taken = taken * (2 * missing.abs() - taken).sign().clamp_min(0)
         taken = taken * (missing.abs() - taken.cumsum(-1).sub(taken, alpha=0.5)).sign().clamp_min(0)

@@ -24,9 +24,7 @@ from riemtorch.torch_private import may_be_differentiated
 
 
 class Spectrum(NamedTuple):
-    """A Hermitian matrix and its eigenpairs. Results are computed from the eigenpairs, and differentiated in the
-    matrix.
-    """
+    """A Hermitian matrix and its eigenpairs. Values come from the eigenpairs, and gradients go to the matrix."""
 
     matrix: Tensor
     values: Tensor
@@ -129,11 +127,11 @@ def _evaluate(
     if not directions:
         return vectors * images[..., None, :] @ vectors.mH
     first, *others = (vectors.mH @ direction @ vectors for direction in directions)
-    if not others and function.slope is not None:  # every first derivative, so it is spared the general steps
+    if not others and function.slope is not None:  # a shortcut for the common case, a first derivative
         rows, columns = values[..., :, None], values[..., None, :]
         slopes = function.slope(torch.minimum(rows, columns), torch.maximum(rows, columns))
         return vectors @ (slopes * first) @ vectors.mH
-    paths = first[..., None, :]  # by first index, middle indices and last index
+    paths = first[..., None, :]  # the axes are i₀, the middle indices, and iₖ
     for direction in others:
         paths = (paths[..., None] * direction[..., None, None, :, :]).flatten(-3, -2)
     weights = divided_differences(function, *[values] * (len(directions) + 1))

@@ -10,7 +10,7 @@ from riemtorch.linalg.precision import in_full_precision
 def projector_onto(columns: Tensor, complement: bool = False) -> Tensor:
     """Return the projector onto the span of a matrix's columns, which may be dependent, or onto its complement."""
     wide = columns.cpu().to(torch.promote_types(columns.dtype, torch.float64))
-    # A short column spans as much as a long one.
+    # Normalise the columns, so that a short one does not count as zero in the rank.
     lengths = torch.linalg.vector_norm(wide, dim=0)
     basis, values, _ = torch.linalg.svd(wide / lengths.masked_fill(lengths == 0, 1))
     rank = int((values > torch.finfo(columns.dtype).eps * 4 * columns.shape[1] ** 0.5).sum())

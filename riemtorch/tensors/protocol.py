@@ -22,7 +22,7 @@ class ManifoldLike(Protocol):
 
 
 def is_manifold(candidate: object) -> bool:
-    # Other libraries keep their manifolds under the same attribute name, with the same methods.
+    # Duck typing is not enough: other libraries' tensors also have a `manifold`, with the same methods.
     return getattr(type(candidate), "is_riemtorch_manifold", False)
 
 
