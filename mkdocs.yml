@@ -26,39 +26,40 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start:
-      - examples.md
-      - geoopt.md
-      - CHANGELOG.md
-  - Geometry:
-      - manifolds.md
+  - Embed a hierarchy:
+      - Tutorial: tutorials/hierarchy.md
+      - embeddings.md
+      - edge-files.md
+      - embedding-tools.md
+      - graphs.md
+      - cones.md
+  - Constrain a network:
+      - Tutorial: tutorials/network.md
       - constraining.md
+      - torch-optimizers.md
       - layers.md
       - normalization.md
       - spd-networks.md
-      - cones.md
-  - Optimizers:
-      - torch-optimizers.md
-      - optimizers.md
-      - choosing.md
+      - training-helpers.md
+  - Train with PSGD:
+      - Tutorial: tutorials/psgd.md
       - psgd.md
+      - choosing.md
+      - optimizers.md
       - preconditioners.md
       - solvers.md
+  - Reference:
+      - manifolds.md
+      - examples.md
+      - geoopt.md
       - samplers.md
-  - PyTorch:
       - pytorch.md
-      - training-helpers.md
       - distributed.md
       - gpu.md
       - performance.md
-  - Embeddings:
-      - embeddings.md
-      - graphs.md
-      - edge-files.md
-      - embedding-tools.md
-  - Development:
       - extending.md
       - architecture.md
+      - CHANGELOG.md
   - API reference:
       - reference/riemtorch.md
       - reference/manifolds.md
