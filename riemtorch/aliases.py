@@ -21,6 +21,7 @@ MODULES = {
 }
 # geoopt has these classes in these modules. Each derives from a class of the module, which therefore cannot import it.
 MANIFOLDS = {
+    "manifolds.stereographic": "PoincareBall PoincareBallExact SphereProjection SphereProjectionExact",
     "manifolds.product": "StereographicProductManifold",
     "manifolds.stereographic.manifold": "PoincareBall PoincareBallExact SphereProjection SphereProjectionExact",
 }

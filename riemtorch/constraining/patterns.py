@@ -18,7 +18,7 @@ from riemtorch.constraining.weights import (
     tables_of,
 )
 from riemtorch.manifolds import Manifold, Reshaped
-from riemtorch.manifolds.views import layout_integer
+from riemtorch.manifolds.views import fit_to_weight, layout_integer
 from riemtorch.tensors.protocol import manifold_of, require_manifold
 from riemtorch.tensors.table import bring_along, drop_constraint
 
@@ -117,7 +117,7 @@ def _fit(
 
 
 def _refuse_to_flatten_a_stack(weight: torch.Tensor, manifold: Any, flattened: Any) -> None:
-    each = manifold.for_weight(weight.shape[-2:])
+    each = fit_to_weight(manifold, weight.shape[-2:])
     if each.check_point_on_manifold(weight) and not flattened.check_point_on_manifold(weight):
         has_blocks = manifold.ndim == 2 and weight.ndim == 3 and len(weight) > 1
         keep = f"Pass blocks={len(weight)}" if has_blocks else "Assign ManifoldParameter(weight, manifold)"

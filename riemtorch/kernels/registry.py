@@ -92,7 +92,7 @@ def register_kernel(*manifold_types: type) -> Callable[[Describe], Describe]:
 
 def kernel_geometry(manifold: Any, shape: torch.Size, dtype: torch.dtype) -> KernelGeometry | None:
     """Return the geometry for a tensor of points, or None if the manifold has no kernel."""
-    if manifold.flat:
+    if manifold._is_flat:
         return _FLAT
     describe, point = _DESCRIPTIONS.get(type(manifold)), shape[len(shape) - manifold.ndim :]
     geometry = describe(manifold, point, dtype) if describe else None

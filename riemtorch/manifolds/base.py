@@ -1,131 +1,158 @@
-"""The manifold abstraction."""
+"""The base class of all manifolds."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.noise import seeded_noise
-from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.formulas.connection import geodesic_acceleration
 from riemtorch.manifolds.formulas.pairwise import pairwise_distances
-from riemtorch.manifolds.internals.arguments import Size, as_shape
-from riemtorch.manifolds.internals.following import follow, unfollow
-from riemtorch.manifolds.internals.operations import guard_operations
+from riemtorch.manifolds.internals.arguments import Device, Size
+from riemtorch.manifolds.internals.hooks import EngineHooks
 from riemtorch.manifolds.internals.scaling import USUAL_SCALING, ScalingStorage
 from riemtorch.manifolds.internals.scaling import ScalingInfo as ScalingInfo
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.tensors import ManifoldTensor
 
-Device = torch.device | str | int | None
 Hessian = Callable[[Tensor, Tensor], Tensor]
 """From a tangent's frame, and the derivative of the Euclidean gradient along it, to the frame of the product."""
 
 
-class Manifold(Checks, nn.Module):
+class Manifold(EngineHooks):
     """A Riemannian manifold whose points fill the last `ndim` axes of a tensor.
 
     A subclass defines `ndim`, `projx`, `proju`, `egrad2rgrad`, `inner` and `retr`, and then runs
-    under every optimizer. Everything else has a default or is optional. Its operations are given float32
+    under every optimizer. Everything else has a default or is optional. `Checks` adds the tests of points
+    and tangents, such as `check_point_on_manifold`.
+
+    In every method x and y are points, u and v are tangents at x in the shape of a point, and z is a tangent's
+    frame: the plain array that `to_frame` makes of it. Leading axes are batch axes, which broadcast.
+    `keepdim` keeps a point's axes with size 1. No method changes its arguments. Operations are given float32
     at least, and run with autocast and TF32 off.
+
+    A manifold is an `nn.Module`, whose constructor takes no arguments here.
+
+    Examples:
+        Positive numbers, with the metric u·v/x²:
+
+        >>> class Positive(rt.Manifold):
+        ...     ndim = 0
+        ...
+        ...     def projx(self, x):
+        ...         return x.abs().clamp_min(1e-12)
+        ...
+        ...     def proju(self, x, u):
+        ...         return u
+        ...
+        ...     def egrad2rgrad(self, x, u):
+        ...         return x**2 * u
+        ...
+        ...     def inner(self, x, u, v=None, *, keepdim=False):
+        ...         return u * (u if v is None else v) / x**2
+        ...
+        ...     def retr(self, x, u):
+        ...         return x * torch.exp(u / x)
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0]), manifold=Positive())
+        >>> x.sum().backward()
+        >>> _ = rt.optim.RiemannianSGD([x], lr=2.0).step()
+        >>> round(x.item(), 4)  # exp(-2), where a plain step would give -1
+        0.1353
     """
 
-    is_riemtorch_manifold: ClassVar[bool] = True
-    _no_matrix_products: ClassVar[bool] = True
-    """Whether the operations of this very class have no float32 matrix product of their own."""
-    compact = False
-    """On a compact manifold there is no origin to decay toward."""
-    settings: ClassVar[tuple[str, ...]] = ()
-    """The attributes that tell instances of this very class apart; see `geometry`."""
-    reversible = False
-    """Whether retracting along u, and then along minus the carried u, returns to the start."""
-    revision: ClassVar[int] = 0
-    """Counts the times that loading has changed any manifold's fixed settings, which optimizers then read again."""
+    # ---- What a subclass must define ----
 
-    name = "Manifold"
-    """The class's name, unless the class gives another."""
-    __scaling__: ClassVar[ScalingStorage] = USUAL_SCALING
-    """How `Scaled` treats the methods that only some manifolds have."""
+    ndim: int
+    """The number of axes of one point: 1 for vectors, 2 for matrices."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "name" not in vars(cls):
-            cls.name = cls.__name__
-        guard_operations(cls)
+    @abstractmethod
+    def projx(self, x: Tensor) -> Tensor:
+        """Return a point of the manifold near the array x, or x itself if it is one."""
+
+    @abstractmethod
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """Project the array u onto the tangent space at x. The map is linear in u and idempotent."""
 
     @abstractmethod
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        """The Riemannian gradient at x of a function whose Euclidean gradient is u."""
+        """Return the Riemannian gradient at x of a function whose Euclidean gradient is u."""
 
     @abstractmethod
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        """The metric at x. v defaults to u."""
+        """Return the inner product at x of the tangents u and v, or of u with itself."""
 
     @abstractmethod
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """The point reached from x along the tangent u, to first order at least."""
+        """Return the point reached from x along the tangent u, to first order at least."""
+
+    # ---- What it may define: traits ----
+
+    name = "Manifold"
+    """The class's name, unless the class gives another."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes that tell instances of this very class apart. Equal instances are stacked into one step."""
+    compact = False
+    """Whether the manifold is compact, so that there is no origin for weight decay to move toward."""
+    reversible = False
+    """Whether retracting along u, and then along minus the carried u, returns to the start."""
+    __scaling__: ClassVar[ScalingStorage] = USUAL_SCALING
+    """How `Scaled` treats the methods that only some manifolds have."""
+
+    @property
+    def retraction_order(self) -> float:
+        """To which order `retr` agrees with `expmap`: 1, 2, or inf if they are the same."""
+        return 1
+
+    # ---- What it may define: more of the geometry ----
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        """Return the end of the geodesic that leaves x with velocity u. There is no default."""
+        raise NotImplementedError(f"{self!r} does not define expmap; retr approximates it")
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the shortest u with expmap(x, u) = y. There is no default."""
+        raise NotImplementedError(f"{self!r} does not define logmap")
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Carry the tangent v from x to y. The default projects."""
         return self.proju(y, v)
 
-    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Retract along u and carry v to the new point."""
-        y = self.retr(x, u)
-        return y, self.transp(x, y, v)
-
-    def expmap_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """`retr_transp` with the exponential map."""
-        y = self.expmap(x, u)
-        return y, self.transp(x, y, v)
-
     def geodesic_flow(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """`expmap`, and the geodesic's own tangent at its end. The default needs a parallel `transp`."""
+        """Return `expmap`, and the geodesic's own tangent at its end. The default needs a parallel `transp`."""
         return self.expmap_transp(x, u, u)
 
-    def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
-        return self.retr_transp(x, u, v, **options)[1]
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        """Map a tangent isometrically to a plain array. Define it with `from_frame`, or neither.
 
-    def transp_follow_expmap(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
-        return self.expmap_transp(x, u, v, **options)[1]
+        The default pair, the identity and `proju`, is an isometry only under the ambient metric.
+        Optimizers still descend with it under any metric.
+        """
+        return u
+
+    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        """Map a plain array to a tangent: the adjoint of `to_frame`, and its left inverse."""
+        return self.proju(x, z)
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
-        """The metric for each factor of a product, broadcastable against u: Adam's second moment."""
+        """Return `inner` for each factor of a product, broadcastable against u. Adam's second moment uses it."""
         return self.inner(x, u, u if v is None else v, keepdim=True)
 
-    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The length of the tangent u."""
-        return safe_sqrt(self.inner(x, u, u, keepdim=keepdim))
+    def toward_origin(self, x: Tensor) -> Tensor:
+        """Return logmap(x, origin), along which decoupled weight decay moves, or zero if `compact`.
 
-    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        """The end of the geodesic that leaves x with velocity u."""
-        raise NotImplementedError(f"{self!r} does not define expmap; retr approximates it")
-
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        """The shortest u with expmap(x, u) = y."""
-        raise NotImplementedError(f"{self!r} does not define logmap")
-
-    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The geodesic distance."""
-        return self.norm(x, self.logmap(x, y), keepdim=keepdim)
-
-    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        """The squared distance, which unlike the square of `dist` is smooth at x = y."""
-        if not self.overrides(Manifold, "logmap"):
-            return self.dist(x, y, keepdim=keepdim).square()
-        u = self.logmap(x, y)
-        return self.inner(x, u, u, keepdim=keepdim)
-
-    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        """(…, N, M) distances between (…, N) and (…, M) points, with no temporary of N×M points."""
-        return pairwise_distances(self, x, y)
+        With no `logmap` it is minus the Riemannian gradient of the ambient |x|²/2.
+        """
+        if self.compact:
+            return torch.zeros_like(x)
+        if not self._defines("logmap"):
+            return -self.egrad2rgrad(x, x)
+        origin = self.origin(x.shape[x.ndim - self.ndim :], dtype=x.dtype, device=x.device)
+        return self.logmap(x, origin.expand_as(x))
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
-        """A point part of the way from x to y, for every pair: on their geodesic, or else the projected chord."""
+        """Return a point this fraction of the way from x to y: on their geodesic, or else the projected chord."""
         if fraction > 0.5:  # the shorter way rounds less
             x, y, fraction = y, x, 1 - fraction
         try:
@@ -134,74 +161,7 @@ class Manifold(Checks, nn.Module):
             between = x.lerp(y, fraction)
         return self.projx(between)  # or rounding errors would add up over a long average
 
-    def velocity(self, x: Tensor, u: Tensor) -> Tensor:
-        """The derivative at 0 of retr(x, t·u): u itself, unless tangents have units of their own."""
-        return u
-
-    def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        """The second derivative at 0 of expmap(x, t·u). The default differentiates `proju` and `inner`."""
-        return geodesic_acceleration(self, x, u)
-
-    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        """The product with the Riemannian Hessian. A solver takes many at a point, so prepare what they share.
-
-        Along a geodesic, f'' = Hess(u, u) + <egrad, acc(u)>. Half the last term's gradient in z is added.
-        """
-
-        def bending(z: Tensor) -> Tensor:
-            return (egrad.conj() * self.acc(x, self.from_frame(x, z))).real.sum() / 2
-
-        return lambda z, response: self.egrad2frame(x, response) + torch.func.grad(bending)(z)
-
-    def toward_origin(self, x: Tensor) -> Tensor:
-        """logmap(x, origin), along which decoupled weight decay moves. Zero if compact.
-
-        With no `logmap` it is minus the Riemannian gradient of the ambient |x|²/2.
-        """
-        if self.compact:
-            return torch.zeros_like(x)
-        if not self.overrides(Manifold, "logmap"):
-            return -self.egrad2rgrad(x, x)
-        origin = self.origin(x.shape[x.ndim - self.ndim :], dtype=x.dtype, device=x.device)
-        return self.logmap(x, origin.expand_as(x))
-
-    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
-        """Map a tangent isometrically to a plain array. Define it with `from_frame`, or neither.
-
-        The default pair, the identity and `proju`, is an isometry only under the ambient metric.
-        Optimizers descend with it under any metric, since they read gradients by `egrad2frame`.
-        """
-        return u
-
-    def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        """Map a plain array to a tangent: the adjoint of `to_frame`, and its left inverse."""
-        return self.proju(x, z)
-
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
-        """The gradient in frame coordinates: the transpose of `from_frame` applied to u."""
-        if self.has_frame:
-            return self.to_frame(x, self.egrad2rgrad(x, u))
-        transposed = torch.func.vjp(lambda z: self.proju(x, z), torch.zeros_like(u))[1]
-        return transposed(u)[0]
-
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        """Project a plain array onto those that `egrad2frame` can return at x."""
-        if self.has_frame:
-            return self.to_frame(x, self.from_frame(x, z))
-        return self.egrad2frame(x, z)
-
-    def tangent_of(self, x: Tensor, z: Tensor) -> Tensor:
-        """`from_frame` for a z that is known to be a tangent's frame, and so needs no projection."""
-        return z if self.frames_are_tangents else self.from_frame(x, z)
-
-    def frame_step(self, x: Tensor, z: Tensor, carried: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """A solver's step along a tangent's frame z, which may be long, and a stack of frames carried with it."""
-        u = self.from_frame(x, z)
-        if carried is None:
-            return self.retr(x, u), None
-        y, tangents = self.retr_transp(x, u, self.tangent_of(x, carried))
-        y = y[0] if y.ndim > x.ndim else y
-        return y, self.to_frame(y, tangents)
+    # ---- What it may define: making and rounding points ----
 
     def random(
         self,
@@ -210,54 +170,131 @@ class Manifold(Checks, nn.Module):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Random points of this shape. The default projects Gaussian noise."""
+        """Return random points. The default projects Gaussian noise.
+
+        Args:
+            *size: The shape of the result: batch axes, and then those of a point.
+            dtype: The result's dtype. None is torch's default, or its complex form if points must be complex.
+            device: The result's device. None is that of the manifold's own tensors, if it has any.
+            generator: The source of the random numbers.
+        """
         points = self.projx(self._blank(size, dtype, device).normal_(generator=generator))
         return ManifoldTensor(points.contiguous(), self)  # as the kernels need
 
     def origin(
         self, *size: Size, dtype: torch.dtype | None = None, device: Device = None, seed: int | None = 42
     ) -> ManifoldTensor:
-        """One reference point, repeated to this shape. `seed` picks it where none stands out."""
+        """Return one reference point, repeated to a shape.
+
+        Args:
+            *size: The shape of the result: batch axes, and then those of a point.
+            dtype: The result's dtype, as in `random`.
+            device: The result's device, as in `random`.
+            seed: Picks the point where none stands out. With None each call draws another.
+        """
         points = self._blank(size, dtype, device)
         self._fill_origin(points, seed)
         return ManifoldTensor(points, self)
 
-    def pack_point(self, *tensors: Tensor) -> Tensor:
-        """The tensor that stores a point given by its parts. Most points have one part."""
-        if len(tensors) != 1:
-            raise ValueError(f"a point of {self!r} is one tensor; got {len(tensors)}")
-        return tensors[0]
-
-    def unpack_tensor(self, tensor: Tensor) -> Any:
-        """The inverse of `pack_point`."""
-        return tensor
-
-    def adopt(self, param: Tensor) -> None:
-        """Hear of a parameter on this manifold, which must follow it if that is learned."""
-        if self.learnable:
-            follow(param)
-
-    def release(self, param: Tensor) -> None:
-        """Undo `adopt`."""
-        unfollow(param)
-
     def refit(self, x: Tensor) -> Tensor:
-        """Put points back on the manifold after its own parameters have moved."""
+        """Put points back on the manifold with the least change, as after a learned curvature has moved."""
         return self.projx(x)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Round points to a narrower dtype, in which they must remain usable."""
         return x.to(dtype)
 
-    def widen(self, x: Tensor) -> Tensor:
-        """Return half-precision points in float32, as the operations read them."""
-        return at_least_float32(x)
+    # ---- What it may define: faster formulas for the solvers ----
 
-    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> "Manifold":
-        """This manifold, or a view of it that holds a layer's weight as `constrain` describes."""
-        from riemtorch.manifolds.views import fit_to_weight  # a subclass of this class
+    def acc(self, x: Tensor, u: Tensor) -> Tensor:
+        """Return the second derivative at 0 of expmap(x, t·u). The default differentiates `proju` and `inner`."""
+        return geodesic_acceleration(self, x, u)
 
-        return fit_to_weight(self, shape, axis, blocks)
+    def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
+        """Return a function that multiplies by a cost's Riemannian Hessian at x.
+
+        A solver takes many products at a point, so prepare here what they share.
+
+        Args:
+            x: The point.
+            egrad: The cost's Euclidean gradient at x.
+
+        Returns:
+            A function of a tangent's frame and of `egrad`'s derivative along it, which gives the product's frame.
+        """
+
+        # Along a geodesic, f'' = Hess(u, u) + <egrad, acc(u)>. Half the last term's gradient in z is added.
+        def bending(z: Tensor) -> Tensor:
+            return (egrad.conj() * self.acc(x, self.from_frame(x, z))).real.sum() / 2
+
+        return lambda z, response: self._egrad2frame(x, response) + torch.func.grad(bending)(z)
+
+    def frame_step(self, x: Tensor, z: Tensor, carried: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Take a solver's step. The default is `retr_transp` in frame coordinates.
+
+        Args:
+            x: The point.
+            z: The frame of the step, which may be long.
+            carried: Frames of tangents at x, stacked along a first axis, or None.
+
+        Returns:
+            The new point, and the frames of the carried tangents there.
+        """
+        u = self.from_frame(x, z)
+        if carried is None:
+            return self.retr(x, u), None
+        y, tangents = self.retr_transp(x, u, self._tangent_of(x, carried))
+        y = y[0] if y.ndim > x.ndim else y
+        return y, self.to_frame(y, tangents)
+
+    # ---- Conveniences, which follow from the above ----
+
+    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the length of the tangent u."""
+        return safe_sqrt(self.inner(x, u, u, keepdim=keepdim))
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the geodesic distance."""
+        return self.norm(x, self.logmap(x, y), keepdim=keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the squared distance, which unlike the square of `dist` is smooth at x = y."""
+        if not self._defines("logmap"):
+            return self.dist(x, y, keepdim=keepdim).square()
+        u = self.logmap(x, y)
+        return self.inner(x, u, u, keepdim=keepdim)
+
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the (…, N, M) distances between (…, N) and (…, M) points, with no temporary of N×M points."""
+        return pairwise_distances(self, x, y)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Retract along u, and return the new point with v carried to it."""
+        y = self.retr(x, u)
+        return y, self.transp(x, y, v)
+
+    def expmap_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Follow the geodesic along u, and return its end with v carried to it."""
+        y = self.expmap(x, u)
+        return y, self.transp(x, y, v)
+
+    def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Return v carried to retr(x, u). The options go to `retr_transp`."""
+        return self.retr_transp(x, u, v, **options)[1]
+
+    def transp_follow_expmap(self, x: Tensor, u: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Return v carried to expmap(x, u). The options go to `expmap_transp`."""
+        return self.expmap_transp(x, u, v, **options)[1]
+
+    def pack_point(self, *tensors: Tensor) -> Tensor:
+        """Return the tensor that stores a point given by its parts. Most points have one part."""
+        if len(tensors) != 1:
+            raise ValueError(f"a point of {self!r} is one tensor; got {len(tensors)}")
+        return tensors[0]
+
+    def unpack_tensor(self, tensor: Tensor) -> Any:
+        """Return the parts of a point: the inverse of `pack_point`."""
+        return tensor
 
     @property
     def learnable(self) -> bool:
@@ -266,107 +303,19 @@ class Manifold(Checks, nn.Module):
 
     @learnable.setter
     def learnable(self, value: bool) -> None:
-        """A subclass's constructor may note its argument of this name. The parameters still decide."""
+        # A user's constructor may store its argument of this name. The parameters still decide.
         if type(self).__module__.startswith("riemtorch."):
             raise AttributeError(f"learnable is fixed: make a new {self.name}, or freeze its parameters")
 
     @property
     def device(self) -> torch.device | None:
-        """That of the manifold's own tensors, or None if it has none."""
+        """The device of the manifold's own tensors, or None if it has none."""
         return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
 
     @property
     def dtype(self) -> torch.dtype | None:
+        """The dtype of the manifold's own tensors, or None if it has none."""
         return next((tensor.dtype for tensor in (*self.parameters(), *self.buffers())), None)
 
-    @property
-    def retraction_order(self) -> float:
-        """To which order `retr` agrees with `expmap`: 1, 2, or inf if they are the same."""
-        return 1
-
-    @property
-    def flat(self) -> bool:
-        """Whether this is no constraint at all, so that every entry is a point of its own."""
-        return False
-
-    @property
-    def has_frame(self) -> bool:
-        """Whether `to_frame` is known to be an isometry."""
-        return self.overrides(Manifold, "from_frame")
-
-    @property
-    def frames_are_tangents(self) -> bool:
-        """Whether the isometry `to_frame` is the identity."""
-        return self.has_frame and not self.overrides(Manifold, "to_frame")
-
-    @property
-    def has_origin(self) -> bool:
-        """Whether the length of `toward_origin` is the distance to an origin."""
-        return not self.compact and self.overrides(Manifold, "logmap", "toward_origin")
-
-    @property
-    def geometry(self) -> Hashable:
-        """Equal for two manifolds only if either can stand in for the other.
-
-        A class that does not list its own `settings` may hide some, so its instances all differ.
-        """
-        if "settings" not in vars(type(self)) or self.learnable:
-            return self
-        return (type(self), *(getattr(self, name) for name in self.settings))
-
-    def may_be_relabelled(self, other: Any) -> bool:
-        """Whether points made on this manifold can be meant for `other`, which may retract in another way."""
-        is_kin = isinstance(other, type(self)) or isinstance(self, type(other))
-        return self.flat or (is_kin and _description_of_points(self) == _description_of_points(other))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_set = name in vars(self) or isinstance(getattr(type(self), name, None), property)
-        if name in self.settings and is_set and name not in self._parameters:
-            raise AttributeError(
-                f"{name} is fixed, since points and optimizer state depend on it: make a new {self.name}"
-            )
-        super().__setattr__(name, value)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.settings)
-
-    def overrides(self, parent: type, *methods: str) -> bool:
-        """Whether this manifold's class replaces any of these methods of `parent`."""
-        return any(getattr(type(self), name) is not getattr(parent, name) for name in methods)
-
-    def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`egrad2rgrad` for a step, with its `component_inner` if that comes cheaper than by itself."""
-        return self.egrad2rgrad(x, egrad), None
-
-    def _as_blocks(self, x: Tensor) -> tuple["Manifold", Tensor]:
-        """If a point is a weight in blocks or columns, their manifold and a stack of them."""
-        return self, x
-
-    def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
-        if dtype is None and not self.allows_real:
-            dtype = torch.get_default_dtype().to_complex()
-        zeros = torch.zeros(as_shape(size), dtype=dtype, device=self.device if device is None else device)
-        self.assert_check_point(zeros)
-        return zeros
-
-    def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
-        shape, dtype = zeros.shape[zeros.ndim - self.ndim :], torch.promote_types(zeros.dtype, torch.float64)
-        noise = (
-            torch.randn(shape, dtype=dtype, device="cpu")
-            if seed is None
-            else seeded_noise(shape, seed, dtype)
-        )
-        zeros.copy_(self.projx(noise.to(zeros)))
-
-
-guard_operations(Manifold)
-
-
-def _description_of_points(manifold: Manifold) -> str:
-    """Its class, settings and parts, without the choice of a retraction."""
-    return re.sub(r"Exact(?=\()|retraction='\w+'", "", repr(manifold))
-
-
-def keep_or_drop(value: Tensor, keepdim: bool) -> Tensor:
-    """Finish a reduction over the last axis that was computed with the axis kept."""
-    return value if keepdim else value.squeeze(-1)
+    def _defines(self, *methods: str) -> bool:
+        return overrides(self, Manifold, *methods)

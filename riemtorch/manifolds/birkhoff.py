@@ -50,12 +50,12 @@ class BirkhoffPolytope(Fisher):
         self.tol: float = float(tol)
         self.eps: float = float(eps)
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) >= 2 and shape[-2] != shape[-1]:
             return "a point is square; if only the rows must sum to 1, use Simplex"
         if len(shape) >= 2 and self.eps * shape[-1] > 1:
             return "a row's entries cannot all reach eps; lower it"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         weights = self._weights(x)
@@ -68,7 +68,7 @@ class BirkhoffPolytope(Fisher):
         # Projecting v itself would lengthen it without bound as entries shrink.
         return self.from_frame(y, self.to_frame(x, v))
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         errors = torch.maximum((x.sum(-1, keepdim=True) - 1).abs(), (x.sum(-2, keepdim=True) - 1).abs())
         return errors + x.clamp_max(0).abs(), torch.ones_like(errors)
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot
-from riemtorch.manifolds.base import Device, Manifold
+from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.internals.arguments import Device, Size
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.tensors import ManifoldTensor
 
 
@@ -37,8 +38,8 @@ class Euclidean(Manifold):
         self.ndim = ndim
 
     @property
-    def flat(self) -> bool:
-        return not self.overrides(Euclidean, "projx", "proju", "egrad2rgrad", "component_inner", "retr")
+    def _is_flat(self) -> bool:
+        return not overrides(self, Euclidean, "projx", "proju", "egrad2rgrad", "component_inner", "retr")
 
     def projx(self, x: Tensor) -> Tensor:
         return x
@@ -69,12 +70,12 @@ class Euclidean(Manifold):
         return y - x
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.ndim != 1 or self.overrides(Euclidean, "dist", "logmap", "norm", "inner", "component_inner"):
+        if self.ndim != 1 or overrides(self, Euclidean, "dist", "logmap", "norm", "inner", "component_inner"):
             return super().cdist(x, y)
         return distances_by_product(self, x, y, _squared_lengths)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
-        return torch.zeros_like(x + u) if self.flat else super().acc(x, u)
+        return torch.zeros_like(x + u) if self._is_flat else super().acc(x, u)
 
     def toward_origin(self, x: Tensor) -> Tensor:
         return -x

@@ -9,8 +9,8 @@ from torch import Tensor
 from riemtorch.linalg import polar_factor
 from riemtorch.linalg.gram import frobenius
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.manifolds.base import Device, Manifold
-from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.tensors import ManifoldTensor
 
 # A lost rank is a saddle of many costs. This far from it, their gradient is above a solver's tolerance.
@@ -36,7 +36,7 @@ class Factored(Manifold):
     """
 
     ndim = 2
-    has_origin = False  # decay heads for the zero matrix, which is not a point
+    _has_origin = False  # decay heads for the zero matrix, which is not a point
 
     def __init__(self, rank: int, **heights: int) -> None:
         super().__init__()
@@ -72,15 +72,15 @@ class Factored(Manifold):
             raise ValueError("the matrix holds NaN or infinity; fill in missing entries first")
         return self.refit(self._factorize(matrix))
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if shape[-2:] != self.point_shape:
             return (
                 f"a point is held as factors, of shape {self.point_shape}; from_dense makes one from a matrix"
             )
         return None
 
-    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> Manifold:
-        """Return this manifold if the shape can only be that of the factors. A dense weight is refused."""
+    def _takes_weight_as_stored(self, shape: torch.Size, axis: int, blocks: int) -> bool:
+        """Return True if the shape can only be that of the factors. A dense weight is refused."""
         if axis != 0 or blocks != 1:
             raise ValueError(
                 f"{self!r} holds factors, which have no axis of outputs: leave out axis and blocks"
@@ -90,7 +90,7 @@ class Factored(Manifold):
                 f"{self!r} holds factors, so it cannot constrain a weight of shape {tuple(shape)} in place: "
                 "train ManifoldParameter(manifold.from_dense(weight), manifold), and use to_dense in forward"
             )
-        return self
+        return True
 
     def projx(self, x: Tensor) -> Tensor:
         """Return x with full rank: singular values of a factor that are about 0 become 3.5e-4 of its largest."""
@@ -123,7 +123,7 @@ class Factored(Manifold):
         factors = [polar_factor(part) + part / frobenius(part) for part in self._factors(noise)]
         return ManifoldTensor(torch.cat(factors, -2) / 2, self)
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return by how much the factors' rank falls short, and a magnitude of 0, so that no tolerance scales."""
         lost = [_is_lost(torch.linalg.svdvals(factor)) for factor in self._factors(at_least_float32(x))]
         count = torch.stack(lost).any(0).sum(-1).to(x.dtype)[..., None, None]

@@ -13,6 +13,7 @@ from riemtorch.linalg.rounding import round_keeping_norm
 from riemtorch.linalg.vectors import dot, normalize
 from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.checks import ROUNDING
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.sphere import Sphere
 from riemtorch.tensors import ManifoldTensor
 
@@ -84,7 +85,7 @@ class FixedNorm(Manifold):
         return self._like(x, point + torch.addcmul(step, growth / (1 + stretch), point, value=-1) / stretch)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.overrides(FixedNorm, "transp"):
+        if overrides(self, FixedNorm, "transp"):
             return super().retr_transp(x, u, v)
         y = self.retr(x, u)
         return y, self.proju(y, v)
@@ -119,11 +120,11 @@ class FixedNorm(Manifold):
         return self._like(x, norm * self.sphere.acc(direction, _over(self._flat(u), norm)))
 
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if self.overrides(FixedNorm, "acc"):
+        if overrides(self, FixedNorm, "acc"):
             return super().hessian_at(x, egrad)
         direction, norm = self._polar(x)
         normal = self._per_point(_over(dot(direction, self._flat(egrad)), norm), keepdim=True)
-        return lambda z, response: self.egrad2frame(x, response.addcmul(normal, z, value=-1))
+        return lambda z, response: self._egrad2frame(x, response.addcmul(normal, z, value=-1))
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Round x to a dtype. In half precision a few entries round the other way, so that the norm does not drift."""

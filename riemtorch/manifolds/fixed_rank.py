@@ -120,11 +120,11 @@ class FixedRank(Factored):
         bases, roots = self._decompose(x)
         return _unscale(_horizontal(bases, self._factors(z)), roots)
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         bases, roots = self._decompose(x)
         return torch.cat(_horizontal(bases, self._pull_back(u, roots)), -2)
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return torch.cat(_horizontal(self._decompose(x)[0], self._factors(z)), -2)
 
     def _decompose(self, x: Tensor) -> tuple[Pair, Pair]:

@@ -18,6 +18,7 @@ from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas import orthonormal
 from riemtorch.manifolds.internals.arguments import as_retraction
+from riemtorch.manifolds.internals.subclasses import overrides
 
 
 class Grassmann(Manifold):
@@ -54,8 +55,8 @@ class Grassmann(Manifold):
     def retraction_order(self) -> float:
         return {"qr": 1, "exp": math.inf}.get(self.retraction, 2)
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
-        return orthonormal.shape_problem(shape) or super().shape_problem(shape)
+    def _shape_problem(self, shape: torch.Size) -> str | None:
+        return orthonormal.shape_problem(shape) or super()._shape_problem(shape)
 
     def projx(self, x: Tensor) -> Tensor:
         return polar_factor(x)
@@ -76,7 +77,7 @@ class Grassmann(Manifold):
         return self.expmap(x, u) if self.retraction == "exp" else orthonormal.retract(self.retraction, x, u)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.overrides(Grassmann, "transp"):
+        if overrides(self, Grassmann, "transp"):
             return super().retr_transp(x, u, v)
         y, v = orthonormal.cayley_transport(x, u, v) if self.retraction == "cayley" else (self.retr(x, u), v)
         return y, self.proju(y, v)
@@ -88,10 +89,10 @@ class Grassmann(Manifold):
         return -x @ (u.mH @ u)
 
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if self.overrides(Grassmann, "acc"):
+        if overrides(self, Grassmann, "acc"):
             return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, 1.0)
-        return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
+        return lambda z, response: self._egrad2frame(x, bending(self._tangent_of(x, z), response))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         turn, cosine = _align(x, y)
@@ -104,7 +105,7 @@ class Grassmann(Manifold):
         weights = definite_inverse(identity_like(cosine) + cosine) @ (aligned.mH @ v)
         return (v - (x + aligned) @ weights) @ turn
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return orthonormal.point_defect(x)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:

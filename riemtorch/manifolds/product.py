@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.manifolds.base import Device, Manifold, keep_or_drop
-from riemtorch.manifolds.internals.arguments import Size, as_shape
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.internals.arguments import Device, Size, as_shape
+from riemtorch.manifolds.internals.axis import keep_or_drop
 from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.tensors import ManifoldTensor, manifold_of
 from riemtorch.tensors.protocol import require_manifold
@@ -95,22 +96,22 @@ class ProductManifold(Manifold):
 
     projx, proju, egrad2rgrad, refit = map(factorwise, ("projx", "proju", "egrad2rgrad", "refit"))
     retr, transp, expmap, logmap = map(factorwise, ("retr", "transp", "expmap", "logmap"))
-    acc, velocity, toward_origin = map(factorwise, ("acc", "velocity", "toward_origin"))
-    widen = factorwise("widen")
+    acc, _velocity, toward_origin = map(factorwise, ("acc", "_velocity", "toward_origin"))
+    _widen = factorwise("_widen")
     retr_transp, expmap_transp = map(_with_carried, ("retr_transp", "expmap_transp"))
 
-    has_frame = property(lambda self: self._all("has_frame"))
-    has_origin = property(lambda self: self._all("has_origin"))
+    _has_frame = property(lambda self: self._all("_has_frame"))
+    _has_origin = property(lambda self: self._all("_has_origin"))
     retraction_order = property(lambda self: min(manifold.retraction_order for manifold in self.manifolds))
 
     @property
-    def geometry(self) -> Hashable:
-        return type(self), *self.shapes, *(manifold.geometry for manifold in self.manifolds)
+    def _stacking_key(self) -> Hashable:
+        return type(self), *self.shapes, *(manifold._stacking_key for manifold in self.manifolds)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, zip(self.manifolds, self.shapes, strict=True)))})"
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         return None if shape[-1:] == (self.n_elements,) else f"the last axis must have size {self.n_elements}"
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
@@ -136,24 +137,24 @@ class ProductManifold(Manifold):
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         return _pack(self._each("to_frame", x, u), self._frame_shapes, x, u)
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
-        return _pack(self._each("egrad2frame", x, u), self._frame_shapes, x, u)
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return _pack(self._each("_egrad2frame", x, u), self._frame_shapes, x, u)
 
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._pack([manifold.from_frame(*parts) for manifold, *parts in self._with_frames(x, z)], x, z)
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        projected = [manifold.project_frame(*parts) for manifold, *parts in self._with_frames(x, z)]
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        projected = [manifold._project_frame(*parts) for manifold, *parts in self._with_frames(x, z)]
         return _pack(projected, self._frame_shapes, x, z)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._pack(self._each("cast", x, dtype=dtype), x)
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return _joined_defects(self._each("point_defect", x))
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _joined_defects(self._each("_point_defect", x))
 
-    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        return _joined_defects(self._each("tangent_defect", x, u))
+    def _tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        return _joined_defects(self._each("_tangent_defect", x, u))
 
     def take_submanifold_value(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
         """Return one factor's part of a point or tangent.
@@ -167,7 +168,7 @@ class ProductManifold(Manifold):
 
     def unpack_tensor(self, tensor: Tensor) -> tuple[Tensor, ...]:
         """Split a point or tangent into the factors' parts, each in its own shape."""
-        if problem := self.shape_problem(tensor.shape):
+        if problem := self._shape_problem(tensor.shape):
             raise ValueError(f"{self!r} cannot unpack shape {tuple(tensor.shape)}: {problem}")
         return _unpack(tensor, self.shapes)
 

@@ -13,6 +13,7 @@ from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.precision import float64_device
 from riemtorch.linalg.spectral import with_value
 from riemtorch.manifolds.factored import Factored
+from riemtorch.manifolds.internals.subclasses import overrides
 
 _NOISE = 16 * torch.finfo(torch.float64).eps  # in Y'X, for factors of norm 1
 
@@ -82,12 +83,10 @@ class PSDFixedRank(Factored):
         return _like_pair(_chord(x, y), x, y)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if self.overrides(PSDFixedRank, "logmap", "inner", "norm"):
-            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(PSDFixedRank.dist2(self, x, y, keepdim=keepdim))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if self.overrides(PSDFixedRank, "logmap", "inner"):
+        if overrides(self, PSDFixedRank, "logmap", "inner"):
             return super().dist2(x, y, keepdim=keepdim)
         # Rounded last, since at the cut locus the alignment's derivative would blow that rounding up.
         return _like_pair(_chord(x, y).square().sum((-2, -1), keepdim=keepdim), x, y)

@@ -22,10 +22,10 @@ class Rotations(EuclideanStiefel):
     def __init__(self, *, retraction: str = "qr") -> None:
         super().__init__(retraction=retraction)
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) >= 2 and shape[-2] != shape[-1]:
             return "a point is a square matrix; use Stiefel for a rectangular one"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         # Tangent however large the normal part of u, whose rounding error could flip a determinant.
@@ -86,8 +86,8 @@ class SpecialOrthogonal(Rotations):
         # det(X + U) > 0 needs a U that is tangent to within 1, which a long one in half precision is not.
         return super().retr(x, self.proju(x, u))
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        defect, magnitude = super().point_defect(x)
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        defect, magnitude = super()._point_defect(x)
         return defect.abs() + 2 * is_reflection(x), magnitude
 
     def _point_problem(self, x: Tensor, atol: float | None, rtol: float | None) -> str | None:

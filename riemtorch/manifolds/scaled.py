@@ -74,19 +74,19 @@ class Scaled(Tunable):
     projx, proju, refit, cast, interpolate = map(
         _times_scale, ("projx", "proju", "refit", "cast", "interpolate")
     )
-    widen = _times_scale("widen")
+    _widen = _times_scale("_widen")
     inner, component_inner, norm, transp = map(_times_scale, ("inner", "component_inner", "norm", "transp"))
-    to_frame, from_frame, project_frame = map(_times_scale, ("to_frame", "from_frame", "project_frame"))
-    point_defect, tangent_defect = map(_times_scale, ("point_defect", "tangent_defect"))
+    to_frame, from_frame, _project_frame = map(_times_scale, ("to_frame", "from_frame", "_project_frame"))
+    _point_defect, _tangent_defect = map(_times_scale, ("_point_defect", "_tangent_defect"))
     _point_problem, _tangent_problem = map(_times_scale, ("_point_problem", "_tangent_problem"))
     _check_shape = _times_scale("_check_shape")
-    shape_problem, pack_point, unpack_tensor = map(
-        _times_scale, ("shape_problem", "pack_point", "unpack_tensor")
+    _shape_problem, pack_point, unpack_tensor = map(
+        _times_scale, ("_shape_problem", "pack_point", "unpack_tensor")
     )
-    egrad2rgrad, egrad2frame = _times_scale("egrad2rgrad", -1), _times_scale("egrad2frame", -1)
+    egrad2rgrad, _egrad2frame = _times_scale("egrad2rgrad", -1), _times_scale("_egrad2frame", -1)
     logmap, toward_origin = _times_scale("logmap", 1), _times_scale("toward_origin", 1)
     dist, cdist, dist2 = _times_scale("dist", 1), _times_scale("cdist", 1), _times_scale("dist2", 2)
-    retr, expmap, acc, velocity = map(_along_tangent, ("retr", "expmap", "acc", "velocity"))
+    retr, expmap, acc, _velocity = map(_along_tangent, ("retr", "expmap", "acc", "_velocity"))
     retr_transp, expmap_transp = map(_along_tangent, ("retr_transp", "expmap_transp"))
 
     scale = property(lambda self: self.number)
@@ -95,13 +95,13 @@ class Scaled(Tunable):
             torch.as_tensor(self.number, device=self.device).log() if self._fixed else self._log_scale
         )
     )
-    has_frame = property(lambda self: self.base.has_frame)
-    has_origin = property(lambda self: self.base.has_origin)
+    _has_frame = property(lambda self: self.base._has_frame)
+    _has_origin = property(lambda self: self.base._has_origin)
     retraction_order = property(lambda self: self.base.retraction_order)
 
     @property
-    def geometry(self) -> Hashable:
-        return super().geometry, self.base.geometry
+    def _stacking_key(self) -> Hashable:
+        return super()._stacking_key, self.base._stacking_key
 
     def __repr__(self) -> str:
         return f"Scaled({self.base!r}, {self.extra_repr()})"
@@ -123,8 +123,8 @@ class Scaled(Tunable):
         y, tangent = self.base.geodesic_flow(x, u / self.number_for(u))
         return y, tangent * self.number_for(tangent)
 
-    def adopt(self, param: Tensor) -> None:
-        self.base.adopt(param)  # the scale moves no point
+    def _track_points(self, param: Tensor) -> None:
+        self.base._track_points(param)  # the scale moves no point
 
     def random(self, *size: Any, **options: Any) -> ManifoldTensor:
         return self._forward("random", *size, **options)

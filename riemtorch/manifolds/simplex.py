@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt, series
-from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.formulas.fisher import Fisher
-from riemtorch.manifolds.internals.arguments import Size, as_retraction
+from riemtorch.manifolds.internals.arguments import Device, Size, as_retraction
+from riemtorch.manifolds.internals.axis import keep_or_drop
 from riemtorch.tensors import ManifoldTensor
 
 
@@ -94,7 +94,7 @@ class Simplex(Fisher):
         z = v / start
         return self.proju(y, end * (z - dot(w, z) * (start + end)))
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         error = (x.sum(-1, keepdim=True) - 1).abs()
         return error + x.clamp_max(0).abs(), torch.ones_like(error)
 

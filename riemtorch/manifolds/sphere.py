@@ -14,10 +14,12 @@ from riemtorch.linalg.spectral import with_value
 from riemtorch.linalg.subspaces import project_rows, projector_onto
 from riemtorch.linalg.transforms import is_tracked
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
-from riemtorch.manifolds.base import Device, Hessian, Manifold, keep_or_drop
+from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.internals.arguments import Size, as_retraction
+from riemtorch.manifolds.internals.arguments import Device, Size, as_retraction
+from riemtorch.manifolds.internals.axis import keep_or_drop
 from riemtorch.manifolds.internals.radius import WithRadius, at_radius
+from riemtorch.manifolds.internals.subclasses import overrides
 
 
 class Sphere(WithRadius):
@@ -74,16 +76,16 @@ class Sphere(WithRadius):
         return math.inf if self.retraction == "exp" else 2
 
     @property
-    def geometry(self) -> Hashable:
-        return super().geometry if self.projector is None else self
+    def _stacking_key(self) -> Hashable:
+        return super()._stacking_key if self.projector is None else self
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.projector is None else ", in a subspace")
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if self.projector is not None and shape[-1:] != self.projector.shape[-1:]:
             return f"a point has {len(self.projector)} entries, one for each row of the subspace's matrix"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
     @at_radius("x", 1)
     def projx(self, x: Tensor) -> Tensor:
@@ -114,7 +116,7 @@ class Sphere(WithRadius):
 
     @at_radius("x u", 1, 0)
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.overrides(Sphere, "transp"):
+        if overrides(self, Sphere, "transp"):
             return super().retr_transp(x, u, v)
         y = self.retr(x, u)
         if self.retraction == "exp":
@@ -136,10 +138,10 @@ class Sphere(WithRadius):
 
     @at_radius("x egrad")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if self.overrides(Sphere, "acc"):
+        if overrides(self, Sphere, "acc"):
             return super().hessian_at(x, egrad)
         normal = real_dot(x, egrad)
-        return lambda z, response: self.egrad2frame(x, response.addcmul(normal, z, value=-1))
+        return lambda z, response: self._egrad2frame(x, response.addcmul(normal, z, value=-1))
 
     @at_radius("x y", 1)
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
@@ -148,7 +150,7 @@ class Sphere(WithRadius):
 
     @at_radius("x y", 2)
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if self.overrides(Sphere, "logmap", "inner"):
+        if overrides(self, Sphere, "logmap", "inner"):
             return super().dist2(x, y, keepdim=keepdim)
         w, cosine = self._split(x, y)
         square, near = real_dot(w, w), cosine > math.sqrt(0.5)
@@ -158,7 +160,7 @@ class Sphere(WithRadius):
 
     @at_radius("x y", 1)
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.overrides(Sphere, "dist", "proju"):
+        if overrides(self, Sphere, "dist", "proju"):
             return super().cdist(x, y)
         return distances_by_product(self, x, y, _squared_sines)
 
@@ -183,7 +185,7 @@ class Sphere(WithRadius):
             real_dot(w, v) * x + (1 - cosine) * real_dot(heading, v) * heading,
         )
 
-    point_defect = at_radius("x")(Manifold.point_defect)
+    _point_defect = at_radius("x")(Manifold._point_defect)
     random_uniform = Manifold.random
 
     def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:

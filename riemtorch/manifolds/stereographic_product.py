@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import safe_sqrt
-from riemtorch.manifolds.base import Device
-from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.product import ProductManifold, factorwise
 from riemtorch.manifolds.scaled import Scaled

@@ -13,16 +13,37 @@ from riemtorch.kernels.registry import KernelGeometry, MatrixFormulas, kernel_ge
 from riemtorch.kernels.spread import Spread
 from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.internals.tunable import refuse_batch
 
 
-def fit_to_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int) -> Manifold:
+def fit_to_weight(
+    manifold: Manifold, shape: torch.Size, axis: int | None = None, blocks: int | None = None
+) -> Manifold:
+    """Return the manifold, or a view of it that holds a layer's weight as `constrain` describes.
+
+    If it is another weight's view, its base is fitted, by default with the same axis and blocks.
+    """
+    usual_axis, usual_blocks = 0, 1
+    if isinstance(manifold, Reshaped):
+        usual_axis, usual_blocks = manifold.axis, manifold.blocks
+        manifold = manifold.base
+    axis = usual_axis if axis is None else layout_integer("axis", axis)
+    blocks = usual_blocks if blocks is None else layout_integer("blocks", blocks)
+    if manifold._takes_weight_as_stored(shape, axis, blocks):
+        return manifold
+    fitted = _view_of_weight(manifold, shape, axis, blocks)
+    if fitted is not manifold:
+        refuse_batch(manifold, "a weight that must be reshaped")
+    return fitted
+
+
+def _view_of_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int) -> Manifold:
     """Read a weight as outputs × rest: rows that are vectors, or matrices of `blocks` equal groups of rows.
 
     A matrix is transposed if the manifold only holds it that way.
     """
-    axis, blocks = layout_integer("axis", axis), layout_integer("blocks", blocks)
     axis = _checked_axis(shape, axis, blocks)
-    if manifold.flat or not manifold.ndim or len(shape) < manifold.ndim:
+    if manifold._is_flat or not manifold.ndim or len(shape) < manifold.ndim:
         return manifold
     if manifold.ndim > 2:
         if axis or blocks > 1:
@@ -41,7 +62,7 @@ def fit_to_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int)
     if rows == 1 < blocks and len(rest) > 1:  # the axis counts a stack of weights
         rows, rest, outer = rest[0], rest[1:], outer if axis else rest
     matrix = rows, math.prod(rest)
-    transposed = manifold.shape_problem(torch.Size(matrix)) is not None
+    transposed = manifold._shape_problem(torch.Size(matrix)) is not None
     if len(shape) == 2 and blocks == 1 and not (transposed or axis):
         return manifold
     return Reshaped(manifold, outer, matrix, transposed, axis, blocks)
@@ -120,12 +141,12 @@ class View(Manifold):
 
     projx, proju, egrad2rgrad, refit = map(_stored, ("projx", "proju", "egrad2rgrad", "refit"))
     retr, transp, expmap, logmap = map(_stored, ("retr", "transp", "expmap", "logmap"))
-    acc, velocity, toward_origin = map(_stored, ("acc", "velocity", "toward_origin"))
+    acc, _velocity, toward_origin = map(_stored, ("acc", "_velocity", "toward_origin"))
     dist, dist2 = map(_reduced, ("dist", "dist2"))
     _inner = _reduced("inner")
 
-    has_frame = property(lambda self: self.base.has_frame)
-    has_origin = property(lambda self: self.base.has_origin)
+    _has_frame = property(lambda self: self.base._has_frame)
+    _has_origin = property(lambda self: self.base._has_origin)
     retraction_order = property(lambda self: self.base.retraction_order)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
@@ -152,17 +173,17 @@ class View(Manifold):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._store(self.base.from_frame(self._view(x), self._view_frame(z)))
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._store_frame(self.base.egrad2frame(self._view(x), self._view(u)))
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._store_frame(self.base._egrad2frame(self._view(x), self._view(u)))
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
-        return self._store_frame(self.base.project_frame(self._view(x), self._view_frame(z)))
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+        return self._store_frame(self.base._project_frame(self._view(x), self._view_frame(z)))
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.base.point_defect(self._view(x))
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.base._point_defect(self._view(x))
 
-    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        return self.base.tangent_defect(self._view(x), self._view(u))
+    def _tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        return self.base._tangent_defect(self._view(x), self._view(u))
 
     def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
         gradient, square = self.base._gradient_with_square(self._view(x), self._view(egrad))
@@ -184,7 +205,7 @@ class Reshaped(View):
     """
 
     axis, blocks = 0, 1
-    """What `for_weight` was given."""
+    """What `fit_to_weight` was given."""
     stack: tuple[int, ...] = ()
 
     def __init__(
@@ -203,8 +224,8 @@ class Reshaped(View):
         self.axis, self.blocks, self.stack = axis, blocks, (count,) if count > 1 else ()
 
     @property
-    def geometry(self) -> Hashable:
-        return Reshaped, self.base.geometry, self.outer, self.inner_shape, self.transposed, self.axis
+    def _stacking_key(self) -> Hashable:
+        return Reshaped, self.base._stacking_key, self.outer, self.inner_shape, self.transposed, self.axis
 
     @property
     def base_shape(self) -> torch.Size:
@@ -218,18 +239,10 @@ class Reshaped(View):
             f"{self.base!r} stored {'transposed, ' if self.transposed else ''}as {self.outer}{blocks}{axis}"
         )
 
-    def for_weight(self, shape: torch.Size, axis: int | None = None, blocks: int | None = None) -> Manifold:
-        """The base fitted to another weight, by default with the same axis and blocks."""
-        axis = self.axis if axis is None else layout_integer("axis", axis)
-        blocks = self.blocks if blocks is None else layout_integer("blocks", blocks)
-        if (axis, blocks) == (0, 1):  # a user's `for_weight` may take the shape alone
-            return self.base.for_weight(shape)
-        return self.base.for_weight(shape, axis=axis, blocks=blocks)
-
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if shape[-self.ndim :] != self.outer:
             return f"a point has shape {self.outer}"
-        return self.base.shape_problem(self.base_shape)
+        return self.base._shape_problem(self.base_shape)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         if self.stack:
@@ -250,7 +263,7 @@ class Reshaped(View):
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._store(self.base.cast(self._view(x), dtype))
 
-    widen = _stored("widen")
+    _widen = _stored("_widen")
 
     def _as_blocks(self, x: Tensor) -> tuple[Manifold, Tensor]:
         return (self.base, self._view(x)) if self.stack else (self, x)
@@ -277,14 +290,16 @@ class RealPairs(View):
         super().__init__(base, base.ndim + 1)
 
     @property
-    def geometry(self) -> Hashable:
-        return RealPairs, self.base.geometry
+    def _stacking_key(self) -> Hashable:
+        return RealPairs, self.base._stacking_key
 
     def __repr__(self) -> str:
         return repr(self.base)
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
-        return self.base.shape_problem(shape[:-1]) if shape[-1:] == (2,) else "the last axis must have size 2"
+    def _shape_problem(self, shape: torch.Size) -> str | None:
+        return (
+            self.base._shape_problem(shape[:-1]) if shape[-1:] == (2,) else "the last axis must have size 2"
+        )
 
     def _store_components(self, value: Tensor) -> Tensor:
         return value[..., None]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from riemtorch.linalg.precision import full_precision
 from riemtorch.manifolds import Lorentz
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.centroid import from_sums
 from riemtorch.nn.layer import as_count, require_floats, require_kind, rounded, working_dtype
 from riemtorch.nn.linear import LorentzLinear

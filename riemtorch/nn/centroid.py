@@ -17,7 +17,7 @@ from riemtorch.linalg.modes import expands_to
 from riemtorch.linalg.precision import widest_float, without_autocast
 from riemtorch.linalg.spectral import with_value
 from riemtorch.manifolds import Lorentz, Stereographic
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
 from riemtorch.manifolds.stereographic.midpoint import reduced_axes
 from riemtorch.nn.fused_points import fused_centroid

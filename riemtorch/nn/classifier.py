@@ -5,7 +5,7 @@ from torch import Tensor
 
 from riemtorch.linalg.precision import full_precision, widest_float
 from riemtorch.manifolds import Lorentz, PoincareBall, Stereographic
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.fused_logits import fused_logits
 from riemtorch.nn.hyperplanes import normal_lengths, plane_distances
 from riemtorch.nn.layer import PointLayer, as_count, curvature_of

@@ -120,13 +120,13 @@ class EntailmentCones(nn.Module):
         """The points' spatial coordinates in float32 at least, and the result's dtype."""
         for point in points:
             require_floats(self, "points", point)
-            if problem := self.manifold.shape_problem(point.shape):
+            if problem := self.manifold._shape_problem(point.shape):
                 raise ValueError(f"shape {tuple(point.shape)} does not suit {self.manifold!r}: {problem}")
         x, y = points[0], points[-1]
         if x.shape[-1] != y.shape[-1]:
             raise ValueError(f"x and y must be points of one size; got {x.shape[-1]} and {y.shape[-1]}")
         dtype = torch.promote_types(x.dtype, y.dtype)
-        wide = [p if p.dtype == working_dtype(p.dtype) else self.manifold.widen(p) for p in points]
+        wide = [p if p.dtype == working_dtype(p.dtype) else self.manifold._widen(p) for p in points]
         spatial = [p[..., 1:] for p in wide] if isinstance(self.manifold, Lorentz) else wide
         result = working_dtype(dtype) if autocasts(x.device.type) else dtype
         return [p.to(working_dtype(dtype)) for p in spatial], result

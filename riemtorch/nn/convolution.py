@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.manifolds import Lorentz
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.layer import PointLayer, as_count, require_floats, rounded, working_dtype
 from riemtorch.nn.squares import squared_norm
 from riemtorch.tensors import shards

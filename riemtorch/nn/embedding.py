@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.manifolds import Manifold, ProductManifold, Scaled
-from riemtorch.manifolds.base import Device
-from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, working_dtype
 from riemtorch.nn.lookup import look_up
 from riemtorch.nn.padding import hold_padding
@@ -128,7 +127,7 @@ class ManifoldEmbedding(ManifoldLayer, nn.Embedding):
 def _row_shape(shape_or_dim: Size, manifold: Manifold) -> tuple[int, ...]:
     sizes = shape_or_dim if isinstance(shape_or_dim, Sequence) else [shape_or_dim]
     shape = tuple(as_count("a size in shape_or_dim", size) for size in sizes)
-    if problem := manifold.shape_problem(torch.Size(shape)):
+    if problem := manifold._shape_problem(torch.Size(shape)):
         raise ValueError(f"{manifold!r} cannot hold rows of shape {shape}: {problem}")
     return shape
 
@@ -141,7 +140,7 @@ def _starting_points(manifold: Any, shape: torch.Size, std: float | None, like: 
         return manifold.pack_point(
             *(_starting_points(factor, shape[:-1] + own, None, like) for factor, own in factors)
         )
-    if std is None and (manifold.flat or not manifold.has_origin):
+    if std is None and (manifold._is_flat or not manifold._has_origin):
         return manifold.random(shape, **like).detach()
     origin = manifold.origin(shape, **like).detach()
     noise = torch.randn(manifold.to_frame(origin, torch.zeros_like(origin)).shape, **like)

@@ -61,7 +61,7 @@ class PointLayer(ManifoldLayer):
 
     def _point_size(self, name: str, value: int) -> int:
         size = as_count(name, value)
-        if problem := self.manifold.shape_problem(torch.Size([size])):
+        if problem := self.manifold._shape_problem(torch.Size([size])):
             raise ValueError(f"{name}={size} does not suit {self.manifold!r}: {problem}")
         return size
 
@@ -125,9 +125,9 @@ class HyperbolicLayer(nn.Module):
     def _read(self, x: Tensor) -> Tensor:
         """The points in float32 at least, with their coordinates last."""
         x = self._coordinates_last(x, "points")
-        if problem := self.manifold.shape_problem(x.shape):
+        if problem := self.manifold._shape_problem(x.shape):
             raise ValueError(f"{type(self).__name__} got points of size {x.shape[-1]}, but {problem}")
-        return x if x.dtype == working_dtype(x.dtype) else self.manifold.widen(x)
+        return x if x.dtype == working_dtype(x.dtype) else self.manifold._widen(x)
 
     def _written(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         """Undo `_read`."""

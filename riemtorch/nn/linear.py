@@ -7,7 +7,7 @@ from torch.nn import functional
 from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.precision import can_branch_on, full_precision
 from riemtorch.manifolds import Lorentz, PoincareBall, Stereographic
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import boundary_margin
 from riemtorch.nn.fused_mobius import from_image
 from riemtorch.nn.layer import PointLayer, rounded

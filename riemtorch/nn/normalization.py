@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from riemtorch.linalg.noise import seeded_noise
 from riemtorch.linalg.precision import can_read, full_precision
 from riemtorch.manifolds import Manifold
-from riemtorch.manifolds.base import Device
 from riemtorch.manifolds.formulas.charts import Normalised, chart_type
-from riemtorch.manifolds.internals.arguments import Size, as_shape
+from riemtorch.manifolds.internals.arguments import Device, Size, as_shape
 from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, as_positive, rounded, working_dtype
 from riemtorch.tensors import ManifoldParameter, shards
@@ -158,7 +157,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         return torch.promote_types(x.dtype, self.bias.dtype)
 
     def _read(self, point: Tensor, like: Tensor) -> Tensor:
-        return (point if point.dtype == like.dtype else self.manifold.widen(point)).to(like.dtype)
+        return (point if point.dtype == like.dtype else self.manifold._widen(point)).to(like.dtype)
 
     @torch.no_grad()
     def _track(self, batch: Normalised) -> None:
@@ -186,7 +185,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         if self.manifold.learnable:
             for points in self._point_buffers().values():
                 vars(points)["manifold"] = self.manifold
-                self.manifold.adopt(points)
+                self.manifold._track_points(points)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self._point_buffers()

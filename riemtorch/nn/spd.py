@@ -14,7 +14,7 @@ from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.precision import can_branch_on, full_precision
 from riemtorch.linalg.spectral import Spectrum
 from riemtorch.manifolds import Stiefel
-from riemtorch.manifolds.base import Device
+from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.layer import (
     ManifoldLayer,
     as_count,

@@ -148,7 +148,7 @@ class _Average:
     def _averaged_manifold(self, source: Tensor) -> Any:
         """The manifold as the averaged model has it, or None if it is flat."""
         manifold, device = manifold_of(source), self._averages[source].device
-        if manifold is None or manifold.flat:
+        if manifold is None or manifold._is_flat:
             return None
         if not manifold.learnable and manifold.device in (None, device):
             return manifold

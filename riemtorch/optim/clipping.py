@@ -90,7 +90,7 @@ class _Gradient:
     def __init__(self, param: Any) -> None:
         self.param, self.grad, manifold = param, param.grad, manifold_of(param)
         cuts_points = manifold is not None and self.grad.is_sparse and self.grad.dense_dim() < manifold.ndim
-        flat = manifold is not None and manifold.flat
+        flat = manifold is not None and manifold._is_flat
         self.manifold = None if flat and (not manifold.ndim or cuts_points) else manifold
         # A step may cut through flat points, such as those of Euclidean(1), but a length may not.
         self.on_shard = shards.steps_on_shard(param, whole_tensors=flat and self.manifold is not None)

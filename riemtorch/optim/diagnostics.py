@@ -68,7 +68,7 @@ def _error(param: Tensor) -> float:
     manifold, x = manifold_of(param), whole(param).detach()
     if not x.isfinite().all():
         return math.inf
-    if manifold is None or manifold.flat or not x.numel():
+    if manifold is None or manifold._is_flat or not x.numel():
         return 0.0
-    defect, magnitude = manifold.point_defect(x.cpu().to(torch.promote_types(x.dtype, torch.float64)))
+    defect, magnitude = manifold._point_defect(x.cpu().to(torch.promote_types(x.dtype, torch.float64)))
     return (defect.abs() / torch.as_tensor(magnitude, device="cpu").clamp_min(1)).max().item()

@@ -7,8 +7,8 @@ from riemtorch.manifolds import Manifold
 
 
 def tangent_with_velocity(manifold: Manifold, x: Tensor, rate: Tensor) -> Tensor:
-    """The inverse of `velocity`, which is a change of units in each factor."""
-    return manifold.proju(x, rate / manifold.velocity(x, torch.ones_like(x)))
+    """The inverse of `_velocity`, which is a change of units in each factor."""
+    return manifold.proju(x, rate / manifold._velocity(x, torch.ones_like(x)))
 
 
 def isotropic_tangent(manifold: Manifold, x: Tensor, white: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def isotropic_tangent(manifold: Manifold, x: Tensor, white: Tensor) -> Tensor:
     size = point.numel()
     basis = torch.eye(size, dtype=x.dtype, device=x.device).reshape(size, *[1] * len(batch), *point)
     at, basis = (tensor.contiguous() for tensor in torch.broadcast_tensors(x, basis))
-    columns = manifold.velocity(at, manifold.egrad2rgrad(at, basis))
+    columns = manifold._velocity(at, manifold.egrad2rgrad(at, basis))
     covariance = columns.reshape(size, *batch, size).movedim(0, -1)
     overflowed = ~covariance.isfinite().all((-2, -1))[..., None]  # eigh would raise for the whole batch
     values, vectors = torch.linalg.eigh(covariance.masked_fill(overflowed[..., None], 0))
@@ -38,5 +38,5 @@ def second_order_retraction(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
     landed = manifold.retr(x, u)
     if manifold.retraction_order >= 2:
         return landed
-    miss = (x - landed) + manifold.velocity(x, u) + manifold.acc(x, u) / 2
+    miss = (x - landed) + manifold._velocity(x, u) + manifold.acc(x, u) / 2
     return manifold.retr(x, u + tangent_with_velocity(manifold, x, miss))

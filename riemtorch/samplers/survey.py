@@ -33,7 +33,7 @@ def survey(member: Member) -> Abilities:
         return measure(member)
     # The tests measure the built-in ones, so all that is open is whether there are geodesics.
     geodesics = _has_expmap(manifold, member.point().new_empty(0, *member.shape[member.free_axes :]))
-    return Abilities(manifold.has_frame, geodesics, geodesics)
+    return Abilities(manifold._has_frame, geodesics, geodesics)
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def measure(member: Member) -> Abilities:
     x = _random_points(manifold, member.param.shape[member.free_axes :], device, generator)
     u = manifold.proju(x, torch.empty_like(x).normal_(generator=generator))
     u = u / manifold.norm(x, u, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
-    frame = manifold.has_frame and _frame_is_isometric(manifold, x, u, generator)
+    frame = manifold._has_frame and _frame_is_isometric(manifold, x, u, generator)
     if not _has_expmap(manifold, x):
         return Abilities(frame, False, False)
     u = _gently_curving(manifold, x, u)
@@ -93,7 +93,7 @@ def _frame_is_isometric(manifold: Manifold, x: Tensor, u: Tensor, generator: tor
 def _gently_curving(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
     """Shorten u to the manifold's own scale, beyond which differences lose their digits."""
     for _ in range(40):
-        if _agree(manifold.expmap(x, u) - x, manifold.velocity(x, u), 0.25):
+        if _agree(manifold.expmap(x, u) - x, manifold._velocity(x, u), 0.25):
             break
         u = u / 2
     return u

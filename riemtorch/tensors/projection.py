@@ -30,7 +30,7 @@ def project_(module: nn.Module) -> nn.Module:
     constrained = [
         (name, param, manifold)
         for name, param in module.named_parameters()
-        if (manifold := manifold_of(param)) is not None and not manifold.flat
+        if (manifold := manifold_of(param)) is not None and not manifold._is_flat
     ]
     for name, param, manifold in constrained:
         try:
@@ -45,7 +45,7 @@ def project_(module: nn.Module) -> nn.Module:
 @torch.no_grad()
 def project_parameter_(param: Tensor) -> None:
     """Project one parameter in place, if it is constrained."""
-    if (manifold := manifold_of(param)) is not None and not manifold.flat:
+    if (manifold := manifold_of(param)) is not None and not manifold._is_flat:
         shards.map_points_(param, partial(_projected, manifold=manifold))
 
 
@@ -68,7 +68,7 @@ def refuse_degenerate_zeros(weight: Tensor, manifold: Any) -> None:
 
     Zeros are accepted where they project to one ordinary point, such as the origin of a hyperbolic space.
     """
-    if manifold.flat or not weight.numel():
+    if manifold._is_flat or not weight.numel():
         return
     manifold, weight = manifold._as_blocks(weight)
     points = weight.reshape(-1, *weight.shape[weight.ndim - manifold.ndim :])

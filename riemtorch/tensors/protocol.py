@@ -2,28 +2,25 @@
 
 from typing import Any, ClassVar, Protocol
 
-import torch
 from torch import Tensor
 
 
 class ManifoldLike(Protocol):
-    is_riemtorch_manifold: ClassVar[bool]
+    _is_riemtorch_manifold: ClassVar[bool]
     ndim: int
 
     def projx(self, x: Tensor) -> Tensor: ...
 
     def assert_check_point(self, x: Tensor) -> None: ...
 
-    def adopt(self, param: Tensor) -> None: ...
+    def _track_points(self, param: Tensor) -> None: ...
 
-    def release(self, param: Tensor) -> None: ...
-
-    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> "ManifoldLike": ...
+    def _untrack_points(self, param: Tensor) -> None: ...
 
 
 def is_manifold(candidate: object) -> bool:
     # Duck typing is not enough: other libraries' tensors also have a `manifold`, with the same methods.
-    return getattr(type(candidate), "is_riemtorch_manifold", False)
+    return getattr(type(candidate), "_is_riemtorch_manifold", False)
 
 
 def require_manifold(candidate: object) -> None:

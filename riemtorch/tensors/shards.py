@@ -43,7 +43,7 @@ def steps_on_shard(param: Any, whole_tensors: bool) -> bool:
     if whole_tensors or not is_sharded(param):
         return False
     manifold = manifold_of(param)
-    batch_axes = param.ndim - (0 if manifold is None or manifold.flat else manifold.ndim)
+    batch_axes = param.ndim - (0 if manifold is None or manifold._is_flat else manifold.ndim)
     return all(axis < batch_axes for axis in _cut_axes(param))
 
 

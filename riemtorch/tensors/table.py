@@ -31,7 +31,7 @@ def label(param: Tensor, manifold: ManifoldLike) -> None:
 
 def unlabel(param: Tensor) -> None:
     if (manifold := manifold_of(param)) is not None:
-        manifold.release(param)
+        manifold._untrack_points(param)
         del vars(param)["manifold"]
         if type(param) is ManifoldParameter:
             param.__class__ = nn.Parameter  # type: ignore[assignment]
@@ -59,7 +59,7 @@ def announce(param: Tensor, manifold: ManifoldLike) -> None:
     ParameterTable.watch_registrations(_on_registration)
     for install in HOOK_INSTALLERS:
         install()
-    manifold.adopt(param)
+    manifold._track_points(param)
 
 
 ManifoldParameter.announce = announce
@@ -149,7 +149,7 @@ class ParameterTable(WatchedParameters):
         self.settle_all()
         for name, ours in self.before_loading.items():
             brought = manifold_of(self.get(name))
-            if brought is not None and brought is not ours and brought.may_be_relabelled(ours):
+            if brought is not None and brought is not ours and brought._shares_points_with(ours):
                 unlabel(self[name])
                 label(self[name], ours)
                 self.settle(name)
@@ -161,7 +161,7 @@ class ParameterTable(WatchedParameters):
 @torch.no_grad()
 def _round_to_valid_points(param: Tensor, old: Tensor, manifold: Any) -> None:
     """torch has rounded each entry by itself, which can leave a ball, or overflow."""
-    if narrows(old.dtype, param.dtype) and not (manifold.flat or param.is_meta or old.is_meta):
+    if narrows(old.dtype, param.dtype) and not (manifold._is_flat or param.is_meta or old.is_meta):
         shards.assign(param, manifold.cast(shards.whole(old).to(param.device), param.dtype))
 
 

@@ -183,7 +183,7 @@ def _choose_manifold(data: Any, given: ManifoldLike | None) -> ManifoldLike:
     if given is None:
         return ManifoldTensor.default_manifold() if carried is None else carried
     require_manifold(given)
-    if carried is not None and not carried.may_be_relabelled(given):
+    if carried is not None and not carried._shares_points_with(given):
         raise ValueError(
             f"the data lies on {carried!r}, but manifold={given!r} was given: "
             "leave out manifold=, or pass data.detach() to drop its label"

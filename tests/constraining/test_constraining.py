@@ -127,17 +127,9 @@ def test_axis_and_blocks_are_passed_on_and_saved():
     for block in model["w"].detach().chunk(3, 1):
         assert_close(block.T @ block, 4 * torch.eye(2), 1e-5)
     fresh = rt.constrain(holder(model["w"] + 0.01), through_json(model))
-    assert fresh["w"].manifold.geometry == model["w"].manifold.geometry
+    assert fresh["w"].manifold._stacking_key == model["w"].manifold._stacking_key
     with pytest.raises(ValueError, match="blocks=4 does not divide"):
         rt.constrain(model, "w", rt.Stiefel(), axis=1, blocks=4)
-
-
-def test_an_own_for_weight_may_take_the_shape_alone():
-    class Whole(rt.Sphere):
-        def for_weight(self, shape):
-            return self
-
-    assert constrained_names(rt.constrain(holder(torch.randn(2, 3)), "w", Whole(), blocks=1)) == ["w"]
 
 
 def holder(values):
@@ -419,7 +411,7 @@ def test_format_1_still_opens():
         assert_close(block.T @ block, 4 * torch.eye(2), 1e-5)
     assert_close(mixed[:, :3].sum(1), torch.zeros(2), 1e-6)
     assert_close(mixed[:, :3].norm(dim=1), torch.ones(2), 1e-6)
-    assert model.extra["free"].manifold.geometry == rt.FixedNorm(ndim=2).geometry
+    assert model.extra["free"].manifold._stacking_key == rt.FixedNorm(ndim=2)._stacking_key
 
 
 @pytest.mark.parametrize("ndim", [1, 2])

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -51,6 +52,20 @@ def test_imports_run_one_way():
                     path,
                     module,
                 )
+
+
+def test_modules_import_each_other_in_no_cycle():
+    """Imports inside functions and for type checkers count too."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported_modules(path)}
+        for module, path in paths.items()
+    }
+    assert "riemtorch.manifolds.base" in graph["riemtorch.manifolds.views"]
+    graphlib.TopologicalSorter(graph).prepare()  # a CycleError names the modules
 
 
 def test_rules_know_no_manifold_and_have_no_step_loop():

@@ -89,7 +89,7 @@ def test_equal_curvatures_share_a_geometry_and_a_subclass_keeps_its_record():
     assert (
         len(
             {
-                kind(c).geometry
+                kind(c)._stacking_key
                 for kind in (rt.PoincareBall, Own)
                 for c in (0.3, torch.tensor([0.5]), 0.3, 0.5)
             }
@@ -243,9 +243,9 @@ def test_sparse_rows_keep_their_curvatures_or_are_refused(make, in_float64):
 def test_a_batch_is_stored_whole(kind, learnable):
     spaces = batch(kind, learnable)
     want, other = spaces.k.detach().double(), kind(torch.ones(3, 1), learnable)
-    before = other.geometry
+    before = other._stacking_key
     other.load_state_dict(stored(spaces.state_dict()))
-    assert learnable or other.geometry != before
+    assert learnable or other._stacking_key != before
     record = json.loads(json.dumps(rt.constraints(rt.constrain(nn.Linear(4, 3), "weight", spaces))))
     restored = rt.manifold_of(rt.constrain(nn.Linear(4, 3), record).weight)
     for twin in (other, restored, stored(spaces), copy.deepcopy(spaces).float()):

@@ -17,5 +17,5 @@ def test_the_flow_ends_with_the_derivative_of_expmap_and_is_reversible(space, le
     y, v = manifold.geodesic_flow(x, u)
     assert_close(y, manifold.expmap(x, u))
     difference = (manifold.expmap(x, (1 + h) * u) - manifold.expmap(x, (1 - h) * u)) / (2 * h)
-    assert_close(manifold.velocity(y, v), difference, 1e-7)
+    assert_close(manifold._velocity(y, v), difference, 1e-7)
     assert_close(manifold.geodesic_flow(y, -v), (x, -u), 1e-8)

@@ -5,6 +5,7 @@ import torch
 
 import riemtorch as rt
 from riemtorch.linalg import cholesky_qr
+from riemtorch.manifolds.views import fit_to_weight
 from tests.support.catalogue import Operations, assert_close, step_with
 
 
@@ -124,7 +125,7 @@ def test_a_canonical_gradient_that_is_all_rounding_error_has_no_negative_square(
 @pytest.mark.parametrize("shape", [(9, 4), (4, 9)], ids=str)
 def test_the_canonical_metric_takes_no_more_products(shape):
     def products(canonical):
-        manifold = rt.Stiefel(canonical).for_weight(torch.Size(shape))
+        manifold = fit_to_weight(rt.Stiefel(canonical), torch.Size(shape))
         param = rt.ManifoldParameter(manifold.random(shape))
         optimizer = rt.optim.RiemannianAdam([param], fused=False)
         step_with(optimizer, [param], [torch.randn(shape)])

@@ -203,7 +203,7 @@ def test_tall_factors_that_have_lost_rank_give_bounded_frames():
     left = (torch.randn(30, 20000, 1) + 3) * (torch.randn(30, 1, 4) + 1)
     x = manifold.pack_point(left, torch.eye(4))
     z = torch.randn_like(x)
-    assert (manifold.project_frame(x, z).norm(dim=(1, 2)) <= z.norm(dim=(1, 2)) * 1.0001).all()
+    assert (manifold._project_frame(x, z).norm(dim=(1, 2)) <= z.norm(dim=(1, 2)) * 1.0001).all()
 
 
 def test_psd_from_dense_drops_negative_eigenvalues():

@@ -68,8 +68,8 @@ def test_geometry_tells_manifolds_apart():
     class Hidden(rt.PoincareBall):
         pass
 
-    assert rt.PoincareBall(2).geometry == rt.PoincareBall(torch.tensor(2.0)).geometry
-    assert rt.Stiefel(canonical=False).geometry == rt.EuclideanStiefel().geometry
+    assert rt.PoincareBall(2)._stacking_key == rt.PoincareBall(torch.tensor(2.0))._stacking_key
+    assert rt.Stiefel(canonical=False)._stacking_key == rt.EuclideanStiefel()._stacking_key
     different = [
         rt.PoincareBall(),
         rt.PoincareBall(2),
@@ -79,7 +79,7 @@ def test_geometry_tells_manifolds_apart():
         WeightedSphere(),
         WeightedSphere(),
     ]
-    assert len({manifold.geometry for manifold in different}) == len(different)
+    assert len({manifold._stacking_key for manifold in different}) == len(different)
 
 
 def test_curvature_cannot_change_under_an_optimizer():
@@ -87,3 +87,11 @@ def test_curvature_cannot_change_under_an_optimizer():
         rt.PoincareBall(learnable=False).c = 4.0
     with pytest.raises(ValueError, match="learnable"):
         rt.Lorentz(torch.ones((), requires_grad=True))
+
+
+@pytest.mark.parametrize("name", ["velocity", "flat", "for_weight", "geometry"])
+def test_a_hook_under_its_old_name_is_refused(name):
+    mixin = type("Mixin", (), {name: None})
+    for bases, members in [((rt.Sphere,), {name: None}), ((mixin, rt.Manifold), {})]:
+        with pytest.raises(TypeError, match=f"Own defines {name}, which riemtorch does not call: define _"):
+            type("Own", bases, members)

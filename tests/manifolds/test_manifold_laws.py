@@ -66,7 +66,7 @@ def test_expmap_follows_a_geodesic(space, seed, batch):
     manifold, x, u, _ = draw(space, seed, batch)
     middle, u = manifold.expmap(x, u), 2 * u
     rate = (manifold.expmap(x, (0.5 + 1e-5) * u) - manifold.expmap(x, (0.5 - 1e-5) * u)) / 2e-5
-    tangent = rate / manifold.velocity(middle, torch.ones_like(rate)).real
+    tangent = rate / manifold._velocity(middle, torch.ones_like(rate)).real
     assert_close(manifold.norm(middle, tangent), manifold.norm(x, u), 1e-6)
     assert_close(manifold.expmap(middle, tangent / 2), manifold.expmap(x, u), 1e-6)
 
@@ -211,7 +211,7 @@ def test_toward_origin(space):
     origin = manifold.origin(x.shape, dtype=x.dtype)
     manifold.assert_check_point_on_manifold(origin)
     manifold.assert_check_vector_on_tangent(x, manifold.toward_origin(x))
-    if manifold.compact or manifold.has_origin:
+    if manifold.compact or manifold._has_origin:
         assert_close(manifold.toward_origin(x), 0 * x if manifold.compact else manifold.logmap(x, origin))
 
 
@@ -237,7 +237,7 @@ def test_copies_keep_the_geometry(space):
     for other in (copy.deepcopy(manifold), pickle.loads(pickle.dumps(manifold))):
         assert torch.equal(other.retr(x, u), manifold.retr(x, u))
         if manifold.dtype is None:  # one that holds tensors is equal only to itself
-            assert other.half().geometry == manifold.geometry
+            assert other.half()._stacking_key == manifold._stacking_key
 
 
 @every_built_in_space

@@ -331,7 +331,7 @@ def test_geoopt_spellings():
     u = exact.proju(x, torch.randn_like(x))
     assert rt.manifold_of(x) is exact
     assert torch.equal(exact.retr(x, u), rt.EuclideanStiefel().expmap(x, u))
-    assert exact.geometry == rt.EuclideanStiefelExact().geometry
+    assert exact._stacking_key == rt.EuclideanStiefelExact()._stacking_key
     exact.load_state_dict({}, strict=True)
 
 

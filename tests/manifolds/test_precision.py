@@ -25,12 +25,12 @@ every_half = pytest.mark.parametrize("dtype", HALF, ids=str)
 ARGUMENTS = {
     "x": "projx refit toward_origin antipode lambda_x logmap0 logmap0back dist0 inv_sproj to_dense to_poincare "
     "weighted_midpoint",
-    "xu": "retr expmap geodesic_flow norm component_inner acc velocity to_frame transp0back",
-    "xy": "proju egrad2rgrad egrad2frame logmap dist dist2 cdist vector_dist mobius_add mobius_sub mobius_coadd "
+    "xu": "retr expmap geodesic_flow norm component_inner acc _velocity to_frame transp0back",
+    "xy": "proju egrad2rgrad _egrad2frame logmap dist dist2 cdist vector_dist mobius_add mobius_sub mobius_coadd "
     "mobius_cosub",
     "xuv": "inner retr_transp expmap_transp transp_follow_retr transp_follow_expmap",
     "xyv": "transp gyration dist2plane",
-    "xz": "from_frame project_frame frame_step",
+    "xz": "from_frame _project_frame frame_step",
     "xyf": "interpolate",
     "o": "expmap0 inner0",
     "xo": "transp0",

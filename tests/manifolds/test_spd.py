@@ -186,7 +186,9 @@ def test_the_gradient_of_dist_traces_as_one_graph(metric):
 
 
 def test_arguments():
-    assert SPD(rt.manifolds.spd.SPDMetric.LEM).geometry == SPD("LEM").geometry != SPD().geometry
+    assert (
+        SPD(rt.manifolds.spd.SPDMetric.LEM)._stacking_key == SPD("LEM")._stacking_key != SPD()._stacking_key
+    )
     SPD().load_state_dict({})
     for arguments, message in [
         ({"default_metric": "SM"}, "Stein"),

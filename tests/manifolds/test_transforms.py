@@ -29,7 +29,7 @@ def all_operations(space):
     table |= {
         "origin": lambda x, y, u, v: x + manifold.origin(space.point, dtype=x.dtype),
         "component_inner": lambda x, y, u, v: manifold.component_inner(x, u, v),
-        "from_frame": lambda x, y, u, v: manifold.from_frame(x, manifold.egrad2frame(x, y)),
+        "from_frame": lambda x, y, u, v: manifold.from_frame(x, manifold._egrad2frame(x, y)),
         "toward_origin": lambda x, y, u, v: manifold.toward_origin(x),
         "acc": lambda x, y, u, v: manifold.acc(x, u),
     }
@@ -67,7 +67,7 @@ def test_vmap_agrees_with_a_loop(space, in_dims):
 @every_space
 def test_jvp_matches_finite_differences(space):
     # The default `acc` calls jvp, which torch cannot nest in a dual level. The test of Hessians has it.
-    results = along_a_path(space, () if space.manifold.overrides(rt.Manifold, "acc") else ("acc",))
+    results = along_a_path(space, () if space.manifold._defines("acc") else ("acc",))
     t, direction = torch.tensor([[0, 0, 0], [1, -0.7, 0.4]]).double()
     with torch.no_grad():
         after, before = results(1e-6 * direction), results(-1e-6 * direction)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import riemtorch as rt
+from riemtorch.manifolds.views import fit_to_weight
 from tests.support.catalogue import OPTIMIZERS, Space, assert_close, each, step_with
 
 # For each: the manifold, the weight's shape, the layout, and how to cut the weight into a stack of points.
@@ -37,11 +38,14 @@ every_cut = each("base,shape,layout,cut", CUTS)
 
 @every_cut
 def test_a_view_is_the_product_of_its_pieces(base, shape, layout, cut):
-    view, weight = base.for_weight(torch.Size(shape), **layout), torch.randn(shape, dtype=torch.float64)
+    view, weight = fit_to_weight(base, torch.Size(shape), **layout), torch.randn(shape, dtype=torch.float64)
     assert torch.equal(view._view(weight), cut(weight))
     assert torch.equal(view._store(cut(weight)), weight)
-    assert base.for_weight(weight.shape, axis=view.axis, blocks=view.blocks).geometry == view.geometry
-    assert view.for_weight(weight.shape).geometry == view.geometry
+    assert (
+        fit_to_weight(base, weight.shape, axis=view.axis, blocks=view.blocks)._stacking_key
+        == view._stacking_key
+    )
+    assert fit_to_weight(view, weight.shape)._stacking_key == view._stacking_key
     x = view.projx(weight)
     assert_close(cut(x), base.projx(cut(weight)))
     y = view.retr(x, 0.1 * view.proju(x, torch.randn_like(x)))
@@ -53,7 +57,7 @@ def test_a_view_is_the_product_of_its_pieces(base, shape, layout, cut):
 @every_cut
 @each("make", STEPPERS)
 def test_a_weight_trains_as_the_stack_of_its_pieces_does(base, shape, layout, cut, make):
-    view = base.for_weight(torch.Size(shape), **layout)
+    view = fit_to_weight(base, torch.Size(shape), **layout)
     if make is OPTIMIZERS["muon"] and (view.transposed or len(shape) == 1):
         pytest.skip("Muon goes by the weight's own shape, which this stack does not have")
     weight = rt.ManifoldParameter(view.projx(torch.randn(shape, dtype=torch.float64)), view)
@@ -69,7 +73,7 @@ def test_a_weight_trains_as_the_stack_of_its_pieces_does(base, shape, layout, cu
 
 def test_blocks_change_nothing_where_rows_are_points():
     sphere = rt.Sphere()
-    assert sphere.for_weight(torch.Size((6, 4)), blocks=3) is sphere
+    assert fit_to_weight(sphere, torch.Size((6, 4)), blocks=3) is sphere
 
 
 @pytest.mark.parametrize(
@@ -86,7 +90,7 @@ def test_blocks_change_nothing_where_rows_are_points():
 )
 def test_bad_layouts(manifold, layout, message):
     with pytest.raises(ValueError, match=message):
-        manifold.for_weight(torch.Size((6, 4, 2)), **layout)
+        fit_to_weight(manifold, torch.Size((6, 4, 2)), **layout)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def with_gradient(param, gradient=None):
 def lengths(param):
     """As the root of the cost's slope along the Riemannian gradient, which does not use `inner`."""
     manifold, x, egrad = rt.manifold_of(param), param.detach(), param.grad.to_dense()
-    slopes = (egrad.conj() * manifold.velocity(x, manifold.egrad2rgrad(x, egrad))).real
+    slopes = (egrad.conj() * manifold._velocity(x, manifold.egrad2rgrad(x, egrad))).real
     return slopes.reshape(len(x), -1).sum(1).sqrt().detach()
 
 

@@ -125,7 +125,7 @@ def test_adamw_is_its_equations_in_frame_coordinates(space):
         gradient = torch.randn_like(x)
         step_with(optimizer, [param], [gradient])
         with torch.no_grad():
-            g = manifold.egrad2frame(x, gradient)
+            g = manifold._egrad2frame(x, gradient)
             g = torch.view_as_real(g) if space.complex else g
             m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
             d = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-4)
@@ -412,7 +412,7 @@ def test_points_step_in_the_curvature_of_their_gradient_and_then_follow_it():
 @every_core_space
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 def test_a_point_with_a_faulty_gradient_sits_the_step_out(space, fault):
-    if space.manifold.flat:
+    if space.manifold._is_flat:
         pytest.skip("it is a plain parameter")
     params = [param := space.parameter(3), twin(param)]
     start, optimizer, gradient = param.detach().clone(), optim.AdamW(params, lr=0.1), torch.randn_like(param)

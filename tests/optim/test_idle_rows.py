@@ -36,7 +36,7 @@ def test_a_row_stays_put_until_it_has_a_gradient(make, manifold, shape, row):
         gradients = [torch.randn_like(param) / 10 for param in params]
         gradients[0][row] = 0
         step_with(optimizer, params, gradients)
-    assert_close(table[row], start[row], 0 if manifold.flat else 1e-13)
+    assert_close(table[row], start[row], 0 if manifold._is_flat else 1e-13)
     step_with(optimizer, params, list(map(torch.randn_like, params)))
     assert (table[row] - start[row]).norm() > 1e-6
 

@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import riemtorch as rt
+from riemtorch.manifolds.views import fit_to_weight
 from riemtorch.optim import Muon
 from tests.support import transcriptions
 from tests.support.catalogue import (
@@ -89,7 +90,7 @@ def test_each_matrix_point_of_a_batch_is_orthogonalised_alone():
 
 
 def constrained(manifold, shape, dtype=torch.float64, **layout):
-    fitted = manifold.for_weight(torch.Size(shape), **layout)
+    fitted = fit_to_weight(manifold, torch.Size(shape), **layout)
     return rt.ManifoldParameter(fitted.projx(torch.randn(shape, dtype=dtype)), fitted)
 
 
@@ -148,7 +149,7 @@ def test_each_block_steps_as_a_weight_of_its_own(manifold, shape, blocks, axis, 
     singles = [constrained(manifold, (shape[0] // blocks, *shape[1:])) for _ in range(blocks)]
     whole, gradient = torch.cat(singles).detach().movedim(0, axis), torch.randn(shape, dtype=torch.float64)
     param = rt.ManifoldParameter(
-        whole.contiguous(), manifold.for_weight(whole.shape, axis=axis, blocks=blocks)
+        whole.contiguous(), fit_to_weight(manifold, whole.shape, axis=axis, blocks=blocks)
     )
     found = change(param, gradient.movedim(0, axis), use_muon=use_muon).movedim(axis, 0)
     expected = [

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import riemtorch as rt
+from riemtorch.manifolds.views import fit_to_weight
 
 
 class WeightedSphere(rt.Manifold):
@@ -70,7 +71,7 @@ class Space(NamedTuple):
 
 
 def weight_space(manifold, *shape, **layout):
-    fitted = manifold.for_weight(torch.Size(shape), **layout)
+    fitted = fit_to_weight(manifold, torch.Size(shape), **layout)
     return Space(fitted, shape[len(shape) - fitted.ndim :])
 
 

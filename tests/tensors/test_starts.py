@@ -113,8 +113,8 @@ def test_weights_that_are_changed_mid_run_are_checked_again(change, make, manifo
 def test_padding_rows_and_a_learned_curvature_cause_no_check_at_each_step(monkeypatch):
     table = rt.nn.ManifoldEmbedding(5, 3, rt.Lorentz(learnable=True), padding_idx=0)
     optimizer, checks = rt.optim.RiemannianAdam(table.parameters()), []
-    defect = rt.Lorentz.point_defect
-    monkeypatch.setattr(rt.Lorentz, "point_defect", lambda *args: checks.append(1) or defect(*args))
+    defect = rt.Lorentz._point_defect
+    monkeypatch.setattr(rt.Lorentz, "_point_defect", lambda *args: checks.append(1) or defect(*args))
     for _ in range(3):
         table.manifold.dist(*table(torch.tensor([1, 2]))).backward()
         optimizer.step()

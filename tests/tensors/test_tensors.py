@@ -64,7 +64,7 @@ def test_the_manifold_survives_copies_and_casts(clone):
     rt.constrain(model, "0.weight", rt.Stiefel())
     other = clone(model)
     assert other[0].weight is other[1].weight
-    assert rt.manifold_of(other[1].weight).geometry == rt.manifold_of(model[0].weight).geometry
+    assert rt.manifold_of(other[1].weight)._stacking_key == rt.manifold_of(model[0].weight)._stacking_key
     assert torch.equal(other[0].weight, model[0].weight)
 
 

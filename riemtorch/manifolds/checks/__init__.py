@@ -1,13 +1,14 @@
 """Point and tangent checks, shared by all manifolds."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import ABC
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import in_full_precision
+from riemtorch.manifolds.internals.subclasses import overrides
 
 Verdict = bool | tuple[bool, str | None]
 ROUNDING = 4 * torch.finfo(torch.bfloat16).eps
@@ -21,32 +22,15 @@ class Checks(ABC):
     A subclass may replace geoopt's three `_check_…` methods, whose tolerances then default to 1e-5 at least.
     """
 
+    allows_real = True
+    """Whether points may be real tensors."""
+    allows_complex = False
+    """Whether points may be complex tensors. The ambient product is then Re Σ conj(u)·v."""
+
+    # `Manifold` defines these.
     ndim: int
-    allows_real, allows_complex = True, False
-
-    @abstractmethod
-    def projx(self, x: Tensor) -> Tensor:
-        """A point of the manifold near x; x itself if it is one."""
-
-    @abstractmethod
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """Project u onto the tangent space at x: linear in u and idempotent."""
-
-    def shape_problem(self, shape: torch.Size) -> str | None:
-        """Why no points have this shape, or None."""
-        if len(shape) < self.ndim:
-            return f"a point has {self.ndim} axes; reshape the tensor or choose another manifold"
-        if 0 in shape[len(shape) - self.ndim :]:
-            return "a point needs at least one coordinate"
-        return None
-
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """How far x is from the manifold, and the magnitude that `rtol` multiplies."""
-        return self.projx(x) - x, self._largest_entry(x)
-
-    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        """How far u is from the tangent space, and the magnitude that `rtol` multiplies."""
-        return self.proju(x, u) - u, self._largest_entry(u)
+    projx: Callable[..., Tensor]
+    proju: Callable[..., Tensor]
 
     def check_point(self, x: Tensor, *, explain: bool = False) -> Verdict:
         """Whether the shape and dtype of x can hold points."""
@@ -98,26 +82,42 @@ class Checks(ABC):
     ) -> None:
         _raise(self._tangent_problem(x, u, ok_point, atol, rtol))
 
+    def _shape_problem(self, shape: torch.Size) -> str | None:
+        """Return why no points have this shape, or None."""
+        if len(shape) < self.ndim:
+            return f"a point has {self.ndim} axes; reshape the tensor or choose another manifold"
+        if 0 in shape[len(shape) - self.ndim :]:
+            return "a point needs at least one coordinate"
+        return None
+
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how far x is from the manifold, and the magnitude that `rtol` multiplies."""
+        return self.projx(x) - x, self._largest_entry(x)
+
+    def _tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how far u is from the tangent space, and the magnitude that `rtol` multiplies."""
+        return self.proju(x, u) - u, self._largest_entry(u)
+
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
-        return _verdict(self.shape_problem(torch.Size(shape)), True)
+        return _verdict(self._shape_problem(torch.Size(shape)), True)
 
     def _assert_check_shape(self, shape: Sequence[int], name: str) -> None:
         if problem := _problem(self._check_shape(shape, name)):
             raise ValueError(f"{self!r} cannot hold shape {tuple(shape)}: {problem}")
 
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
-        return _within(*self.point_defect(x), atol, rtol)
+        return _within(*self._point_defect(x), atol, rtol)
 
     def _check_vector_on_tangent(
         self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> Verdict:
-        return _within(*self.tangent_defect(x, u), atol, rtol)
+        return _within(*self._tangent_defect(x, u), atol, rtol)
 
     def _tolerances(
         self, check: str, dtype: torch.dtype, atol: float | None, rtol: float | None
     ) -> dict[str, float]:
         default = torch.finfo(dtype).eps ** (2 / 3)
-        if getattr(type(self), check) is not getattr(Checks, check):
+        if overrides(self, Checks, check):
             default = max(default, 1e-5)
         return {"atol": default if atol is None else atol, "rtol": default if rtol is None else rtol}
 

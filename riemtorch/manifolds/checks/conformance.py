@@ -224,14 +224,14 @@ def _gradient(s: _Sample) -> Findings:
     manifold, rgrad = s.manifold, s.manifold.egrad2rgrad(s.x, s.b)
     yield s.outside("egrad2rgrad", s.x, rgrad)
     for u in (s.u, s.v):
-        slope = s.pairing(s.b, manifold.velocity(s.x, u))
+        slope = s.pairing(s.b, manifold._velocity(s.x, u))
         yield s.differ("inner(x, rgrad, u), against egrad·u,", manifold.inner(s.x, rgrad, u), slope)
 
 
 def _order_problem(s: _Sample, name: str, order: float) -> str | None:
     """Compare with the geodesic's Taylor polynomial, whose error must shrink as t^(order + 1)."""
     x, u, order = s.x, s.u, min(order, 2)
-    velocity, acceleration = s.manifold.velocity(x, u), s.manifold.acc(x, u) if order == 2 else 0
+    velocity, acceleration = s.manifold._velocity(x, u), s.manifold.acc(x, u) if order == 2 else 0
     errors = []
     for t in (2.0**-k for k in range(2, 24)):
         miss = getattr(s.manifold, name)(x, t * u) - x - t * velocity - t**2 / 2 * acceleration
@@ -268,20 +268,20 @@ def _transport(s: _Sample) -> Findings:
 
 def _frames(s: _Sample) -> Findings:
     manifold, x, u = s.manifold, s.x, s.u
-    frame, gradient = manifold.to_frame(x, u), manifold.egrad2frame(x, s.b)
+    frame, gradient = manifold.to_frame(x, u), manifold._egrad2frame(x, s.b)
     z = torch.randn_like(frame)
     lifted = manifold.from_frame(x, z)
     yield s.outside("from_frame", x, lifted)
     yield s.differ("from_frame(to_frame(u))", manifold.from_frame(x, frame), u)
-    if manifold.has_frame:
+    if manifold._has_frame:
         yield s.differ(
             "the frames' product", s.pairing(frame, manifold.to_frame(x, s.v)), manifold.inner(x, u, s.v)
         )
         yield s.differ(
             "from_frame, as the adjoint of to_frame,", manifold.inner(x, lifted, u), s.pairing(z, frame)
         )
-        yield s.differ("project_frame", manifold.project_frame(x, z), manifold.to_frame(x, lifted))
-    yield s.differ("egrad2frame", s.pairing(gradient, z), s.pairing(s.b, manifold.velocity(x, lifted)))
+        yield s.differ("_project_frame", manifold._project_frame(x, z), manifold.to_frame(x, lifted))
+    yield s.differ("_egrad2frame", s.pairing(gradient, z), s.pairing(s.b, manifold._velocity(x, lifted)))
 
 
 def _geodesics(s: _Sample) -> Findings:

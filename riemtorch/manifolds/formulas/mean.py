@@ -81,7 +81,7 @@ def _converged_mean(manifold: Manifold, points: Tensor, shares: Tensor, max_iter
         mean = cloud.descend(max_iter)
     if torch.is_grad_enabled() and (pull := cloud.pull(mean)[0]).requires_grad:
         shift = Shift.apply(_in_frame(manifold, mean, pull), cloud.solver(mean))
-        mean = mean + manifold.velocity(mean, manifold.from_frame(mean, shift))
+        mean = mean + manifold._velocity(mean, manifold.from_frame(mean, shift))
     return mean
 
 
@@ -124,7 +124,7 @@ def _shares(weights: Tensor | None, points: Tensor, batch_axes: int, dim: int, c
 
 def _in_frame(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
     """The adjoint of `from_frame`, which makes the Hessian symmetric."""
-    if manifold.has_frame:
+    if manifold._has_frame:
         return manifold.to_frame(x, manifold.proju(x, u))
     zero = torch.zeros_like(manifold.to_frame(x, u))
     return torch.func.grad(lambda z: manifold.inner(x, manifold.from_frame(x, z), u).sum())(zero)
@@ -193,7 +193,7 @@ class _Cloud:
                 slope = -_in_frame(manifold, mean, fixed.pull(moved)[0])
             return conjugate_gradients(
                 lambda search: torch.autograd.grad(slope, z, search, retain_graph=True)[0],
-                manifold.project_frame(mean, target),
+                manifold._project_frame(mean, target),
                 dots,
                 16 * torch.finfo(target.dtype).eps,
             )

@@ -9,8 +9,8 @@ from torch import Tensor
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import is_soundly_definite
 from riemtorch.linalg.matrices import real_trace_product
-from riemtorch.manifolds.base import Device, Manifold
-from riemtorch.manifolds.internals.arguments import Size
+from riemtorch.manifolds.base import Manifold
+from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.tensors import ManifoldTensor
 
 
@@ -28,18 +28,18 @@ class SymmetricMatrices(Manifold):
     def retraction_order(self) -> float:
         return math.inf if self.retraction == "exp" else 2
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) >= 2 and shape[-2] != shape[-1]:
             return "a point is a square matrix"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return sym(torch.broadcast_tensors(u, x)[0])
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self.proju(x, z)
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # No tolerance admits a point of the boundary, where nothing is defined.
         return (sym(x) - x).abs().masked_fill(~self._is_inside(x), math.inf), self._largest_entry(x)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 Size = int | Sequence[int]
+Device = torch.device | str | int | None
 
 
 def as_shape(size: tuple[Size, ...]) -> torch.Size:

@@ -1,4 +1,4 @@
-"""The `dim` argument, for methods written along the last axis."""
+"""The `dim` and `keepdim` arguments, for methods written along the last axis."""
 
 import functools
 import inspect
@@ -13,6 +13,11 @@ Result = TypeVar("Result")
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """Add the leading axes that broadcasting would."""
     return tensor[(None,) * (rank - tensor.ndim)]
+
+
+def keep_or_drop(value: Tensor, keepdim: bool) -> Tensor:
+    """Finish a reduction over the last axis that was computed with the axis kept."""
+    return value if keepdim else value.squeeze(-1)
 
 
 def along_dim(method: Callable[..., Result]) -> Callable[..., Result]:

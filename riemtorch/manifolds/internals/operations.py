@@ -23,8 +23,8 @@ _SIGNATURES = {
     "->p": "projx refit expmap0 sproj from_poincare from_dense",
     "->": "inner0",
     "p->p": "retr expmap retr_transp expmap_transp geodesic_flow frame_step antipode weighted_midpoint",
-    "p->": "proju egrad2rgrad inner component_inner norm transp_follow_retr transp_follow_expmap acc velocity "
-    "toward_origin to_frame from_frame egrad2frame project_frame lambda_x logmap0 logmap0back dist0 transp0 "
+    "p->": "proju egrad2rgrad inner component_inner norm transp_follow_retr transp_follow_expmap acc _velocity "
+    "toward_origin to_frame from_frame _egrad2frame _project_frame lambda_x logmap0 logmap0back dist0 transp0 "
     "transp0back inv_sproj to_dense",
     "pp->p": "interpolate mobius_add mobius_sub mobius_coadd mobius_cosub",
     "pp->": "transp logmap dist dist2 cdist vector_dist gyration dist2plane",
@@ -70,7 +70,7 @@ def guard_operations(manifold_class: type) -> None:
 
 def _guarded(method: Callable[..., Any], takes: str, gives: str, multiplies: bool) -> Callable[..., Any]:
     def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _REFUSALS and not self.flat and (refusal := _REFUSALS.get(threading.get_ident())):
+        if _REFUSALS and not self._is_flat and (refusal := _REFUSALS.get(threading.get_ident())):
             raise refusal()
         if not (multiplies and may_lose_precision()):
             for value in (*args, *kwargs.values()) if kwargs else args:
@@ -132,8 +132,8 @@ def _widened(manifold: Any, value: Any, is_point: bool, axis: int) -> Any:
     if not is_point or value.ndim < -axis:
         return at_least_float32(value)
     if axis == -1:
-        return manifold.widen(value)
-    return _with_last(manifold, axis, value).widen(value.movedim(axis, -1)).movedim(-1, axis)
+        return manifold._widen(value)
+    return _with_last(manifold, axis, value)._widen(value.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _with_last(manifold: Any, dim: int, points: Tensor) -> Any:

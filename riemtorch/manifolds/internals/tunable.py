@@ -130,24 +130,18 @@ class Tunable(Manifold):
         return tuple((getattr(self, self._key) if self._fixed is None else self._fixed).shape)
 
     @property
-    def geometry(self) -> Hashable:
+    def _stacking_key(self) -> Hashable:
         if "settings" not in vars(type(self)) or self.learnable:
             return self
         if self.batch_shape:
-            return self, Manifold.revision  # loading may change the numbers
+            return self, Manifold._revision  # loading may change the numbers
         return (type(self), *map(self.setting, self.settings))
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         own = self.batch_shape
         if not expands_to(own, shape):
             return f"each point needs one {self.symbol}, so its shape {own} must expand to theirs"
-        return super().shape_problem(shape)
-
-    def for_weight(self, shape: torch.Size, axis: int = 0, blocks: int = 1) -> Manifold:
-        fitted = super().for_weight(shape, axis, blocks)
-        if fitted is not self:
-            refuse_batch(self, "a weight that must be reshaped")
-        return fitted
+        return super()._shape_problem(shape)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         return pairwise_distances(self._for_pairs(), x, y)
@@ -302,7 +296,7 @@ class Tunable(Manifold):
                 state_dict[prefix + self._key] = self._encoded(number).to(stored)
             elif not _within_rounding(number, self._fixed, stored):
                 self._fixed = number.to(self._fixed) if isinstance(number, Tensor) else number
-                Manifold.revision += 1
+                Manifold._revision += 1
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 

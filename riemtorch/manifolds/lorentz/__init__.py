@@ -12,11 +12,11 @@ from riemtorch.kernels.geometry import lorentz
 from riemtorch.kernels.lorentz import all_distances, paired_distances
 from riemtorch.linalg import dot, safe_sqrt, series
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.manifolds.base import Device, keep_or_drop
 from riemtorch.manifolds.formulas import hyperboloid
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.internals.arguments import Size
-from riemtorch.manifolds.internals.axis import along_dim
+from riemtorch.manifolds.internals.arguments import Device, Size
+from riemtorch.manifolds.internals.axis import along_dim, keep_or_drop
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.internals.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.manifolds.stereographic.curvature import boundary_margin, off_the_rim
 from riemtorch.tensors import ManifoldTensor
@@ -63,10 +63,10 @@ class Lorentz(Tunable):
         """The squared radius. The curvature is -1/k."""
         return self.as_tensor()
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if len(shape) and shape[-1] < 2:
             return "the last axis holds a time coordinate and d spatial ones, so give it size d + 1"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
     @along_dim
     def projx(self, x: Tensor) -> Tensor:
@@ -121,14 +121,14 @@ class Lorentz(Tunable):
     def expmap_transp(
         self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True
     ) -> tuple[Tensor, Tensor]:
-        if self.overrides(Lorentz, "expmap", "transp"):
+        if overrides(self, Lorentz, "expmap", "transp"):
             return super().expmap_transp(x, u, v)
         return hyperboloid.geodesic_transport(*self._split(x, u, v))
 
     @along_dim
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return (
-            super().retr_transp(x, u, v) if self.overrides(Lorentz, "retr") else self.expmap_transp(x, u, v)
+            super().retr_transp(x, u, v) if overrides(self, Lorentz, "retr") else self.expmap_transp(x, u, v)
         )
 
     @along_dim
@@ -150,7 +150,7 @@ class Lorentz(Tunable):
         return keep_or_drop(2 * k * (gap * series.asinh_ratio(gap / 2) ** 2), keepdim)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.overrides(Lorentz, "dist") or self.batch_shape:
+        if overrides(self, Lorentz, "dist") or self.batch_shape:
             return super().cdist(x, y)
         by_product = functools.partial(distances_by_product, self, gaps_of=self._gaps)
         if not isinstance(self._fixed, float) or not _are_ordinary(x, y) or min(x.ndim, y.ndim) < 2:
@@ -258,11 +258,11 @@ class Lorentz(Tunable):
         k, xs = self._split(x)
         return hyperboloid.tangent(k, xs, hyperboloid.boost(k, xs, z))
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         k, xs = self._split(x)
         return hyperboloid.boost(k, xs, hyperboloid.spatial_gradient(k, xs, u))
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return z
 
     def random(
@@ -289,7 +289,7 @@ class Lorentz(Tunable):
 
     random_normal = random
 
-    def tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    def _tangent_defect(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         k, xs, us = self._split(x, u)
         time = hyperboloid.time(k, xs)
         return u[..., :1] - dot(xs, us) / time, dot(xs.abs(), us.abs()) / time
@@ -322,7 +322,7 @@ class Lorentz(Tunable):
         Callers multiply it by about x₀², which must not amplify rounding error. The tolerance is `roundings` times
         eps, relative to the size of u plus that of `units` unit tangents.
         """
-        defect, magnitude = self.tangent_defect(x, u)
+        defect, magnitude = self._tangent_defect(x, u)
         noise = roundings * torch.finfo(u.dtype).eps * (magnitude + units * x[..., :1])
         return defect - defect.detach() * (defect.abs() <= noise)
 

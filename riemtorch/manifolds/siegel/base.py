@@ -20,6 +20,7 @@ from riemtorch.linalg.matrices import identity_like, real_trace_product
 from riemtorch.linalg.spectral import gram_spectrum
 from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices, saturation
 from riemtorch.manifolds.internals.arguments import as_retraction
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricType, vector_distance
 
 
@@ -89,12 +90,12 @@ class SiegelManifold(SymmetricMatrices):
     def __repr__(self) -> str:
         return f"{self.name}(metric={self.metric_name!r}, rank={self.rank}, retraction={self.retraction!r})"
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
+    def _shape_problem(self, shape: torch.Size) -> str | None:
         if self.rank is not None and shape[-2:] != (self.rank, self.rank):
             return f"at rank {self.rank} a point is a {self.rank}×{self.rank} matrix"
-        return super().shape_problem(shape)
+        return super()._shape_problem(shape)
 
-    def adopt(self, param: Tensor) -> None:
+    def _track_points(self, param: Tensor) -> None:
         """Do nothing: the learned weights do not change the set of points, so no parameter needs projecting."""
 
     def refit(self, x: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class SiegelManifold(SymmetricMatrices):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return congruence(self._lower(x), z)
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         return congruence(self._lower(x).mH, u)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ class SiegelManifold(SymmetricMatrices):
         return self._step(x, u, self.retraction)[0]
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.overrides(SiegelManifold, "retr", "transp"):
+        if overrides(self, SiegelManifold, "retr", "transp"):
             return super().retr_transp(x, u, v)
         y, carried = self._step(x, u, self.retraction, v)
         return y, carried

@@ -15,6 +15,7 @@ from riemtorch.linalg.precision import can_branch_on
 from riemtorch.manifolds.base import Hessian
 from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices
 from riemtorch.manifolds.internals.arguments import as_retraction
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.spd import affine_invariant, log_euclidean
 
 
@@ -82,7 +83,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         return keep_definite(self._metric.polynomial_step(*self._checked(x, u))[0], x.dtype)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.retraction == "exp" or self.overrides(SymmetricPositiveDefinite, "retr", "transp"):
+        if self.retraction == "exp" or overrides(self, SymmetricPositiveDefinite, "retr", "transp"):
             return super().retr_transp(x, u, v)
         y, carried = self._metric.polynomial_step(*self._checked(x, u, v))
         return keep_definite(y, x.dtype), carried
@@ -112,7 +113,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._metric.from_frame(*self._checked(x, z))
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         return self._metric.egrad2frame(*self._checked(x, u))
 
     def frame_step(self, x: Tensor, z: Tensor, carried: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -122,7 +123,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         return affine_invariant.frame_step(x, z, carried)
 
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if not self._is_plain_aim("acc", "egrad2frame"):
+        if not self._is_plain_aim("acc", "_egrad2frame"):
             return super().hessian_at(x, egrad)
         return affine_invariant.hessian_at(x, egrad)
 
@@ -134,7 +135,7 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
         return affine_invariant if self.default_metric == "AIM" else log_euclidean
 
     def _is_plain_aim(self, *methods: str) -> bool:
-        own = not self.overrides(SymmetricPositiveDefinite, "from_frame", *methods)
+        own = not overrides(self, SymmetricPositiveDefinite, "from_frame", *methods)
         return own and self.default_metric == "AIM"
 
     def _checked(self, x: Tensor, *others: Tensor) -> list[Tensor]:

@@ -13,9 +13,9 @@ from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
-from riemtorch.manifolds.base import Device, keep_or_drop
-from riemtorch.manifolds.internals.arguments import Size, as_retraction
-from riemtorch.manifolds.internals.axis import along_dim
+from riemtorch.manifolds.internals.arguments import Device, Size, as_retraction
+from riemtorch.manifolds.internals.axis import along_dim, keep_or_drop
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.internals.tunable import Number, Tunable
 from riemtorch.manifolds.stereographic import mobius
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, Curvature, boundary_margin
@@ -66,7 +66,7 @@ class StereographicGeometry(Tunable):
         curvature = self._curvature(x)
         return torch.where(curvature.exact_room(x) > -RIM_ROUNDING, curvature.confine(x, dtype), x).to(dtype)
 
-    def widen(self, x: Tensor) -> Tensor:
+    def _widen(self, x: Tensor) -> Tensor:
         """Cast to float32. Points at the boundary move inward until their gradients fit the old dtype."""
         wide = x.float()
         least = max(2 * boundary_margin(wide.dtype), _STEEPEST / torch.finfo(x.dtype).max)
@@ -93,7 +93,7 @@ class StereographicGeometry(Tunable):
         return keep_or_drop(dot(u, u if v is None else v) / self._curvature(x).room(x, 0.5).square(), keepdim)
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
-        if self.overrides(StereographicGeometry, "inner"):
+        if overrides(self, StereographicGeometry, "inner"):
             return super().component_inner(x, u, v)
         return dot(u, u if v is None else v) / self._curvature(x).exact_room(x, 0.5).square()
 
@@ -110,7 +110,7 @@ class StereographicGeometry(Tunable):
     @along_dim
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True) -> tuple[Tensor, Tensor]:
         y = self.retr(x, u) if project else self.retr(x, u, project=False)
-        if self.overrides(StereographicGeometry, "transp"):
+        if overrides(self, StereographicGeometry, "transp"):
             return y, self.transp(x, y, v)
         curvature = self._curvature(x)
         return y, _transported(curvature, x, y, v, curvature.exact_room(x), curvature.exact_room(y))
@@ -211,10 +211,10 @@ class StereographicGeometry(Tunable):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._room(x) / 2 * z
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         return self.from_frame(x, u)
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return z
 
     def random(
@@ -266,7 +266,7 @@ class StereographicGeometry(Tunable):
         mean = mean.expand(torch.broadcast_shapes(mean.shape, noise.shape[-1:]))
         return ManifoldTensor(self.expmap(mean, self.from_frame(mean, noise)), self)
 
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # The set is open, so no tolerance can admit a point of the boundary.
         defect = torch.zeros_like(x[..., :1])
         return defect.masked_fill(self._curvature(x).exact_room(x) <= 0, math.inf), defect

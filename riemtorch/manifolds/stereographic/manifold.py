@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg import dot, safe_sqrt
-from riemtorch.manifolds.base import keep_or_drop
-from riemtorch.manifolds.internals.axis import along_dim, with_rank
+from riemtorch.manifolds.internals.axis import along_dim, keep_or_drop, with_rank
 from riemtorch.manifolds.internals.tunable import AS_IS, Encoding, Number
 from riemtorch.manifolds.stereographic import mobius
 from riemtorch.manifolds.stereographic.curvature import Curvature

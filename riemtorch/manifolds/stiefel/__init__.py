@@ -16,6 +16,7 @@ from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas import orthonormal
 from riemtorch.manifolds.internals.arguments import as_retraction
 from riemtorch.manifolds.internals.radius import WithRadius, at_radius
+from riemtorch.manifolds.internals.subclasses import overrides
 from riemtorch.manifolds.stiefel.shooting import stiefel_logmap
 
 
@@ -76,11 +77,11 @@ class Stiefel(WithRadius):
         return math.inf if self.retraction == "exp" else 2 if self.retraction in self.second_order else 1
 
     @property
-    def frames_are_tangents(self) -> bool:
-        return self.rotation_weight == 1 and not self.overrides(Stiefel, "to_frame")
+    def _frames_are_tangents(self) -> bool:
+        return self.rotation_weight == 1 and not overrides(self, Stiefel, "to_frame")
 
-    def shape_problem(self, shape: torch.Size) -> str | None:
-        return orthonormal.shape_problem(shape) or super().shape_problem(shape)
+    def _shape_problem(self, shape: torch.Size) -> str | None:
+        return orthonormal.shape_problem(shape) or super()._shape_problem(shape)
 
     @at_radius("x", 1)
     def projx(self, x: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ class Stiefel(WithRadius):
 
     @at_radius("x u", 1, 0)
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.retraction != "cayley" or self.overrides(Stiefel, "transp"):
+        if self.retraction != "cayley" or overrides(self, Stiefel, "transp"):
             return super().retr_transp(x, u, v)
         y, carried = orthonormal.cayley_transport(x, u, v)
         return y, self.proju(y, carried)
@@ -130,18 +131,16 @@ class Stiefel(WithRadius):
         return x @ self._turn(x, y)[1]
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if self.overrides(Stiefel, "logmap", "inner", "norm"):
-            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Stiefel.dist2(self, x, y, keepdim=keepdim))
 
     @at_radius("x y", 2)
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if x.shape[-2] != x.shape[-1] or self.overrides(Stiefel, "logmap", "inner"):
+        if x.shape[-2] != x.shape[-1] or overrides(self, Stiefel, "logmap", "inner"):
             return super().dist2(x, y, keepdim=keepdim)
         return orthonormal.per_point(self.rotation_weight * squared_angles(*self._turn(x, y)), x, keepdim)
 
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
-        if self.overrides(Stiefel, "logmap"):
+        if overrides(self, Stiefel, "logmap"):
             return super().interpolate(x, y, fraction)
         return self.projx(x.lerp(y, fraction))  # not every pair has a geodesic that logmap finds
 
@@ -154,10 +153,10 @@ class Stiefel(WithRadius):
 
     @at_radius("x egrad")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if self.overrides(Stiefel, "acc"):
+        if overrides(self, Stiefel, "acc"):
             return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, self.rotation_weight)
-        return lambda z, response: self.egrad2frame(x, bending(self.tangent_of(x, z), response))
+        return lambda z, response: self._egrad2frame(x, bending(self._tangent_of(x, z), response))
 
     @at_radius("x")
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
@@ -168,14 +167,14 @@ class Stiefel(WithRadius):
     def from_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self._project_and_scale(x, z, 1 / math.sqrt(self.rotation_weight))
 
-    def egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
+    def _egrad2frame(self, x: Tensor, u: Tensor) -> Tensor:
         return self.from_frame(x, u)  # it is its own transpose
 
-    def project_frame(self, x: Tensor, z: Tensor) -> Tensor:
+    def _project_frame(self, x: Tensor, z: Tensor) -> Tensor:
         return self.proju(x, z)
 
     @at_radius("x")
-    def point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _point_defect(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return orthonormal.point_defect(x)
 
     random_naive = Manifold.random  # which is uniform here
@@ -197,7 +196,7 @@ class Stiefel(WithRadius):
     @at_radius("x")
     def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
         beta = self.rotation_weight
-        if beta == 1 or self.overrides(Stiefel, "egrad2rgrad", "inner", "component_inner"):
+        if beta == 1 or overrides(self, Stiefel, "egrad2rgrad", "inner", "component_inner"):
             return super()._gradient_with_square(x, egrad)
         gradient, twice = orthonormal.scale_rotation(x, egrad, 1 / beta)
         ambient, turning = real_trace_product(gradient, gradient), real_trace_product(twice, twice)

@@ -102,7 +102,7 @@ class PointStack:
         """v, or None for zero."""
         manifold, needs = self._manifold, self._needs
         outward = (needs.decay or needs.norm) and not manifold.compact
-        across = needs.norm and not manifold.has_origin
+        across = needs.norm and not manifold._has_origin
 
         def value(x: Tensor) -> Tensor:
             terms = [manifold.to_frame(x, -manifold.toward_origin(x))] if outward else []
@@ -121,8 +121,8 @@ class PointStack:
     def _frames(self, x: Tensor, egrad: Tensor) -> Tensor:
         manifold, part = self._manifold, Part(self._lead, x, None, True)
         # Without a frame, a linear optimizer can still follow the metric. Any other might then ascend.
-        by_metric = self._needs.linear and not manifold.has_frame
-        frames = (manifold.egrad2rgrad if by_metric else manifold.egrad2frame)(x, egrad.to(x.dtype))
+        by_metric = self._needs.linear and not manifold._has_frame
+        frames = (manifold.egrad2rgrad if by_metric else manifold._egrad2frame)(x, egrad.to(x.dtype))
         if self._lead.has_master:  # half precision may overflow
             frames = frames.to(self._points.dtype.to_real()).to(x.dtype)
         frames = store_frame(manifold, faults.moderate_only(part, frames, in_frames=True), x)

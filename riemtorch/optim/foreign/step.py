@@ -29,7 +29,7 @@ _CPU_STACK_SIZE, _ACCELERATOR_STACK_SIZE = 2**18, 2**26  # entries of points tha
 
 def is_constrained(param: Tensor) -> bool:
     manifold = manifold_of(param)
-    return manifold is not None and not manifold.flat and (param.requires_grad or param.grad is not None)
+    return manifold is not None and not manifold._is_flat and (param.requires_grad or param.grad is not None)
 
 
 class _Record:
@@ -40,7 +40,7 @@ class _Record:
         self.members = [Member(param, name, False) for param, name in zip(params, names, strict=True)]
         self.watch = PointWatch(self.members)
         self.kinds = [
-            (member.manifold.geometry, member.shape, param.dtype, param.device, member.placement.spread)
+            (member.manifold._stacking_key, member.shape, param.dtype, param.device, member.placement.spread)
             for member, param in zip(self.members, params, strict=True)
         ]
         """Equal for members that can be stacked."""

@@ -59,7 +59,7 @@ def _slope(member: Member, x: Tensor, egrad: Tensor) -> Tensor:
     manifold, x, change = member.manifold, x.detach(), torch.zeros_like(x)
     if member.flat or manifold.compact:
         return change
-    velocity = manifold.velocity(x, manifold.proju(x, change.requires_grad_()))
+    velocity = manifold._velocity(x, manifold.proju(x, change.requires_grad_()))
     axes = tuple(range(-manifold.ndim, 0))
     size = x.abs().amax(axes, keepdim=True) if axes else x.abs()
     return torch.autograd.grad(velocity, change, egrad)[0] * size.clamp_min(1)

@@ -30,7 +30,7 @@ class Space:
                     f"{member.label}: a solver needs whole parameters on one device, in single or double precision"
                 )
         self.members, self.watch = members, PointWatch(members)
-        self.framed = [member.manifold.has_frame or member.flat for member in members]
+        self.framed = [member.manifold._has_frame or member.flat for member in members]
         self.shapes: list[torch.Size] = []
         """Of each member's piece of a vector. The first gradient shows them, at no cost."""
         self.sizes: list[int] = []
@@ -57,14 +57,14 @@ class Space:
 
     def gradient(self, x: Points, egrad: Points) -> Tensor:
         pieces = [
-            member.manifold.egrad2frame(p, g) if framed else member.manifold.egrad2rgrad(p, g)
+            member.manifold._egrad2frame(p, g) if framed else member.manifold.egrad2rgrad(p, g)
             for member, framed, p, g in self._with(x, egrad)
         ]
         self.shapes, self.sizes = [piece.shape for piece in pieces], [piece.numel() for piece in pieces]
         return self.join(pieces)
 
     def tangents(self, x: Points, vectors: Tensor) -> list[Tensor]:
-        return [member.manifold.tangent_of(p, z) for member, _, p, z in self._with(x, self.split(vectors))]
+        return [member.manifold._tangent_of(p, z) for member, _, p, z in self._with(x, self.split(vectors))]
 
     def vector(self, x: Points, arrays: Points) -> Tensor:
         """The inverse of `tangents`. It removes what is no tangent."""
@@ -77,12 +77,12 @@ class Space:
 
     def velocities(self, x: Points, frames: Points) -> Points:
         """The rate at which the stored entries change along the pieces of a vector."""
-        return [m.manifold.velocity(p, m.manifold.tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]
+        return [m.manifold._velocity(p, m.manifold._tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]
 
     def project(self, x: Points, vectors: Tensor) -> Tensor:
         """Remove what is no tangent."""
         pieces = [
-            member.manifold.project_frame(p, z) if framed else member.manifold.proju(p, z)
+            member.manifold._project_frame(p, z) if framed else member.manifold.proju(p, z)
             for member, framed, p, z in self._with(x, self.split(vectors))
         ]
         return self.join(pieces, vectors.shape[:-1])
@@ -123,12 +123,7 @@ def _hessian_of(member: Member, framed: bool, x: Tensor, egrad: Tensor) -> Hessi
 def _step_for(member: Member) -> Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]:
     """A first-order retraction can reach a ball's rim in a step of length 1, and no gradient leads back from there."""
     manifold = member.manifold
-    if (
-        member.flat
-        or manifold.compact
-        or manifold.retraction_order > 1
-        or manifold.overrides(Manifold, "frame_step")
-    ):
+    if member.flat or manifold.compact or manifold.retraction_order > 1 or manifold._defines("frame_step"):
         return manifold.frame_step
     x = member.point()
     try:
@@ -144,7 +139,7 @@ def _geodesic_step(
     u = manifold.from_frame(x, z)
     if carried is None:
         return manifold.expmap(x, u), None
-    y, tangents = manifold.expmap_transp(x, u, manifold.tangent_of(x, carried))
+    y, tangents = manifold.expmap_transp(x, u, manifold._tangent_of(x, carried))
     y = y[0] if y.ndim > x.ndim else y
     return y, manifold.to_frame(y, tangents)
 

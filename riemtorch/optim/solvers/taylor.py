@@ -190,6 +190,6 @@ def _off_geodesic(point: Iterate, moved: Iterate, u: Tensor, t: float) -> float:
     for member, x, y, g, tangent in zip(
         space.members, point.x, moved.x, point.egrad, space.tangents(point.x, u), strict=True
     ):
-        geodesic = t * member.manifold.velocity(x, tangent) + t * t / 2 * member.manifold.acc(x, tangent)
+        geodesic = t * member.manifold._velocity(x, tangent) + t * t / 2 * member.manifold.acc(x, tangent)
         gain += (g * (y - x - geodesic)).sum().item()
     return gain

@@ -10,6 +10,7 @@ import triton.language as tl
 
 import riemtorch as rt
 from riemtorch.kernels.triton import launch, lorentz_cdist, lorentz_pairs
+from riemtorch.manifolds.views import fit_to_weight
 from riemtorch.optim.engine.backends.triton import TritonBackend
 from tests.kernels.triton_builds.offline import compiling_for, resources
 from tests.support.catalogue import sparse_rows, step_with
@@ -104,7 +105,7 @@ def test_plain_parameters(capability, dtype, sparse):
 @pytest.mark.parametrize("wide", [False, True])
 def test_stiefel(capability, dtype, columns, wide):
     shape = torch.Size((columns, 128) if wide else (128, columns))
-    assert_step_is_sound(capability, rt.Stiefel().for_weight(shape), shape, dtype)
+    assert_step_is_sound(capability, fit_to_weight(rt.Stiefel(), shape), shape, dtype)
 
 
 @every_gpu

@@ -78,7 +78,7 @@ def test_product_matches_differences_along_geodesics(space, calls_backward):
     ((_, v, product),) = measure(
         [param], lambda: cost(as_real(param)), calls_backward, weight_decay=0.3, maximize=True
     )
-    assert_close(manifold.project_frame(x, v[0]), v[0])
+    assert_close(manifold._project_frame(x, v[0]), v[0])
     for w in torch.randn(3, *v.shape[1:], dtype=torch.float64):
         tangents = manifold.from_frame(x, v[0]), manifold.from_frame(x, w)
         expected = hessian_form(
@@ -91,7 +91,7 @@ def test_product_matches_differences_along_geodesics(space, calls_backward):
 def test_the_derived_acceleration_equals_the_closed_form(space):
     x = space.random(3)
     u = space.tangent(x)
-    scaled, rate = isinstance(space.manifold, rt.Scaled), space.manifold.velocity(x, u)
+    scaled, rate = isinstance(space.manifold, rt.Scaled), space.manifold._velocity(x, u)
     derived = rt.Manifold.acc(
         rt.utils.canonical_manifold(space.manifold) if scaled else space.manifold, x, rate
     )

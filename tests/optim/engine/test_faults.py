@@ -198,7 +198,7 @@ def assert_recovers(make, space, dtype, upset):
     manifold, target = space.manifold, space.random(3, dtype=dtype)
     x = rt.ManifoldParameter(manifold.retr(target, space.tangent(target, 0.3)).detach(), manifold)
     in_factors = isinstance(manifold, rt.FixedRank | rt.PSDFixedRank)
-    optimizer, geodesic = make([x]), manifold.has_origin and space.defines("dist2") and not in_factors
+    optimizer, geodesic = make([x]), manifold._has_origin and space.defines("dist2") and not in_factors
 
     def gap():
         if geodesic:  # near the ball's boundary the ambient distance hardly changes
@@ -215,7 +215,7 @@ def assert_recovers(make, space, dtype, upset):
     manifold.assert_check_point_on_manifold(x)
     assert all(value.isfinite().all() for value in state_tensors(optimizer, x).values())
     if upset is huge_lr and (
-        manifold.flat or in_factors or (isinstance(manifold, rt.Stereographic) and manifold.k >= 0)
+        manifold._is_flat or in_factors or (isinstance(manifold, rt.Stereographic) and manifold.k >= 0)
     ):
         return  # nothing bounds their coordinates, so the points may now be 1e16 away
     start = gap().sqrt().item()

@@ -189,7 +189,7 @@ def test_shortcuts_match_the_general_formulas(space):
     for scale in (1, -2):  # a product must leave what the next one shares
         response = torch.randn_like(x)
         assert_close(own(scale * z, response), general(scale * z, response), 1e-9)
-    assert_close(manifold.tangent_of(x, z), manifold.from_frame(x, z), 1e-9)
+    assert_close(manifold._tangent_of(x, z), manifold.from_frame(x, z), 1e-9)
     y, carried = manifold.frame_step(x, 1e-3 * z, torch.stack([z, 2 * z]))
     other, expected = rt.Manifold.frame_step(manifold, x, 1e-3 * z, z[None])
     assert_close((y, carried), (other, torch.cat([expected, 2 * expected])), 1e-7)

@@ -37,7 +37,7 @@ class Chart:
         for _ in range(steps):
             logs = chart.log(points)
             pull = (shares * logs).sum(0)
-            if not (manifold.compact or manifold.flat):
+            if not (manifold.compact or manifold._is_flat):
                 pull = pull / chart._stiffness(points, shares, logs, pull)
             chart = cls(manifold, chart.exp(pull))
         return chart
@@ -113,6 +113,4 @@ def starting_point(manifold: Manifold, points: Tensor, shares: Tensor) -> Tensor
 
 def _has_own_transport(manifold: Manifold) -> bool:
     """Whether it, and each manifold that it is made of, replaces the default `transp`, which only projects."""
-    return all(
-        part.overrides(Manifold, "transp") for part in manifold.modules() if isinstance(part, Manifold)
-    )
+    return all(part._defines("transp") for part in manifold.modules() if isinstance(part, Manifold))

@@ -143,7 +143,7 @@ def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
             x = member.point()
             noise = Randomness(group.options["seed"], step, group.index, position, _PROBE_STREAM)
             with member.precise():
-                directions[member] = member.manifold.project_frame(x, noise.normal(x, member.frame_shape))
+                directions[member] = member.manifold._project_frame(x, noise.normal(x, member.frame_shape))
     return directions
 
 
@@ -151,7 +151,7 @@ def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
 def _velocity(member: Member, v: Tensor) -> Tensor:
     with member.precise():
         x = member.point()
-        return member.manifold.velocity(x, member.manifold.from_frame(x, v))
+        return member.manifold._velocity(x, member.manifold.from_frame(x, v))
 
 
 @torch.enable_grad()

@@ -48,7 +48,7 @@ class Member:
         self.param = param
         self.label = f"{name} (shape {tuple(param.shape)})"
         manifold = self._checked_manifold()
-        self.flat = manifold.flat
+        self.flat = manifold._is_flat
         self.manifold: Manifold = (
             _PLAIN if self.flat else RealPairs(manifold) if param.is_complex() else manifold
         )

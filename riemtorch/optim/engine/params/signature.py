@@ -17,14 +17,14 @@ class Signature:
     """The identity, manifold, shape, dtype and device of many parameters, which can be compared at once."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self._params, self._revision = list(params), Manifold.revision
+        self._params, self._revision = list(params), Manifold._revision
         self._manifolds, self._forms = list(_manifolds(params)), list(map(_FORM, params))
         self._addresses = ShardAddresses(params)
 
     def matches(self, params: list[Tensor]) -> bool:
         return (
             len(params) == len(self._params)
-            and self._revision == Manifold.revision
+            and self._revision == Manifold._revision
             and all(map(operator.is_, params, self._params))
             and list(_manifolds(params)) == self._manifolds
             and all(map(operator.eq, map(_FORM, params), self._forms))

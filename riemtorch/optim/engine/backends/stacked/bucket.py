@@ -182,5 +182,7 @@ def kind_of(rule: Rule, task: Task) -> Hashable:
     # Laid end to end, parameters with step counts on the device would need those repeated for every entry.
     if rule.entrywise and lead.flat and not block.capturable:
         return lead.param.dtype, lead.device, block.guarded
-    members = tuple((member.manifold.geometry, member.shape, member.param.dtype) for member in block.members)
+    members = tuple(
+        (member.manifold._stacking_key, member.shape, member.param.dtype) for member in block.members
+    )
     return members, task.moves, block.layout, tuple(task.observed), lead.device, block.guarded

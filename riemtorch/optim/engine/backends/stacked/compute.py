@@ -72,7 +72,7 @@ def _measure(
     rule, guarded, manifold, x = spec.rule, spec.block.guarded, part.manifold, part.x
     egrad = _of_objective(rule, given.gradient, x, options)
     if rule.uses_frames:
-        gradient = manifold.egrad2frame(x, egrad)
+        gradient = manifold._egrad2frame(x, egrad)
     else:
         gradient, square = manifold._gradient_with_square(x, egrad)
         part.known_square = None if square is None else (gradient, square)
@@ -128,7 +128,7 @@ def _move(
             carried = {name: manifold.proju(y, v) for name, v in carried.items()}
         part.changed |= carried
         for name, pieces in frames.items():
-            project = manifold.project_frame if slots[name].kind is Kind.FRAME else part.project_direction
+            project = manifold._project_frame if slots[name].kind is Kind.FRAME else part.project_direction
             part.changed[name] = pieces[position] if part.member.flat else project(y, pieces[position])
         if part.member.has_master:
             part.changed[MASTER], y = y, manifold.cast(y, part.member.param.dtype.to_real())

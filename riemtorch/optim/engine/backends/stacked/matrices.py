@@ -21,7 +21,7 @@ class WeightMatrices:
         first = 1 + member.batch_axes
         self.moved = (first + view.axis, first) if view is not None else (0, 0)
         """Where the stored entries have their axis of outputs, and where it belongs."""
-        bounded = self.manifold.compact or not self.manifold.has_frame
+        bounded = self.manifold.compact or not self.manifold._has_frame
         self.in_entries = bounded and member.frame_shape.numel() == member.shape.numel()
         """Whether a change is measured in the tangent's entries. Near a rim that would allow endless steps."""
 
@@ -34,7 +34,7 @@ class WeightMatrices:
         return matrices.reshape(shape).transpose(i, j)
 
     def slopes(self, gradient: Tensor) -> Tensor:
-        if self.in_entries and self.manifold.has_frame:
+        if self.in_entries and self.manifold._has_frame:
             transpose = torch.func.vjp(lambda u: self.manifold.to_frame(self.x, u), torch.zeros_like(self.x))[
                 1
             ]
@@ -43,8 +43,8 @@ class WeightMatrices:
 
     def nearest_change(self, matrices: Tensor) -> Tensor:
         if not self.in_entries:
-            return self.read(self.manifold.project_frame(self.x, self.write(matrices)))
-        if self.manifold.has_frame:
+            return self.read(self.manifold._project_frame(self.x, self.write(matrices)))
+        if self.manifold._has_frame:
             return self._read_entries(self.manifold.proju(self.x, self._write_entries(matrices)))
         return self._least_squares(matrices)
 
@@ -72,7 +72,7 @@ class WeightMatrices:
         noise = squares(target) * torch.finfo(target.dtype).eps + torch.finfo(target.dtype).tiny
         search, previous = torch.zeros_like(target), noise
         for _ in range(_CONJUGATE_STEPS):
-            descent = self.read(self.manifold.egrad2frame(self.x, self._write_entries(target - nearest)))
+            descent = self.read(self.manifold._egrad2frame(self.x, self._write_entries(target - nearest)))
             size = squares(descent)
             search = tangent(descent) + search * (size / previous)
             nearest = nearest + search * (size / (squares(search) + noise))

@@ -41,7 +41,7 @@ class Part:
 
     def lift(self, z: Tensor) -> Tensor:
         """The rate at which the stored entries change along a frame array."""
-        return self.manifold.velocity(self.x, self.manifold.from_frame(self.x, z))
+        return self.manifold._velocity(self.x, self.manifold.from_frame(self.x, z))
 
     def active_rows(self, frame: Tensor) -> Tensor | None:
         """Which rows or points of a frame array are not zero. None if it is known that none need be held."""
@@ -56,8 +56,8 @@ class Part:
     def project_direction(self, x: Tensor, z: Tensor) -> Tensor:
         manifold = self.manifold
         return (
-            manifold.project_frame(x, z)
-            if manifold.has_frame
+            manifold._project_frame(x, z)
+            if manifold._has_frame
             else manifold.to_frame(x, manifold.from_frame(x, z))
         )
 
@@ -92,7 +92,7 @@ class Points:
             return frame
         return self.join(
             [
-                part.manifold.project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)
+                part.manifold._project_frame(part.x, piece) if part.moves else torch.zeros_like(piece)
                 for part, piece in zip(self.parts, self.split(frame), strict=True)
             ]
         )
@@ -117,7 +117,7 @@ class Points:
     def radii(self) -> Tensor:
         (part,) = self.parts
         manifold, x = part.manifold, part.x
-        measured = manifold.has_origin and not self.flat
+        measured = manifold._has_origin and not self.flat
         return self.norms(manifold.norm(x, manifold.toward_origin(x)) if measured else x)
 
     def outward(self) -> Tensor:
@@ -133,7 +133,7 @@ class Points:
     def lower(self, arrays: list[Tensor]) -> Tensor:
         return self.join(
             [
-                part.manifold.egrad2frame(part.x, array) if part.moves else part.zero_frame()
+                part.manifold._egrad2frame(part.x, array) if part.moves else part.zero_frame()
                 for part, array in zip(self.parts, arrays, strict=True)
             ]
         )
@@ -146,7 +146,7 @@ class Points:
 def hessian_at(member: Member, x: Tensor, egrad: Tensor) -> Hessian:
     manifold = member.manifold
     return (
-        (lambda _, response: manifold.egrad2frame(x, response))
+        (lambda _, response: manifold._egrad2frame(x, response))
         if member.flat
         else manifold.hessian_at(x, egrad)
     )
