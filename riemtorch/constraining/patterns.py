@@ -102,11 +102,7 @@ def _fit(
 ) -> PreparedWeight:
     """Adapt the manifold to the weight's shape, and prepare the weight's projection onto it."""
     is_view = isinstance(manifold, Reshaped)  # taken from another weight, with its axis and blocks
-    # A user's `for_weight` may take the shape alone.
-    layout = {} if axis == 0 else {"axis": axis}
-    if blocks is not None and (blocks != 1 or is_view):
-        layout["blocks"] = blocks
-    fitted = manifold.for_weight(weight.shape, **layout)
+    fitted = fit_to_weight(manifold, weight.shape, axis or None, blocks)
     # On a manifold of vectors the weight is flattened whatever `blocks` is, and only blocks=1 asks for that.
     flattens = blocks is None or (blocks != 1 and manifold.ndim == 1)
     may_be_stack = weight.ndim == 3 or (weight.ndim > 3 and manifold.ndim == 2)
