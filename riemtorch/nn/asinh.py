@@ -7,18 +7,21 @@ from torch import Tensor
 
 from riemtorch.linalg.precision import holds_plain_numbers, widest_float
 
-_LEAST_ENTRIES = 2**12  # for fewer, the extra calls would not pay
+_MIN_ENTRIES = 2**12  # for fewer, the extra calls would not pay
 
 
 def asinh(x: Tensor) -> Tensor:
-    """For entries below half the largest number of their dtype."""
-    if x.is_cpu and holds_plain_numbers(x) and x.numel() >= _LEAST_ENTRIES:
+    """Return `torch.asinh(x)`, for entries below half the largest number of their dtype."""
+    if x.is_cpu and holds_plain_numbers(x) and x.numel() >= _MIN_ENTRIES:
         return _Asinh.apply(x)
     return torch.asinh(x.to(widest_float(x.device))).to(x.dtype)  # its gradient squares x, which may overflow
 
 
 def _asinh_and_cosh(x: Tensor) -> tuple[Tensor, Tensor]:
-    """log1p(|x| + x²/(1 + √(1 + x²))) with the sign of x, which cancels nowhere, and that root. Not for autograd."""
+    """Return asinh(x) and √(1 + x²). It works in place, so autograd cannot differentiate it.
+
+    The formula, log1p(|x| + x²/(1 + √(1 + x²))) with the sign of x, has no cancellation.
+    """
     cosh = torch.hypot(x, x.new_ones(()))
     spare = cosh + 1
     return x.abs().addcmul_(x, torch.div(x, spare, out=spare)).log1p_().copysign_(x), cosh

@@ -10,7 +10,7 @@ from torch.nn import functional
 from riemtorch.linalg.precision import full_precision
 from riemtorch.manifolds import Lorentz
 from riemtorch.manifolds.internals.arguments import Device
-from riemtorch.nn.centroid import from_sums
+from riemtorch.nn.centroid import centroid_from_sums
 from riemtorch.nn.layer import as_count, require_floats, require_kind, rounded, working_dtype
 from riemtorch.nn.linear import LorentzLinear
 from riemtorch.nn.squares import squared_norm
@@ -19,7 +19,9 @@ _ALIGNMENT = 4  # a GPU's fused kernel takes float32 rows of a multiple of this 
 
 
 class LorentzMultiheadAttention(nn.Module):
-    """Each query gets the `Centroid` of the values, weighted by its squared Lorentzian distances to the keys.
+    """Multi-head attention for points of the hyperboloid.
+
+    Each query gets the `Centroid` of the values, weighted by its squared Lorentzian distances to the keys.
 
         wᵢⱼ = softmaxⱼ(-d²(qᵢ, kⱼ)/√n),  d²(q, k) = -2K - 2⟨q, k⟩  on `Lorentz(K)`
 
@@ -28,7 +30,30 @@ class LorentzMultiheadAttention(nn.Module):
     and has a time coordinate of its own. The heads' spatial coordinates are joined again for `out_proj`.
 
     The arguments, shapes and results are those of `nn.MultiheadAttention`, less `add_bias_kv` and `add_zero_attn`.
-    `embed_dim`, `kdim` and `vdim` count the time coordinate.
+
+    Args:
+        embed_dim: The number of a query's coordinates, with the time. It is 1 more than a multiple of `num_heads`.
+        num_heads: The number of heads.
+        manifold: The `Lorentz` manifold of all inputs and the output.
+        dropout: The probability that an attention weight is zeroed in training.
+        bias: Whether the four linear layers have biases.
+        kdim: The number of a key's coordinates, with the time, if it is not `embed_dim`.
+        vdim: Likewise for a value.
+        batch_first: Whether the batch axis comes before the sequence's.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Shape:
+        Queries are (L, [batch,] embed_dim), keys (S, [batch,] kdim) and values (S, [batch,] vdim), or with
+        `batch_first` the batch axis leads. The output has the queries' shape, and the weights are ([batch,] L, S).
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> attention = rt.nn.LorentzMultiheadAttention(9, 2, lorentz, batch_first=True)
+        >>> x = lorentz.random(4, 6, 9)
+        >>> y, weights = attention(x, x, x)
+        >>> y.shape, weights.shape
+        (torch.Size([4, 6, 9]), torch.Size([4, 6, 6]))
     """
 
     def __init__(
@@ -80,10 +105,20 @@ class LorentzMultiheadAttention(nn.Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the points, and the weights or None. `need_weights=False` runs `scaled_dot_product_attention`.
+        """Return the output points, and the attention weights or None.
 
-        True in a mask hides a key, and a floating-point mask is added to the scores. `is_causal` needs no `attn_mask`,
-        and applies on top of one. A query that sees no key has zero weights, and its heads give the origin.
+        True in a mask hides a key, and a floating-point mask is added to the scores. A query that sees no key has zero
+        weights, and its heads give the origin.
+
+        Args:
+            query: The L points that attend.
+            key: The S points that they are compared with.
+            value: The S points that are averaged.
+            key_padding_mask: A ([batch,] S) mask for all queries.
+            need_weights: Whether to return the weights. False runs `scaled_dot_product_attention`.
+            attn_mask: An (L, S) or (batch · num_heads, L, S) mask.
+            average_attn_weights: Whether the weights are averaged over the heads, or have an axis for them.
+            is_causal: Whether to hide later keys. It needs no `attn_mask`, and applies on top of one.
         """
         self._check(query, key, value)
         dtype = torch.promote_types(query.dtype, self.out_proj.weight.dtype)
@@ -105,14 +140,17 @@ class LorentzMultiheadAttention(nn.Module):
         return (y, weights) if batched else (y[0], None if weights is None else weights[0])
 
     def _heads(self, x: Tensor) -> Tensor:
-        """Spatial coordinates as (batch, heads, length, head_dim)."""
+        """Split the spatial coordinates among the heads, as (batch, heads, length, head_dim)."""
         x = x[None] if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
         return x[..., 1:].unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """With the time appended, and negated in the queries, an ordinary dot product is the Minkowski one."""
+        """Return the spatial coordinates of each head's centroids, and the weights or None.
+
+        With the time appended, and negated in the queries, an ordinary dot product is the Minkowski one.
+        """
         number, size = self.manifold.number_for(q), self.head_dim
         spare = 1 + -(size + 2) % _ALIGNMENT
 
@@ -133,12 +171,14 @@ class LorentzMultiheadAttention(nn.Module):
         else:
             sums = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale)
         space, time, total, _ = sums.split([size, 1, 1, spare - 1], -1)
-        return from_sums(self.manifold, space, time, total, q.dtype, nonnegative=True)[..., 1:], weights
+        return centroid_from_sums(self.manifold, space, time, total, q.dtype, nonnegative=True)[
+            ..., 1:
+        ], weights
 
     def _mask(
         self, q: Tensor, k: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool, batched: bool
     ) -> Tensor | None:
-        """What to add to the scores."""
+        """Combine the masks into one that is added to the scores. Return None if there is none."""
         (batch, heads, queries), keys, parts = q.shape[:3], k.shape[2], []
         if attn_mask is not None:
             part = _additive("attn_mask", attn_mask, q, (queries, keys), (batch * heads, queries, keys))
@@ -172,6 +212,7 @@ class LorentzMultiheadAttention(nn.Module):
 
 
 def _additive(name: str, mask: Any, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """Check a mask's type and shape, and return it as numbers to add to the scores."""
     if not isinstance(mask, Tensor) or not (mask.is_floating_point() or mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"{name} must be a boolean or floating-point tensor; got {found}")
@@ -183,8 +224,8 @@ def _additive(name: str, mask: Any, like: Tensor, *shapes: tuple[int, ...]) -> T
 
 
 def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """A row that is all hidden gives zeros, as in `scaled_dot_product_attention`."""
+    """Return the masked softmax. A row that is all hidden gives zeros, as in `scaled_dot_product_attention`."""
     if mask is None:
         return scores.softmax(-1)
-    blind = (mask == -math.inf).all(-1, keepdim=True)
-    return (scores + mask.masked_fill(blind, 0)).softmax(-1) * ~blind
+    all_hidden = (mask == -math.inf).all(-1, keepdim=True)
+    return (scores + mask.masked_fill(all_hidden, 0)).softmax(-1) * ~all_hidden

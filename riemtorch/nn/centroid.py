@@ -20,7 +20,7 @@ from riemtorch.manifolds import Lorentz, Stereographic
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
 from riemtorch.manifolds.stereographic.midpoint import reduced_axes
-from riemtorch.nn.fused_points import fused_centroid
+from riemtorch.nn.fused.points import fused_centroid
 from riemtorch.nn.layer import (
     HyperbolicLayer,
     as_integer,
@@ -34,7 +34,9 @@ from riemtorch.torch_private import transforms_are_active
 
 
 class Centroid(HyperbolicLayer):
-    """Pool points over the axes `reducedim`. On `Lorentz(k)` the result is
+    """Average pooling for points: their weighted centroid over some axes.
+
+    On `Lorentz(k)` the result is
 
         √k s/√(-⟨s, s⟩),  with s = Σ wᵢxᵢ and ⟨·,·⟩ the Minkowski product.
 
@@ -42,7 +44,22 @@ class Centroid(HyperbolicLayer):
     minimises the weighted squared Lorentzian distances, and so is not the Fréchet mean. On the ball, or any
     `Stereographic`, it is the same point in that model: the gyromidpoint of `weighted_midpoint`.
 
-    `dim` is the axis of the coordinates, so `Centroid(manifold, (2, 3), dim=1)` is global pooling for images.
+    Args:
+        manifold: A `Lorentz`, `PoincareBall` or `Stereographic`.
+        reducedim: The axis or axes to pool over.
+        dim: The axis of the coordinates. `Centroid(manifold, (2, 3), dim=1)` is global pooling for images.
+        keepdim: Whether the pooled axes stay, with size 1.
+
+    Shape:
+        The output is the input without the axes `reducedim`. By default (…, N, size) maps to (…, size).
+
+    Examples:
+        >>> pool = rt.nn.Centroid(rt.PoincareBall())
+        >>> x = torch.tensor([[0.5, 0.0], [-0.5, 0.0]])
+        >>> torch.allclose(pool(x), torch.zeros(2), atol=1e-6)
+        True
+        >>> torch.allclose(pool(x, torch.tensor([True, False])), x[0])
+        True
     """
 
     def __init__(
@@ -60,20 +77,23 @@ class Centroid(HyperbolicLayer):
             raise ValueError("reducedim must name an axis to pool over")
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """`weights` has the shape of x less the axis `dim`, or broadcasts to it. It may be a boolean mask.
+        """Return the centroids.
 
-        Only their ratios matter, and weights that sum to zero give the origin. Negative ones extrapolate, and give
-        NaN where that leads past infinity.
+        Args:
+            x: The points.
+            weights: Weights or a boolean mask that broadcast to the shape of x less the axis `dim`. Only their ratios
+                matter, and weights that sum to zero give the origin. Negative ones extrapolate, and give NaN where that
+                leads past infinity.
         """
-        points, dtype = self._read(x), result_dtype(x)
+        points, dtype = self._upcast(x), result_dtype(x)
         axes = reduced_axes(self.reducedim, self.dim, x.ndim)
         pooled = [axis - (axis > self.dim % x.ndim) for axis in axes]
         if len(set(pooled)) < len(pooled):
             raise ValueError(f"reducedim={self.reducedim} names an axis twice")
         batch, first = points.shape[:-1], x.ndim - 1 - len(pooled)
 
-        def gathered(values: Tensor) -> Tensor:
-            """With one axis for all the pooled ones, just before the coordinates."""
+        def merge_axes(values: Tensor) -> Tensor:
+            """Merge the pooled axes into one, just before the coordinates."""
             if pooled == [first]:
                 return values
             return values.movedim(pooled, list(range(first, x.ndim - 1))).flatten(first, -2)
@@ -86,12 +106,12 @@ class Centroid(HyperbolicLayer):
                 f"weights must be dense, and broadcast to the points' shape {tuple(batch)}; "
                 f"got {weights.layout} of shape {tuple(weights.shape)}"
             )
-        shares = gathered(weights.expand(batch).unsqueeze(-1))
-        mean = fused_centroid(_centroid, self.manifold, gathered(points), shares)
+        shares = merge_axes(weights.expand(batch).unsqueeze(-1))
+        mean = fused_centroid(_centroid, self.manifold, merge_axes(points), shares)
         if self.dim == -1 and not self.keepdim:
-            return self._written(mean.squeeze(-2), dtype)
+            return self._to_output(mean.squeeze(-2), dtype)
         kept = [1 if axis in pooled else size for axis, size in enumerate(batch)]
-        result = self._written(mean.reshape(*kept, mean.shape[-1]), dtype)
+        result = self._to_output(mean.reshape(*kept, mean.shape[-1]), dtype)
         return result if self.keepdim else result.squeeze(tuple(axes))
 
     def extra_repr(self) -> str:
@@ -101,8 +121,21 @@ class Centroid(HyperbolicLayer):
 class GraphCentroid(HyperbolicLayer):
     """Aggregate over a graph: node i gets the `Centroid` of the points xⱼ under the weights wᵢⱼ.
 
-    From Chen et al., "Fully Hyperbolic Neural Networks" (2022). It maps (…, N, size) to (…, M, size). The weights need
-    no normalising. A node counts itself only through a self-loop, and one with no weight at all gets the origin.
+    From Chen et al., "Fully Hyperbolic Neural Networks" (2022). The weights need no normalising.
+    A node counts itself only through a self-loop, and one with no weight at all gets the origin.
+
+    Args:
+        manifold: A `Lorentz`, `PoincareBall` or `Stereographic`.
+
+    Shape:
+        The points (…, N, size) of N source nodes map to those (…, M, size) of M target nodes.
+
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> x, edges = ball.random(3, 4), torch.tensor([[0, 1, 2], [1, 2, 0]])  # 0 → 1 → 2 → 0
+        >>> y = rt.nn.GraphCentroid(ball)(x, edge_index=edges)
+        >>> torch.allclose(y, x.roll(1, 0), atol=1e-6)
+        True
     """
 
     def __init__(self, manifold: Lorentz | Stereographic) -> None:
@@ -116,13 +149,17 @@ class GraphCentroid(HyperbolicLayer):
         edge_index: Tensor | None = None,
         num_targets: int | None = None,
     ) -> Tensor:
-        """`weights` is an (M, N) matrix, dense or sparse, or a dense batch of them.
+        """Return each target node's centroid. The graph is either a matrix `weights`, or `edge_index`.
 
-        Or `edge_index` is (2, E), with each edge's source j in row 0 and its target i in row 1. Then `weights` is
-        (…, E), by default ones, and M is `num_targets`, by default N. Repeated edges add up. `torch.compile` takes no
-        sparse tensor, so it needs this form.
+        Args:
+            x: The source nodes' points.
+            weights: An (M, N) matrix, dense or sparse, or a dense batch of them. With `edge_index` it is (…, E), and
+                by default ones.
+            edge_index: (2, E) indices, with each edge's source j in row 0 and its target i in row 1. Repeated edges
+                add up. `torch.compile` takes no sparse tensor, so it needs this form.
+            num_targets: M, with `edge_index`. By default it is N.
         """
-        points, dtype = self._read(x), result_dtype(x)
+        points, dtype = self._upcast(x), result_dtype(x)
         if points.ndim < 2:
             raise ValueError(f"GraphCentroid takes points of shape (…, nodes, size); got {tuple(x.shape)}")
         vectors, scale, time = _lifted(self.manifold, points)
@@ -139,15 +176,35 @@ class GraphCentroid(HyperbolicLayer):
             else:
                 sums = _matrix_product(weights, terms)
         space, time, total = sums.split([vectors.shape[-1], 1, 1], -1)
-        return self._written(from_sums(self.manifold, space, time, total, working_dtype(dtype)), dtype)
+        return self._to_output(
+            centroid_from_sums(self.manifold, space, time, total, working_dtype(dtype)), dtype
+        )
 
 
 class HyperbolicResidual(HyperbolicLayer):
-    """Join a block's input x and output y: their `Centroid` under the weights 1 and |w|.
+    """A residual connection: the `Centroid` of a block's input x and output y, under the weights 1 and |w|.
 
-    From He, Yang and Ying, "Lorentzian Residual Neural Networks" (2025). w starts at `weight`, and with `learnable` it
-    is the parameter of that name. x and y broadcast. The result lies between them, so it is like their mean and not
-    their sum: on `Lorentz` the paper's optional rescaling is `HyperbolicActivation(manifold, lambda s: gamma * s)`.
+    From He, Yang and Ying, "Lorentzian Residual Neural Networks" (2025). The result lies between x and y, so it is
+    like their mean and not their sum. On `Lorentz` the paper's optional rescaling is
+    `HyperbolicActivation(manifold, lambda s: gamma * s)`.
+
+    Args:
+        manifold: A `Lorentz`, `PoincareBall` or `Stereographic`.
+        weight: The initial w, a positive number.
+        learnable: Whether w is trained, as the parameter `weight`.
+        dim: The axis of the coordinates.
+        device: The device of a learned w.
+        dtype: The dtype of a learned w.
+
+    Shape:
+        x and y are points (…, size) whose other axes broadcast. The output has their common shape.
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> x, y = lorentz.random(2, 8, 4)
+        >>> z = rt.nn.HyperbolicResidual(lorentz)(x, y)
+        >>> torch.allclose(lorentz.dist(z, x), lorentz.dist(z, y), atol=1e-4)
+        True
     """
 
     def __init__(
@@ -169,12 +226,13 @@ class HyperbolicResidual(HyperbolicLayer):
         )
 
     def reset_parameters(self, *, keep_manifold: bool = False) -> None:
+        """Initialise a learned w, and a learned curvature unless `keep_manifold` is set."""
         super().reset_parameters(keep_manifold=keep_manifold)
         if isinstance(self.weight, Tensor):
             nn.init.constant_(self.weight, self._initial)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        first, second = self._read(x), self._read(y)
+        first, second = self._upcast(x), self._upcast(y)
         if first.shape[-1] != second.shape[-1]:
             raise ValueError(
                 f"HyperbolicResidual joins points of one size; got {first.shape[-1]} and {second.shape[-1]}"
@@ -189,21 +247,23 @@ class HyperbolicResidual(HyperbolicLayer):
         space = torch.addcmul(
             xs if x_scale is None else x_scale * xs, weight if y_scale is None else weight * y_scale, ys
         )
-        mean = from_sums(self.manifold, space, x_time + weight * y_time, 1 + weight, working_dtype(dtype))
-        return self._written(mean, dtype)
+        mean = centroid_from_sums(
+            self.manifold, space, x_time + weight * y_time, 1 + weight, working_dtype(dtype)
+        )
+        return self._to_output(mean, dtype)
 
 
 def _centroid(manifold: Lorentz | Stereographic, points: Tensor, weights: Tensor) -> Tensor:
-    """Of points (…, N, size) under weights (…, N, 1), as (…, 1, size)."""
+    """Return the centroid (…, 1, size) of points (…, N, size) under weights (…, N, 1)."""
     vectors, scale, time = _lifted(manifold, points)
     weights = weights.to(time.dtype)
     with without_autocast(points.device):
         space = (weights if scale is None else weights * scale).mT @ vectors
     time, total = (weights * time).sum(-2, keepdim=True), weights.sum(-2, keepdim=True)
-    return from_sums(manifold, space, time, total, points.dtype)
+    return centroid_from_sums(manifold, space, time, total, points.dtype)
 
 
-def from_sums(
+def centroid_from_sums(
     manifold: Lorentz | Stereographic,
     space: Tensor,
     time: Tensor,
@@ -212,7 +272,7 @@ def from_sums(
     *,
     nonnegative: bool = False,
 ) -> Tensor:
-    """The centroid, from three weighted sums: of the spatial coordinates, of the times in radii, and of 1.
+    """Return the centroid, from the weighted sums of the spatial coordinates, of the times in radii, and of 1.
 
     `nonnegative` promises that no weight is negative, so that only rounding can make the sum too short.
     """
@@ -225,8 +285,8 @@ def from_sums(
     # is lost in the rounding of `time_square`, use 1.
     square = time_square + curvature.k * space_square
     spread = (square.detach() - 1) / time_square.detach()
-    hidden = spread < 4 * eps if nonnegative else (spread < 4 * eps) & (spread > -(eps**0.75))
-    square = with_value(square, square.masked_fill(hidden, 1))
+    is_rounding = spread < 4 * eps if nonnegative else (spread < 4 * eps) & (spread > -(eps**0.75))
+    square = with_value(square, square.masked_fill(is_rounding, 1))
     if isinstance(manifold, Lorentz):
         ratio = square.masked_fill(time < 0, math.nan).rsqrt()
         time = (manifold.number_for(space) + ratio.square() * space_square).sqrt()
@@ -246,7 +306,7 @@ def from_sums(
 
 
 def _lifted(manifold: Lorentz | Stereographic, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The points on the hyperboloid or sphere, in float64: vectors, a scale, and the time coordinate in radii.
+    """Map points to the hyperboloid or sphere. Return, in float64, vectors, a scale, and the time coordinate in radii.
 
     The spatial coordinates are the vectors times the scale, which is None on `Lorentz`.
     """

@@ -30,6 +30,15 @@ class EntailmentCones(nn.Module):
         min_radius: K. Within asinh(2K)/√c of the origin, or about K in the unit ball's coordinates, ψ is π/2.
         margin: The energy, in radians, that a negative pair should reach.
         reduction: "mean", "sum" or "none".
+
+    Shape:
+        x and y are (…, size), and `entails` is (…). The loss is a scalar, or (…) with `reduction="none"`.
+
+    Examples:
+        >>> cones = rt.nn.EntailmentCones(rt.PoincareBall())
+        >>> animal, dog = torch.tensor([0.3, 0.0]), torch.tensor([0.6, 0.05])
+        >>> bool(cones(animal, dog) == 0), bool(cones(dog, animal) > 0)
+        (True, True)
     """
 
     def __init__(
@@ -48,11 +57,17 @@ class EntailmentCones(nn.Module):
         self.min_radius, self.margin = as_positive("min_radius", min_radius), as_positive("margin", margin)
 
     def forward(self, x: Tensor, y: Tensor, entails: Tensor | None = None) -> Tensor:
-        """The loss for general points x and specific points y. `entails` is False for the negative pairs."""
+        """Return the loss.
+
+        Args:
+            x: The general points, such as parents.
+            y: The specific points, such as children.
+            entails: A boolean tensor that is False for the negative pairs. By default all pairs are positive.
+        """
         if entails is not None and getattr(entails, "dtype", None) != torch.bool:
             found = getattr(entails, "dtype", type(entails).__name__)
             raise TypeError(f"entails must be a tensor of dtype bool; got {found}")
-        (x, y), dtype = self._widened(x, y)
+        (x, y), dtype = self._upcast(x, y)
         losses = self._energy(x, y)
         if entails is not None:
             # A column against a row of pairs would count each pair under every label.
@@ -66,18 +81,21 @@ class EntailmentCones(nn.Module):
         return losses.to(dtype)
 
     def half_aperture(self, x: Tensor) -> Tensor:
-        """ψ(x), from 0 to π/2."""
-        (x,), dtype = self._widened(x)
+        """Return ψ(x), from 0 to π/2."""
+        (x,), dtype = self._upcast(x)
         return self._half_aperture(x).to(dtype)
 
     def exterior_angle(self, x: Tensor, y: Tensor) -> Tensor:
-        """Ξ(x, y), from 0 to π. It is 0 if x is y or the origin, so a point entails itself and the origin all."""
-        (x, y), dtype = self._widened(x, y)
+        """Return Ξ(x, y), from 0 to π.
+
+        It is 0 if x is y or the origin, so a point entails itself, and the origin entails every point.
+        """
+        (x, y), dtype = self._upcast(x, y)
         return self._exterior_angle(x, y).to(dtype)
 
     def energy(self, x: Tensor, y: Tensor) -> Tensor:
-        """E(x, y): the angle by which y lies outside the cone of x."""
-        (x, y), dtype = self._widened(x, y)
+        """Return E(x, y): the angle by which y lies outside the cone of x."""
+        (x, y), dtype = self._upcast(x, y)
         return self._energy(x, y).to(dtype)
 
     def extra_repr(self) -> str:
@@ -96,7 +114,7 @@ class EntailmentCones(nn.Module):
         return torch.atan2(torch.full_like(adjacent, 2 * self.min_radius), adjacent).squeeze(-1)
 
     def _exterior_angle(self, x: Tensor, y: Tensor) -> Tensor:
-        """From the parts, along the axis and across it, of the direction in which the geodesic leaves x."""
+        """Compute Ξ from the geodesic's direction at x, split into its parts along the cone's axis and across it."""
         info, square = torch.finfo(x.dtype), dot(x, x)
         least = info.tiny / info.eps  # the gradient of a smaller square overflows
         at_origin = square < least
@@ -116,8 +134,8 @@ class EntailmentCones(nn.Module):
         across = safe_sqrt(across_squared.masked_fill(undefined, 0))
         return torch.atan2(across, outward.masked_fill(undefined, 1)).squeeze(-1)
 
-    def _widened(self, *points: Tensor) -> tuple[list[Tensor], torch.dtype]:
-        """The points' spatial coordinates in float32 at least, and the result's dtype."""
+    def _upcast(self, *points: Tensor) -> tuple[list[Tensor], torch.dtype]:
+        """Return the points' spatial coordinates in float32 at least, and the result's dtype."""
         for point in points:
             require_floats(self, "points", point)
             if problem := self.manifold._shape_problem(point.shape):
@@ -133,7 +151,7 @@ class EntailmentCones(nn.Module):
 
 
 def _outward_on_lorentz(k: float | Tensor, radius: Tensor, along: Tensor, across_squared: Tensor) -> Tensor:
-    """The coordinate of y on the axis, after the boost that takes x to the origin."""
+    """Return the coordinate of y on the axis, after the boost that takes x to the origin."""
     height = radius + along
     x_time, y_time = (k + radius**2).sqrt(), (k + height**2 + across_squared).sqrt()
     # The boost gives x₀·height - y₀·radius, which cancels unless the height is negative.

@@ -17,16 +17,40 @@ Pair = int | tuple[int, int]
 
 
 class LorentzConv2d(PointLayer):
-    """`LorentzLinear` of each patch, whose points are first joined into one of higher dimension.
+    """A convolution over images whose pixels are points of the hyperboloid.
+
+    The points of each patch are joined into one of higher dimension, z, which goes through a `LorentzLinear`:
 
         z = (√(k + Σ|sᵢ|²), s₁, …, sₙ),  y = (√(k + |Wz + b|²), Wz + b),  where sᵢ are a pixel's spatial coordinates
 
     From Bdeir, Schwethelm and Landwehr, "Fully Hyperbolic Convolutional Neural Networks for Computer Vision" (2024).
-    The arguments and shapes are those of `nn.Conv2d`. Channel 0 is the time coordinate, which both sizes count, and
-    `groups` divides the other channels. Padding with "zeros" pads with the origin.
+    Channel 0 is the time coordinate. Otherwise the arguments and shapes are those of `nn.Conv2d`.
 
     `weight` is that of `nn.Conv2d(in_channels - 1, out_channels - 1, …)`, and starts as it does. W's column for the
     time is `time_weight`. It and the bias start at 0, so the origin maps to the origin.
+
+    Args:
+        in_channels: The number of an input pixel's coordinates, with the time.
+        out_channels: The number of an output pixel's coordinates, with the time.
+        kernel_size: The height and width of a patch.
+        manifold: The `Lorentz` manifold of both input and output.
+        stride: The step from one patch to the next.
+        padding: The number of pixels added on each side, or "same" or "valid".
+        dilation: The spacing of a patch's pixels.
+        groups: The number of separately convolved groups. It divides `in_channels - 1` and `out_channels - 1`.
+        bias: Whether to learn b.
+        padding_mode: "zeros", which pads with the origin, or "reflect", "replicate" or "circular".
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Shape:
+        ([batch,] in_channels, height, width) maps to ([batch,] out_channels, new height, new width).
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> images = rt.nn.ToManifold(lorentz, dim=1)(torch.randn(2, 3, 8, 8))
+        >>> rt.nn.LorentzConv2d(4, 9, 3, lorentz, padding=1)(images).shape
+        torch.Size([2, 9, 8, 8])
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from riemtorch.manifolds import Manifold, ProductManifold, Scaled
 from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, working_dtype
 from riemtorch.nn.lookup import look_up
-from riemtorch.nn.padding import hold_padding
+from riemtorch.nn.padding import protect_padding_row
 from riemtorch.tensors import ManifoldParameter, ManifoldTensor, manifold_of
 from riemtorch.tensors.protocol import require_manifold
 
@@ -22,17 +22,31 @@ _NEAR_ORIGIN = 0.01
 
 # DistributedDataParallel expects sparse gradients only of an `nn.Embedding`.
 class ManifoldEmbedding(ManifoldLayer, nn.Embedding):
-    """`nn.Embedding` whose rows are points: it maps indices (…) to (…, *shape).
+    """An `nn.Embedding` whose rows are points of a manifold.
 
-    `shape_or_dim` is the stored shape of a row, so on `Lorentz` it counts the time coordinate.
-    `dtype` may be complex, and is by default on a manifold that has no real points.
+    Args:
+        num_embeddings: The number of rows.
+        shape_or_dim: The stored shape of a row. On `Lorentz` it counts the time coordinate.
+        manifold: The manifold of the rows.
+        padding_idx: A row that starts at `manifold.origin`, has no gradient, and is put back after every optimizer's
+            step. A learned curvature still moves it as far as it must to stay on the manifold.
+        sparse: Whether the gradient is a sparse tensor, so that a step costs only the rows that were looked up.
+        init_std: Rows start at Gaussian steps from the origin, of this deviation along each unit tangent. Without it
+            the deviation is 1 in flat space, as in `nn.Embedding`, and 0.01 on a curved space that has an origin,
+            such as a hyperbolic one. Elsewhere rows are `manifold.random`. A product goes factor by factor.
+        device: The device of the table.
+        dtype: The dtype of the table. It may be complex, and is by default on a manifold that has no real points.
 
-    With `init_std`, rows start at Gaussian steps from the origin, of that deviation along each unit tangent.
-    Without it the deviation is 1 in flat space, as in `nn.Embedding`, and 0.01 on a curved space that has
-    an origin, such as a hyperbolic one. Elsewhere rows are `manifold.random`. A product goes factor by factor.
+    Shape:
+        Integer indices (…) map to points (…, *shape_or_dim).
 
-    The row `padding_idx` starts at `manifold.origin`, has no gradient, and is put back after every
-    optimizer's step. A learned curvature still moves it as far as it must to stay on the manifold.
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> table = rt.nn.ManifoldEmbedding(100, 5, ball, sparse=True)
+        >>> points = table(torch.tensor([3, 7]))
+        >>> ball.dist(points[0], points[1]).backward()
+        >>> points.shape, table.weight.grad.is_sparse
+        (torch.Size([2, 5]), True)
     """
 
     def __init__(
@@ -65,7 +79,7 @@ class ManifoldEmbedding(ManifoldLayer, nn.Embedding):
         self.manifold = manifold
         self.weight = ManifoldParameter(torch.empty(rows, *shape, device=device, dtype=dtype), manifold)
         self.reset_parameters(keep_manifold=True)
-        hold_padding(self)
+        protect_padding_row(self)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -76,9 +90,14 @@ class ManifoldEmbedding(ManifoldLayer, nn.Embedding):
         padding_idx: int | None = None,
         sparse: bool = False,
     ) -> Self:
-        """A table that holds a copy of these points, the padding row's too. They must lie on the manifold.
+        """Return a table that holds a copy of these points, the padding row's too.
 
-        `manifold` defaults to that of a `ManifoldTensor`. `freeze` leaves a learned curvature trainable.
+        Args:
+            embeddings: The points, one for each index of the first axis. They must lie on the manifold.
+            manifold: Their manifold, which is needed unless they are a `ManifoldTensor`.
+            freeze: Whether the points are left untrained. A learned curvature stays trainable.
+            padding_idx: As in the constructor.
+            sparse: As in the constructor.
         """
         if not isinstance(embeddings, Tensor):
             raise TypeError(f"embeddings must be a tensor; got {type(embeddings).__name__}")
@@ -121,7 +140,7 @@ class ManifoldEmbedding(ManifoldLayer, nn.Embedding):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        hold_padding(self)
+        protect_padding_row(self)
 
 
 def _row_shape(shape_or_dim: Size, manifold: Manifold) -> tuple[int, ...]:

@@ -7,23 +7,24 @@ from torch import Tensor
 
 from riemtorch.manifolds import Lorentz, Stereographic
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
-from riemtorch.nn.fused_points import fused_logarithm
+from riemtorch.nn.fused.points import fused_logarithm
 from riemtorch.nn.layer import HyperbolicLayer, as_positive, curvature_of, result_dtype, working_dtype
 from riemtorch.nn.squares import squared_norm
 
-_USUAL_REACH = 4.0  # in radii. Each further one multiplies the rounding error of attention by e²
+_DEFAULT_MAX_RADII = 4.0  # in radii. Each further one multiplies the rounding error of attention by e²
 _LARGEST_ENTRY = 1e12  # a sum of its squares, times the curvature, fits float32
 _SHORT_OF_THE_POLE = math.pi - 0.01
 
 
 class ToManifold(HyperbolicLayer):
-    """The exponential map at the origin, for d plain features u: the point at distance |u| in their direction.
+    """Turn plain features into points, by the exponential map at the origin.
+
+    A vector u of d features becomes the point at distance |u| in its direction:
 
         On `Lorentz(k)`:       (√k cosh(|u|/√k), √k sinh(|u|/√k) u/|u|), with d + 1 coordinates
         On `PoincareBall(c)`:  tanh(√c |u|/2) u/(√c |u|), which is `expmap0(u / 2)`
 
-    Any `Stereographic` will do. The same features give the same point in both models, as `to_poincare` relates them.
-    `dim` is the axis of the features, so 1 for images.
+    The same features give the same point in both models, as `to_poincare` relates them.
 
     Longer features stop at `max_distance`, which is the clipping of Guo et al., "Clipped Hyperbolic Classifiers Are
     Super-Hyperbolic Classifiers" (2022). In hyperbolic space the default is 4 times the radius, √k or 1/√c. Features
@@ -32,6 +33,20 @@ class ToManifold(HyperbolicLayer):
     With `math.inf`, or any other distance, they still stop at 13.2 radii in float32 and 33.3 in float64, where the ball
     ends. In float16 `Lorentz` ends at 9.7 radii and the ball at 6.9, and in bfloat16 the ball ends at 4.8. On a sphere
     features stop just short of the pole.
+
+    Args:
+        manifold: A `Lorentz`, `PoincareBall` or `Stereographic`.
+        max_distance: The greatest distance of a result from the origin.
+        dim: The axis of the features, which is 1 for images.
+
+    Shape:
+        Features (…, d) map to points (…, d), or on `Lorentz` to (…, d + 1).
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> x = rt.nn.ToManifold(lorentz)(torch.tensor([1.2, 1.6]))
+        >>> x.shape, round(lorentz.dist0(x).item(), 3)
+        (torch.Size([3]), 2.0)
     """
 
     def __init__(
@@ -47,7 +62,7 @@ class ToManifold(HyperbolicLayer):
         u = u / (u.detach().abs().amax(-1, keepdim=True) / _LARGEST_ENTRY).clamp_min(1)
         square = squared_norm(u)
         if self.max_distance is None:
-            ratio = exponential_ratio(self.manifold, square, dtype, _USUAL_REACH)
+            ratio = exponential_ratio(self.manifold, square, dtype, _DEFAULT_MAX_RADII)
         else:
             excess = (square / self.max_distance**2).clamp_min(1)
             ratio = exponential_ratio(self.manifold, square / excess, dtype) * excess.rsqrt()
@@ -55,23 +70,35 @@ class ToManifold(HyperbolicLayer):
         if isinstance(self.manifold, Lorentz):
             time = (self.manifold.number_for(u) + ratio * square * ratio).sqrt()
             points = torch.cat([time, points], -1)
-        return self._written(points, dtype)
+        return self._to_output(points, dtype)
 
     def extra_repr(self) -> str:
         return f"max_distance={self.max_distance}, dim={self.dim}"
 
 
 class FromManifold(HyperbolicLayer):
-    """The inverse of `ToManifold`: features as long as the point is far from the origin, and in its direction.
+    """Turn points into plain features, by the logarithm at the origin. It is the inverse of `ToManifold`.
 
-    On `Lorentz` d + 1 coordinates give d features. `dim` is their axis.
+    The features point from the origin toward the point, and their length is its distance.
+
+    Args:
+        manifold: A `Lorentz`, `PoincareBall` or `Stereographic`.
+        dim: The axis of the coordinates.
+
+    Shape:
+        Points (…, d), or on `Lorentz` (…, d + 1), map to features (…, d).
+
+    Examples:
+        >>> ball, u = rt.PoincareBall(), torch.tensor([1.2, 1.6])
+        >>> rt.nn.FromManifold(ball)(rt.nn.ToManifold(ball)(u))
+        tensor([1.2000, 1.6000])
     """
 
     def __init__(self, manifold: Lorentz | Stereographic, *, dim: int = -1) -> None:
         super().__init__(manifold, dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = fused_logarithm(_logarithm, self.manifold, self._read(x))
+        features = fused_logarithm(_logarithm, self.manifold, self._upcast(x))
         return self._coordinates_back(features if features.dtype == x.dtype else features.to(result_dtype(x)))
 
 
@@ -83,7 +110,7 @@ def _logarithm(manifold: Lorentz | Stereographic, points: Tensor) -> Tensor:
 def exponential_ratio(
     manifold: Lorentz | Stereographic, square: Tensor, dtype: torch.dtype, reach: float = math.inf
 ) -> Tensor:
-    """The factor from features of this squared length to their point's spatial coordinates.
+    """Return the factor that scales features of this squared length to their point's spatial coordinates.
 
     In hyperbolic space the point stops at `reach` radii, or sooner if `dtype` could not hold it.
     """
@@ -91,7 +118,7 @@ def exponential_ratio(
     reach = min(reach, math.log(2 / boundary_margin(square.dtype)), math.log(torch.finfo(dtype).max / 4))
     curvature = curvature_of(manifold, square)
     if curvature.sign == -1:
-        radii = _root(square * -curvature.k)
+        radii = _clamped_sqrt(square * -curvature.k)
         capped = radii.clamp_max(reach)
         return (capped.sinh() if isinstance(manifold, Lorentz) else (capped / 2).tanh()) / radii
     # `tan_ratio` wants half the distance, whence the 4.
@@ -101,17 +128,17 @@ def exponential_ratio(
 
 
 def logarithm_ratio(manifold: Lorentz | Stereographic, square: Tensor) -> Tensor:
-    """The factor from spatial coordinates of this squared length back to features."""
+    """Return the factor that scales spatial coordinates of this squared length back to features."""
     curvature = curvature_of(manifold, square)
     if curvature.sign != -1:
         return 2 * curvature.arctan_ratio(square)
-    length = _root(square * -curvature.k)
+    length = _clamped_sqrt(square * -curvature.k)
     if isinstance(manifold, Lorentz):
         return length.asinh() / length
     inside = length.clamp_max(1 - boundary_margin(length.dtype))
     return inside.atanh() / length * torch.where(length < math.sqrt(1 + RIM_ROUNDING), 2.0, math.nan)
 
 
-def _root(square: Tensor) -> Tensor:
-    """A root that stays above 0, where its gradient is infinite. So near 0, sinh(t)/t and its like are constant."""
+def _clamped_sqrt(square: Tensor) -> Tensor:
+    """Return a square root that stays above 0, where its gradient is infinite. sinh(t)/t is constant that near 0."""
     return square.clamp_min(torch.finfo(square.dtype).eps).sqrt()

@@ -1,7 +1,7 @@
 """Signed distances from points to hyperplanes, by matrix products, for the ball and Lorentz of curvature -c.
 
 A hyperplane passes through a point p, with a normal that is carried there from the origin. Then sinh(√c d) is the
-Minkowski product of x with that normal. Beside the hyperplane it errs as rounding x does, times p's time coordinate.
+Minkowski product of x with that normal. Near the hyperplane its error is x's rounding times p's time coordinate.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,8 @@ from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.nn.asinh import asinh
 from riemtorch.nn.squares import squared_norm
 
-FARTHEST_TIME = 128  # with no wider dtype at hand, 7 bits are given for a product's speed
+# Up to this time coordinate of p, float64 inputs take the fast matrix product, which loses 7 bits at most.
+FARTHEST_TIME = 128
 
 
 class _Lifted(NamedTuple):
@@ -36,13 +37,16 @@ def _lift(on_ball: bool, c: Number, vectors: Tensor, squares: Tensor) -> _Lifted
 
 
 def normal_lengths(weight: Tensor) -> Tensor:
-    """The length of a zero normal counts as 1, so that it has a gradient."""
+    """Return the length of each row. A zero row counts as 1, so that it has a gradient."""
     squares = squared_norm(weight)
     return squares.masked_fill(squares < torch.finfo(weight.dtype).tiny, 1).sqrt()
 
 
 def plane_distances(on_ball: bool, c: Number, x: Tensor, points: Tensor, directions: Tensor) -> Tensor:
-    """(N, M) distances of N points from M hyperplanes with unit normals. On the ball all points must be inside."""
+    """Return the (N, M) distances of N points from M hyperplanes with unit normals `directions`.
+
+    On the ball all points must be inside.
+    """
     dtype, wide = x.dtype, widest_float(x.device)
     spatial = [(tensor if on_ball else tensor[:, 1:]).to(wide) for tensor in (x, points)]
     inputs, anchors = (_lift(on_ball, c, vectors, squared_norm(vectors)) for vectors in spatial)

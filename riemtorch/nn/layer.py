@@ -1,4 +1,4 @@
-"""What the layers share: a manifold, its initialisation, and the checks of arguments."""
+"""The layers' base classes, dtype handling and argument checks."""
 
 import math
 import operator
@@ -19,7 +19,7 @@ from riemtorch.tensors.table import bring_along
 
 
 class ManifoldLayer(nn.Module):
-    """The manifold is a submodule, so a learned curvature is trained, moved and saved with the layer."""
+    """A layer with a manifold as a submodule, so that a learned curvature is trained, moved and saved with it."""
 
     manifold: Any
     weight: Any
@@ -27,7 +27,8 @@ class ManifoldLayer(nn.Module):
     def reset_parameters(self, *, keep_manifold: bool = False) -> None:
         """Initialise the layer, and the manifold's own tensors too, as is needed after `to_empty`.
 
-        `keep_manifold=True` leaves a learned curvature alone, which other layers may share.
+        Args:
+            keep_manifold: Whether to leave a learned curvature alone, which other layers may share.
         """
         if not keep_manifold:
             _reset(self.manifold)
@@ -45,11 +46,12 @@ class ManifoldLayer(nn.Module):
         raise NotImplementedError
 
     def _place(self, param: Tensor, points: Tensor) -> None:
+        """Copy points into a parameter or buffer, which may be sharded or of a narrower dtype."""
         shards.assign(param, rounded(self.manifold, points, param.dtype))
 
 
 class PointLayer(ManifoldLayer):
-    """A layer that takes points, which fill the last axis."""
+    """A layer with a weight, whose input has `in_features` coordinates of a point on its last axis."""
 
     def __init__(
         self, in_features: int, manifold: Manifold, *kinds: type[Manifold], name: str = "in_features"
@@ -71,7 +73,7 @@ class PointLayer(ManifoldLayer):
         return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
     def _draw_weight(self) -> Tensor:
-        """`nn.Linear`'s distribution."""
+        """Return a random weight from the distribution with which `nn.Linear` starts."""
         bound = math.prod(self.weight.shape[1:]) ** -0.5
         values = torch.empty(self.weight.shape, dtype=self.weight.dtype, device=self.weight.device)
         return values.uniform_(-bound, bound)
@@ -81,8 +83,8 @@ class PointLayer(ManifoldLayer):
         self._place(param, origin)
 
     @contextmanager
-    def _widened(self, x: Tensor, project: bool = True) -> Iterator[tuple[Tensor, torch.dtype]]:
-        """The input on the manifold in float32 at least, with autocast off, and the result's dtype.
+    def _upcast(self, x: Tensor) -> Iterator[tuple[Tensor, torch.dtype]]:
+        """Check the input, switch autocast off, and yield the input in float32 at least, and the result's dtype.
 
         In half precision 1 - c|x|² has no digit left a few units from the origin.
         """
@@ -94,8 +96,7 @@ class PointLayer(ManifoldLayer):
             )
         dtype = torch.promote_types(x.dtype, self.weight.dtype)
         with without_autocast(x.device):
-            x = x.to(working_dtype(dtype))
-            yield self.manifold.projx(x) if project else x, dtype
+            yield x.to(working_dtype(dtype)), dtype
 
 
 class HyperbolicLayer(nn.Module):
@@ -122,15 +123,15 @@ class HyperbolicLayer(nn.Module):
             )
         return x if self.dim == -1 else x.movedim(self.dim, -1)
 
-    def _read(self, x: Tensor) -> Tensor:
-        """The points in float32 at least, with their coordinates last."""
+    def _upcast(self, x: Tensor) -> Tensor:
+        """Check the points, and return them in float32 at least, with their coordinates last."""
         x = self._coordinates_last(x, "points")
         if problem := self.manifold._shape_problem(x.shape):
             raise ValueError(f"{type(self).__name__} got points of size {x.shape[-1]}, but {problem}")
         return x if x.dtype == working_dtype(x.dtype) else self.manifold._widen(x)
 
-    def _written(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        """Undo `_read`."""
+    def _to_output(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        """Undo `_upcast`: cast the points to `dtype`, and move their coordinates back to the axis `dim`."""
         return self._coordinates_back(rounded(self.manifold, points, dtype))
 
     def _coordinates_back(self, x: Tensor) -> Tensor:
@@ -157,14 +158,14 @@ def require_floats(layer: nn.Module, what: str, x: Any) -> None:
 
 
 def curvature_of(manifold: Lorentz | Stereographic, like: Tensor) -> Curvature:
-    """The sectional curvature, in the precision of `like`."""
+    """Return the sectional curvature, in the precision of `like`."""
     if isinstance(manifold, Lorentz):
         return Curvature(-1 / manifold.number_for(like), -1)
     return manifold._curvature(like)
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
-    """For a layer with no weights: the input's dtype, but float32 at least under autocast."""
+    """Return the output dtype of a layer with no weights: the input's, but float32 at least under autocast."""
     return working_dtype(x.dtype) if autocasts(x.device.type) else x.dtype
 
 
@@ -173,7 +174,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def rounded(manifold: Manifold, points: Tensor, dtype: torch.dtype) -> Tensor:
-    """Points that stay points in a dtype that may be narrower."""
+    """Cast points to `dtype` in such a way that they stay on the manifold."""
     return points if points.dtype == dtype else manifold.cast(points, dtype)
 
 

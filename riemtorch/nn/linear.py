@@ -9,20 +9,38 @@ from riemtorch.linalg.precision import can_branch_on, full_precision
 from riemtorch.manifolds import Lorentz, PoincareBall, Stereographic
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import boundary_margin
-from riemtorch.nn.fused_mobius import from_image
+from riemtorch.nn.fused.mobius import mobius_affine
 from riemtorch.nn.layer import PointLayer, rounded
 from riemtorch.nn.squares import squared_norm
 from riemtorch.tensors import ManifoldParameter, shards
 
 
 class MobiusLinear(PointLayer):
-    """y = (W ⊗ x) ⊕ b, where W ⊗ x = exp₀(W log₀ x) and ⊕ is Möbius addition.
+    """A linear layer for points of the Poincaré ball.
 
-    From Ganea, Bécigneul and Hofmann, "Hyperbolic Neural Networks" (2018). It maps (…, in_features) to
-    (…, out_features) on one `PoincareBall`, or any `Stereographic`, and at curvature 0 it is `nn.Linear`.
+    y = (W ⊗ x) ⊕ b, where W ⊗ x = exp₀(W log₀ x) and ⊕ is Möbius addition.
+
+    From Ganea, Bécigneul and Hofmann, "Hyperbolic Neural Networks" (2018). At curvature 0 it is `nn.Linear`.
     `weight` is a plain matrix that starts as that layer's does. `bias` is a point that starts at the origin.
 
     An input on or beyond the rim is read as the nearest point inside. Map Euclidean features by `ToManifold` first.
+
+    Args:
+        in_features: The number of an input point's coordinates.
+        out_features: The number of an output point's coordinates.
+        manifold: The `PoincareBall`, or any `Stereographic`, of both input and output.
+        bias: Whether to learn b.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Shape:
+        Points (…, in_features) map to points (…, out_features).
+
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> y = rt.nn.MobiusLinear(4, 3, ball)(ball.random(8, 4))
+        >>> y.shape, ball.check_point_on_manifold(y)
+        (torch.Size([8, 3]), True)
     """
 
     def __init__(
@@ -48,13 +66,13 @@ class MobiusLinear(PointLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         manifold = self.manifold
-        with self._widened(x, project=False) as (x, dtype), full_precision(x.device):
+        with self._upcast(x) as (x, dtype), full_precision(x.device):
             weight = self.weight.to(x.dtype)
             # A cast of the module may have rounded the bias onto the rim.
             bias = None if self.bias is None else manifold.projx(self.bias.to(x.dtype))
             if (curvature := manifold._curvature(x)).sign == -1:
                 x, square = _inside_ball(manifold, x)
-                y = from_image(square, functional.linear(x, weight), bias, -curvature.k)
+                y = mobius_affine(square, functional.linear(x, weight), bias, -curvature.k)
             else:
                 y = manifold.mobius_matvec(weight, manifold.projx(x))
                 y = y if bias is None else manifold.mobius_add(y, bias)
@@ -65,7 +83,9 @@ class MobiusLinear(PointLayer):
 
 
 class LorentzLinear(PointLayer):
-    """y = (√(k + |Wx + b|²), Wx + b), on the hyperboloid of `Lorentz(k)`.
+    """A linear layer for points of the hyperboloid.
+
+    y = (√(k + |Wx + b|²), Wx + b), on the hyperboloid of `Lorentz(k)`.
 
     The fully hyperbolic layer of Chen et al., "Fully Hyperbolic Neural Networks" (2022), with their φ an
     affine map. W reads the time coordinate too, so it can express Lorentz boosts as well as rotations.
@@ -73,6 +93,23 @@ class LorentzLinear(PointLayer):
     vector of out_features - 1 entries. The bias and W's first column start at 0, so the origin maps to the origin.
 
     The input's time coordinate is computed anew from its spatial ones.
+
+    Args:
+        in_features: The number of an input point's coordinates.
+        out_features: The number of an output point's coordinates.
+        manifold: The `Lorentz` manifold of both input and output.
+        bias: Whether to learn b.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Shape:
+        Points (…, in_features) map to points (…, out_features).
+
+    Examples:
+        >>> lorentz = rt.Lorentz()
+        >>> y = rt.nn.LorentzLinear(5, 3, lorentz)(lorentz.random(8, 5))
+        >>> y.shape, lorentz.check_point_on_manifold(y)
+        (torch.Size([8, 3]), True)
     """
 
     def __init__(
@@ -98,7 +135,7 @@ class LorentzLinear(PointLayer):
             self.bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        with self._widened(x, project=False) as (x, dtype):
+        with self._upcast(x) as (x, dtype):
             k, bias = self.manifold.number_for(x), None if self.bias is None else self.bias.to(x.dtype)
             spatial = functional.linear(_with_time(k, x[..., 1:]), self.weight.to(x.dtype), bias)
             return rounded(self.manifold, _with_time(k, spatial), dtype)
@@ -108,7 +145,7 @@ class LorentzLinear(PointLayer):
 
 
 def _inside_ball(ball: Stereographic, x: Tensor) -> tuple[Tensor, Tensor]:
-    """`projx(x)` and its squared norm, which on a CPU also shows whether there is anything to project."""
+    """Return `projx(x)` and its squared norm. On a CPU the projection is skipped if no point needs it."""
     if can_branch_on(x):
         square = squared_norm(x)
         if not may_be_below(1 + ball._curvature(x).k * square.detach(), 2 * boundary_margin(x.dtype)):
@@ -118,6 +155,7 @@ def _inside_ball(ball: Stereographic, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _with_time(k: float | Tensor, spatial: Tensor) -> Tensor:
+    """Return the points of `Lorentz(k)` that have these spatial coordinates."""
     return torch.cat([(k + squared_norm(spatial)).sqrt(), spatial], -1)
 
 

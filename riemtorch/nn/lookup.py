@@ -40,7 +40,7 @@ torch.library.impl("riemtorch::sparse_rows", "CompositeImplicitAutograd", _Spars
 
 
 def look_up(table: Tensor, indices: Tensor, padding_idx: int | None, sparse: bool) -> Tensor:
-    """table[indices], with no gradient for the padding row. Negative indices are errors."""
+    """Return `table[indices]`, with no gradient for the padding row. Negative indices are errors."""
     if sparse and padding_idx is not None and torch.compiler.is_compiling():
         # A graph cannot drop a number of rows that depends on the data, so it lists them as zeros.
         rows = look_up(table, indices, None, sparse)
@@ -48,7 +48,7 @@ def look_up(table: Tensor, indices: Tensor, padding_idx: int | None, sparse: boo
         return torch.where(is_padding, rows.detach(), rows)
     if table.ndim == 2 and not table.is_complex():
         if not sparse and padding_idx is None and table.is_cpu and holds_plain_numbers(table):
-            # On a CPU the backward pass of `embedding` makes a call for each index, which short rows do not repay.
+            # On a CPU the backward pass of `embedding` makes a call for each index, which is slow for short rows.
             return table.index_select(0, indices.flatten()).view(*indices.shape, table.shape[1])
         return functional.embedding(indices, table, padding_idx, sparse=sparse)
     if sparse:

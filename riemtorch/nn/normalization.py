@@ -21,23 +21,41 @@ from riemtorch.tensors.tensor import narrows
 
 
 class ManifoldBatchNorm(ManifoldLayer):
-    """y = exp_b(w/√(σ² + eps) · P log_μ x), where P is parallel transport from μ to b.
+    """Batch normalisation for points of any manifold with geodesics.
+
+    y = exp_b(w/√(σ² + eps) · P log_μ x), where P is parallel transport from μ to b.
 
     μ is the batch's Fréchet mean and σ² its mean squared distance from μ. So the output has the mean `bias`,
     a point that starts at the origin, and lies at a root mean square distance of `weight` from it. That starts
     at 1, or lower in a space too small for it. From Lou et al., "Differentiating through the Fréchet Mean" (2020),
     and for SPD matrices Brooks et al., "Riemannian batch normalization for SPD neural networks" (2019).
 
-    The input is (…, *shape). Axes of `shape` ahead of a point's own are channels, each with its own statistics,
-    weight and bias. All axes before `shape` are pooled, and in training they must hold two points at least.
     An input that is off the manifold is projected.
 
-    `eps`, `momentum`, `affine` and `track_running_stats` are those of `nn.BatchNorm1d`, and the running mean moves
-    along a geodesic. With `affine=False` the weight and bias are buffers.
+    Args:
+        shape: The shape of one sample. Axes ahead of a point's own are channels, each with its own statistics, weight
+            and bias.
+        manifold: A manifold with `expmap` and `logmap`.
+        eps: A number added to the variance.
+        momentum: The share of the way that the running statistics move toward a batch's, or None for a plain
+            average. The running mean moves along a geodesic.
+        affine: Whether the weight and bias are learned. If not, they are buffers.
+        track_running_stats: Whether evaluation uses running statistics, and not the batch's own.
+        steps: The fixed number of steps toward μ from a first estimate. It is 3 by default, and 0 for SPD matrices,
+            where each takes an eigendecomposition a point. What is left of the logarithms' mean is subtracted, so the
+            output has the right mean and spread for any number.
+        device: The device of the parameters and buffers.
+        dtype: The dtype of the parameters and buffers.
 
-    `steps` is the fixed number of steps toward μ from a first estimate. It is 3 by default, and 0 for SPD matrices,
-    where each takes an eigendecomposition a point. What is left of the logarithms' mean is subtracted, so the
-    output has the right mean and spread for any number.
+    Shape:
+        Input and output are (…, *shape). All axes before `shape` are pooled, and in training they must hold two
+        points at least.
+
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> y = rt.nn.ManifoldBatchNorm(3, ball)(ball.random(32, 3))
+        >>> round(ball.dist0(y).square().mean().item(), 2)
+        1.0
     """
 
     shape: tuple[int, ...]
@@ -89,11 +107,12 @@ class ManifoldBatchNorm(ManifoldLayer):
         for name, value in (("running_mean", point), ("running_var", number), ("num_batches_tracked", count)):
             self.register_buffer(name, value if track_running_stats else None)
         self.register_load_state_dict_post_hook(_after_loading)
-        self._follow_curvature()
+        self._register_point_buffers()
         self.reset_parameters(keep_manifold=True)
 
     @torch.no_grad()
     def reset_running_stats(self) -> None:
+        """Set the running mean to the origin, and the running variance to 1."""
         if self.running_mean is not None:
             self._place(self.running_mean, self._origin())
             self.running_var.fill_(1)
@@ -104,14 +123,14 @@ class ManifoldBatchNorm(ManifoldLayer):
         manifold, kind = self.manifold, chart_type(self.manifold)
         with full_precision(x.device):
             points = x.to(working_dtype(dtype)).reshape(-1, *self.shape)
-            target = self._read(self.bias, points)
+            target = self._upcast(self.bias, points)
             if self.training or self.running_mean is None:
                 batch = kind.normalise(manifold, points, self.steps, target, self._scale)
                 if self.training and self.track_running_stats and self.running_mean is not None:
                     self._track(batch)
                 y = batch.points
             else:
-                here = kind(manifold, manifold.refit(self._read(self.running_mean, points)))
+                here = kind(manifold, manifold.refit(self._upcast(self.running_mean, points)))
                 there, u = here.carry(here.log(manifold.refit(points)), target)
                 y = there.exp(self._scale(self.running_var.to(points.real.dtype).view(self._per_channel)) * u)
             return rounded(manifold, y, dtype).reshape(x.shape)
@@ -130,7 +149,7 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def _initialise(self) -> None:
         origin = self._origin()
-        scale = _first_scale(self.manifold, origin)
+        scale = _initial_scale(self.manifold, origin)
         shards.assign(self.weight, origin.real.new_full(self.weight.shape, scale))
         self._place(self.bias, origin)
         self.reset_running_stats()
@@ -140,7 +159,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         return self.manifold.origin(self.shape, dtype=dtype, device=self.bias.device).detach()
 
     def _checked_dtype(self, x: Tensor) -> torch.dtype:
-        """The result's dtype. Raises unless x suits the layer."""
+        """Check that x suits the layer, and return the result's dtype."""
         name = type(self).__name__
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} takes points in a tensor; got {type(x).__name__}")
@@ -156,7 +175,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             raise TypeError(f"{name} holds {self.bias.dtype} points; got {x.dtype}: make it with that dtype")
         return torch.promote_types(x.dtype, self.bias.dtype)
 
-    def _read(self, point: Tensor, like: Tensor) -> Tensor:
+    def _upcast(self, point: Tensor, like: Tensor) -> Tensor:
         return (point if point.dtype == like.dtype else self.manifold._widen(point)).to(like.dtype)
 
     @torch.no_grad()
@@ -168,7 +187,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         if self.momentum == 0:
             return
         share = 1 / self.num_batches_tracked.to(variance.dtype) if self.momentum is None else self.momentum
-        mean = batch.blend(self._read(self.running_mean, batch.points), share)
+        mean = batch.blend(self._upcast(self.running_mean, batch.points), share)
         mean = rounded(self.manifold, mean, self.running_mean.dtype)
         self.running_mean.copy_(torch.where(finite, mean, self.running_mean))
         stored = self.running_var.view(self._per_channel)
@@ -180,7 +199,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             name: own for name, own in self.named_buffers(recurse=False) if name in ("bias", "running_mean")
         }
 
-    def _follow_curvature(self) -> None:
+    def _register_point_buffers(self) -> None:
         """Have the buffers refitted after each step of a learned curvature, as parameters are."""
         if self.manifold.learnable:
             for points in self._point_buffers().values():
@@ -195,28 +214,28 @@ class ManifoldBatchNorm(ManifoldLayer):
             if narrows(before[name].dtype, points.dtype) and not (points.is_meta or before[name].is_meta):
                 with torch.no_grad():
                     self._place(points, before[name].to(points.device))
-        self._follow_curvature()
+        self._register_point_buffers()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._follow_curvature()
+        self._register_point_buffers()
 
 
 @torch.no_grad()
 def _after_loading(layer: ManifoldBatchNorm, _: Any) -> None:
-    """Loading into a narrower dtype may have rounded points off the manifold."""
+    """Project the points that loading into a narrower dtype has rounded off the manifold."""
     manifold = layer.manifold
     for points in [*layer._point_buffers().values(), *[layer.bias] * layer.affine]:
         if shards.is_sharded(points) or not can_read(points):
             continue
         if points.isfinite().all() and not manifold.check_point_on_manifold(points):
             layer._place(points, manifold.refit(points.to(working_dtype(points.dtype))))
-    layer._follow_curvature()
+    layer._register_point_buffers()
 
 
-def _first_scale(manifold: Manifold, origin: Tensor) -> float:
-    """1, or in a small space the first of its halves at three times which geodesics are still the shortest paths.
+def _initial_scale(manifold: Manifold, origin: Tensor) -> float:
+    """Return the first of 1, 1/2, 1/4, … such that geodesics three times as long are still shortest paths.
 
     Points beyond that would wrap around, and pull the output's mean from the bias.
     """

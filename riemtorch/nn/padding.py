@@ -23,25 +23,26 @@ from riemtorch.manifolds.internals.operations import operations_allowed
 from riemtorch.tensors import manifold_of, shards
 
 
-class _Saved(NamedTuple):
+class _SavedRow(NamedTuple):
     weight: Tensor
     position: slice | Tensor
-    """In the part of the weight that this process holds."""
+    """The padding row's index in the part of the weight that this process holds."""
     row: Tensor
 
 
 _TABLES: weakref.WeakSet[nn.Embedding] = weakref.WeakSet()
-_SAVED: weakref.WeakKeyDictionary[Optimizer, list[_Saved]] = weakref.WeakKeyDictionary()
+_SAVED: weakref.WeakKeyDictionary[Optimizer, list[_SavedRow]] = weakref.WeakKeyDictionary()
 
 
-def hold_padding(table: nn.Embedding) -> None:
+def protect_padding_row(table: nn.Embedding) -> None:
+    """Have the table's padding row, if it has one, restored after every optimizer's step."""
     if table.padding_idx is not None:
         _install_hooks()
         _TABLES.add(table)
 
 
 def padding_rows(weight: Tensor) -> list[int]:
-    """The rows of this parameter that are held."""
+    """Return the indices of this parameter's padding rows."""
     tables = [table for table in list(_TABLES) if table.weight is weight]
     return [table.padding_idx for table in tables if table.padding_idx is not None]
 
@@ -55,6 +56,7 @@ def _install_hooks() -> tuple[RemovableHandle, RemovableHandle]:
 
 
 def _outside_graphs(action: Callable[[Optimizer], None], optimizer: Optimizer, *_: Any) -> None:
+    """Run `action` as an optimizer's hook, in eager mode even if the step is compiled."""
     if _TABLES:
         (torch.compiler.disable(action) if torch.compiler.is_compiling() else action)(optimizer)
 
@@ -67,7 +69,7 @@ def _save(optimizer: Optimizer) -> None:
         weight = table.weight
         if id(weight) in stepped and table.padding_idx is not None:
             position = _position(weight, table.padding_idx)
-            saved.append(_Saved(weight, position, _own_part(weight)[position].clone()))
+            saved.append(_SavedRow(weight, position, _own_part(weight)[position].clone()))
     _SAVED[optimizer] = saved
 
 
@@ -79,9 +81,8 @@ def _restore(optimizer: Optimizer) -> None:
         if manifold is not None and manifold.learnable and is_whole and row.numel():
             with without_autocast(row.device), operations_allowed():
                 row = manifold.refit(row)  # the step may have changed the curvature
-        _own_part(weight).data[position] = (
-            row  # part of the step, so no optimizer need check the points again
-        )
+        # Writing through `.data` leaves the version alone, so no optimizer checks the points again.
+        _own_part(weight).data[position] = row
 
 
 def _own_part(weight: Tensor) -> Tensor:
@@ -89,6 +90,7 @@ def _own_part(weight: Tensor) -> Tensor:
 
 
 def _position(weight: Tensor, index: int) -> slice | Tensor:
+    """Return an index that selects the row `index` in this process's shard, or nothing if another holds it."""
     if not shards.is_sharded(weight):
         return slice(index, index + 1)
     is_padding = torch.arange(len(weight), device=weight.device) == index

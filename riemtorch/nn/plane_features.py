@@ -11,9 +11,10 @@ from riemtorch.utils import ismanifold
 
 
 class Distance2StereographicHyperplanes(nn.Module):
-    """`ball.dist2plane(x, p, p)` for each row p of `points`: the hyperplane through p that faces the origin.
+    """A layer whose features are a point's distances to learned hyperplanes.
 
-    It maps (…, plane_shape, *rest) to (…, num_planes, *rest). `HyperbolicClassifier` learns the normals too.
+    It gives `ball.dist2plane(x, p, p)` for each row p of `points`, which is the distance to the hyperplane through p
+    that faces the origin. `HyperbolicClassifier` learns the normals too.
 
     Args:
         plane_shape: The number of a point's coordinates.
@@ -23,6 +24,15 @@ class Distance2StereographicHyperplanes(nn.Module):
         ball: Any `Stereographic` manifold, which may be `Scaled`.
         init_std: The `std` with which `ball.random_normal` draws the points.
         ndim: The number of axes in `rest`: 2 for images.
+
+    Shape:
+        Points (…, plane_shape, *rest) map to distances (…, num_planes, *rest).
+
+    Examples:
+        >>> ball = rt.PoincareBall()
+        >>> layer = rt.layers.stereographic.Distance2StereographicHyperplanes(2, 5, ball=ball)
+        >>> layer(ball.random(8, 2)).shape
+        torch.Size([8, 5])
     """
 
     def __init__(
@@ -53,6 +63,7 @@ class Distance2StereographicHyperplanes(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Draw the hyperplanes' points again."""
         points = self.points
         points.copy_(
             self.ball.random_normal(points.shape, std=self.init_std, dtype=points.dtype, device=points.device)

@@ -27,13 +27,27 @@ from riemtorch.tensors import ManifoldParameter
 
 
 class BiMap(ManifoldLayer):
-    """Y = W'XW, from (…, in_features, in_features) to (…, out_features, out_features).
+    """A bilinear layer that maps positive definite matrices to smaller ones.
 
-    `weight` is (in_features, out_features) with orthonormal columns, so Y is positive definite if X is, and no worse
-    conditioned. It starts as a random point of `Stiefel(canonical=False)`.
+    Y = W'XW. `weight` is (in_features, out_features) with orthonormal columns, so Y is positive definite if X is, and
+    no worse conditioned. It starts as a random point of `Stiefel(canonical=False)`. The input is read as (X + X')/2.
 
-    With `channels` there are so many weights, which broadcast against the input's third axis from the end:
-    that has size `channels`, or 1 to give each weight the same matrix. The input is read as (X + X')/2.
+    Args:
+        in_features: The side of an input matrix.
+        out_features: The side of an output matrix, which is `in_features` at most.
+        channels: The number of separate weights. The input's third axis from the end then has this size, or 1 to
+            give each weight the same matrix.
+        device: The device of the weight.
+        dtype: The dtype of the weight.
+
+    Shape:
+        (…, in_features, in_features) maps to (…, out_features, out_features).
+
+    Examples:
+        >>> spd = rt.SymmetricPositiveDefinite()
+        >>> y = rt.nn.BiMap(5, 3)(spd.random(8, 5, 5))
+        >>> y.shape, spd.check_point_on_manifold(y)
+        (torch.Size([8, 3, 3]), True)
     """
 
     def __init__(
@@ -85,9 +99,20 @@ class BiMap(ManifoldLayer):
 
 
 class ReEig(nn.Module):
-    """Y = Q·max(Λ, threshold)·Q' for X = QΛQ', on (…, n, n) symmetric matrices of any sign.
+    """An activation that raises a symmetric matrix's small or negative eigenvalues to a threshold.
 
-    Where the threshold is lost in the rounding of Y's entries, its diagonal is raised by a few eps.
+    Y = Q·max(Λ, threshold)·Q' for X = QΛQ'. Where the threshold is lost in the rounding of Y's entries, its diagonal
+    is raised by a few eps.
+
+    Args:
+        threshold: The least eigenvalue of the output, a positive number.
+
+    Shape:
+        Symmetric matrices (…, n, n) map to positive definite ones of the same shape.
+
+    Examples:
+        >>> rt.nn.ReEig(0.5)(torch.diag(torch.tensor([2.0, -1.0]))).diagonal()
+        tensor([2.0000, 0.5000])
     """
 
     def __init__(self, threshold: float = 1e-4) -> None:
@@ -112,13 +137,22 @@ class ReEig(nn.Module):
 
 
 class LogEig(nn.Module):
-    """Y = Q·log(Λ)·Q' for X = QΛQ', on (…, n, n) positive definite matrices.
+    """The matrix logarithm, which turns positive definite matrices into features for ordinary layers.
 
-    With `flatten` the result is (…, n(n + 1)/2): Y's upper triangle by rows, times √2 off the diagonal. So Euclidean
-    distances between results are the log-Euclidean ones between inputs, and a linear layer gets no entry twice.
+    Y = Q·log(Λ)·Q' for X = QΛQ'. An eigenvalue that rounding has made 0 or negative is read as eps times the largest.
+    A matrix that is indefinite beyond rounding gives NaN, and on the CPU, unless compiled, raises a ValueError.
 
-    An eigenvalue that rounding has made 0 or negative is read as eps times the largest. A matrix that is
-    indefinite beyond rounding gives NaN, and on the CPU, unless compiled, raises a ValueError.
+    Args:
+        flatten: Whether to return Y's upper triangle by rows, times √2 off the diagonal. Euclidean distances between
+            results are then the log-Euclidean ones between inputs, and a linear layer gets no entry twice.
+
+    Shape:
+        (…, n, n) maps to (…, n, n), or with `flatten` to (…, n(n + 1)/2).
+
+    Examples:
+        >>> x = torch.diag(torch.tensor([1.0, 2.0]).exp())
+        >>> torch.allclose(rt.nn.LogEig(flatten=True)(x), torch.tensor([1.0, 0.0, 2.0]))
+        True
     """
 
     def __init__(self, flatten: bool = False) -> None:
@@ -148,7 +182,7 @@ def _require_matrices(layer: nn.Module, x: Tensor) -> None:
 
 
 def _positive(values: Tensor, rounding: float) -> Tensor:
-    """Ascending eigenvalues, with those raised that are 0 or negative by rounding."""
+    """Raise the ascending eigenvalues that are 0 or negative only by rounding. Refuse indefinite matrices."""
     least, largest = values[..., :1], values[..., -1:]
     indefinite = least <= -rounding * largest
     if can_branch_on(values) and indefinite.any():
@@ -161,7 +195,7 @@ def _positive(values: Tensor, rounding: float) -> Tensor:
 
 
 def _is_above(x: Tensor, threshold: float) -> bool:
-    """Whether all eigenvalues are, by a Cholesky factorisation. A look at one matrix first spares most that fail."""
+    """Return whether all eigenvalues exceed the threshold. One matrix is tried first, as a cheap way to say no."""
     shift = threshold * identity_like(x)
     first = x[(0,) * (x.ndim - 2)]
     return not torch.linalg.cholesky_ex(first - shift).info and bool(
@@ -179,7 +213,7 @@ def _rectified(threshold: float, x: Tensor) -> Tensor:
 
 
 def _rectified_slope(threshold: float, a: Tensor, b: Tensor) -> Tensor:
-    """The share of [a, b] that lies above the threshold."""
+    """Return the divided difference of max(x, threshold): the share of [a, b] that lies above the threshold."""
     return torch.where(b > threshold, ((b - threshold) / (b - a)).clamp_max(1), 0)
 
 

@@ -25,9 +25,9 @@ from riemtorch.nn import (
     LorentzConv2d,
     LorentzMultiheadAttention,
     ToManifold,
-    fused_points,
     squares,
 )
+from riemtorch.nn.fused import points as fused_points
 from tests.support.catalogue import assert_close, each
 from tests.support.layer_training import gradients
 
@@ -439,7 +439,7 @@ def assert_as_the_formula(layer, inputs, tolerance, by_kernel=True, floor=0.0):
     with mock.patch.object(fused_points._Points, "apply", wraps=fused_points._Points.apply) as apply:
         found = gradients(layer, layer, *(x.requires_grad_() for x in inputs))
     assert apply.call_count == by_kernel
-    with mock.patch.object(fused_points, "suit_kernels", return_value=False):
+    with mock.patch.object(fused_points, "can_use_kernels", return_value=False):
         exact = gradients(layer.double(), layer, *(x.detach().double().requires_grad_() for x in inputs))
     for a, b in zip(found, exact, strict=True):
         assert a.shape == b.shape and (a - b).norm() <= tolerance * b.norm() + floor
@@ -505,7 +505,7 @@ def test_a_point_that_is_nan_or_on_the_rim_gives_what_the_formula_does(model, ki
     layer = kind(model())
     x = points(layer.manifold, 3, 4)
     x[0, 0, :-1], x[0, 0, -1] = 0, value
-    with mock.patch.object(fused_points, "suit_kernels", return_value=False):
+    with mock.patch.object(fused_points, "can_use_kernels", return_value=False):
         expected = layer(x)
     torch.testing.assert_close(layer(x), expected, equal_nan=True)
     assert expected[1:].isfinite().all()

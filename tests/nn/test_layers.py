@@ -318,7 +318,7 @@ def test_the_mobius_kernels_match_the_manifolds_operations(bias, dtype, toleranc
     if bias:
         layer.bias.detach().copy_(ball.random(531).detach())
     x = (ball.random(2, 35, 20).detach() * torch.logspace(-4, 0, 35)[:, None]).to(dtype).requires_grad_()
-    assert "_FromImage" in layer(x).grad_fn.name()
+    assert "_MobiusAffine" in layer(x).grad_fn.name()
     found = gradients(lambda x: layer(x).mul_(1), layer, x)
 
     def by_manifold(x):

@@ -1,6 +1,6 @@
 """What a Möbius linear layer on the ball of curvature -c does after its matrix product, and the gradient of that.
 
-From |x|², the image Wx and the bias b, with the names of `nn/fused_mobius.py`:
+From |x|², the image Wx and the bias b, with the names of `nn/fused/mobius.py`:
 
     total = b + factor·image,  y = ((1 + share)·total - share·b) / (1 - c|b|² + share).
 

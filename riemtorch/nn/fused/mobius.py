@@ -1,4 +1,4 @@
-"""(W ⊗ x) ⊕ b on the ball of curvature -c, from |x|² and the image Wx: as a formula, and from a CPU's kernels."""
+"""The Möbius affine map (W ⊗ x) ⊕ b on the ball of curvature -c, as a torch formula and from CPU kernels."""
 
 from typing import Any
 
@@ -9,22 +9,32 @@ from riemtorch.linalg import series
 from riemtorch.linalg.masks import may_be_below
 from riemtorch.manifolds.internals.tunable import Number
 from riemtorch.manifolds.stereographic.curvature import Curvature, boundary_margin
-from riemtorch.nn.fused import by_formula, kernels, laid_out, needs_formula, suit_kernels
+from riemtorch.nn.fused.common import (
+    as_float,
+    can_use_kernels,
+    contiguous,
+    curvature_gradient,
+    formula_gradients,
+    kernels,
+    needs_formula,
+    save_with_curvature,
+    saved_with_curvature,
+)
 from riemtorch.nn.squares import squared_norm
 
 
-def from_image(square: Tensor, image: Tensor, bias: Tensor | None, c: Number) -> Tensor:
-    """x and the bias must be inside the ball."""
+def mobius_affine(square: Tensor, image: Tensor, bias: Tensor | None, c: Number) -> Tensor:
+    """Return (W ⊗ x) ⊕ b, given `square` = |x|² and `image` = Wx. x and the bias must be inside the ball."""
     shift = image.new_zeros(image.shape[-1]) if bias is None else bias
-    if suit_kernels(square, image, shift, c) and shift.shape == image.shape[-1:]:
-        number, inputs = c.item() if isinstance(c, Tensor) else c, laid_out(square, image, shift)
+    if can_use_kernels(square, image, shift, c) and shift.shape == image.shape[-1:]:
+        number, inputs = as_float(c), contiguous(square, image, shift)
         if found := kernels("mobius").forward(number, boundary_margin(image.dtype), *inputs):
-            return _FromImage.apply(*inputs, c, number, found)
+            return _MobiusAffine.apply(*inputs, c, number, found)
     return _formula(square, image, bias, c)
 
 
 def _formula(square: Tensor, image: Tensor, bias: Tensor | None, c: Number) -> Tensor:
-    """log₀ and exp₀ only scale a point, so both are applied after the product, as one factor."""
+    """Compute the map in torch. log₀ and exp₀ only scale a point, so both become one factor after the product."""
     curvature, margin = Curvature(-c, -1), boundary_margin(image.dtype)
     # The ratios' series keep the digits of the curvature's gradient where space is nearly flat.
     stretch, image_square = curvature.arctan_ratio(square), c * squared_norm(image)
@@ -40,18 +50,17 @@ def _formula(square: Tensor, image: Tensor, bias: Tensor | None, c: Number) -> T
     return curvature.confine(y) if may_be_below(bias_room / denominator, 8 * margin) else y
 
 
-class _FromImage(torch.autograd.Function):
+class _MobiusAffine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        square, image, bias, c, ctx.c, (y, notes) = arguments
-        ctx.save_for_backward(square, image, bias, notes, c if isinstance(c, Tensor) else None)
+        square, image, bias, c, ctx.c, (y, intermediates) = arguments
+        save_with_curvature(ctx, c, square, image, bias, intermediates)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, notes, c = ctx.saved_tensors
+        (c, *inputs, intermediates), needs = saved_with_curvature(ctx), ctx.needs_input_grad[:4]
         if needs_formula(gradient):
-            arguments = *inputs, ctx.c if c is None else c
-            return *by_formula(_formula, arguments, ctx.needs_input_grad[:4], gradient), None, None
-        *found, of_c = kernels("mobius").backward(ctx.c, *laid_out(gradient, *inputs, notes))
-        return *found, None if c is None else of_c.to(c.dtype).reshape(c.shape), None, None
+            return *formula_gradients(_formula, (*inputs, c), needs, gradient), None, None
+        *found, d_c = kernels("mobius").backward(ctx.c, *contiguous(gradient, *inputs, intermediates))
+        return *found, curvature_gradient(d_c, c) if needs[3] else None, None, None

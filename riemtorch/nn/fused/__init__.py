@@ -1,0 +1,1 @@
+"""Autograd functions that run the layers with CPU kernels, and fall back on their torch formulas."""
