@@ -7,12 +7,12 @@ from torch import Tensor
 
 from riemtorch.linalg.precision import holds_plain_numbers, widest_float
 
-_MIN_ENTRIES = 2**12  # for fewer, the extra calls would not pay
+_LEAST_ENTRIES = 2**12  # for fewer, the extra calls would not pay
 
 
 def asinh(x: Tensor) -> Tensor:
     """Return `torch.asinh(x)`, for entries below half the largest number of their dtype."""
-    if x.is_cpu and holds_plain_numbers(x) and x.numel() >= _MIN_ENTRIES:
+    if x.is_cpu and holds_plain_numbers(x) and x.numel() >= _LEAST_ENTRIES:
         return _Asinh.apply(x)
     return torch.asinh(x.to(widest_float(x.device))).to(x.dtype)  # its gradient squares x, which may overflow
 

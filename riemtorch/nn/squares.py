@@ -8,12 +8,12 @@ from torch import Tensor
 from riemtorch.linalg import dot
 from riemtorch.linalg.transforms import saved_primals
 
-_MIN_ENTRIES = 2**15  # for fewer, a function in Python costs more than it saves
+_LEAST_ENTRIES = 2**15  # for fewer, a function in Python costs more than it saves
 
 
 def squared_norm(x: Tensor) -> Tensor:
     """Return |x|² over the last axis, which is kept with size 1."""
-    return dot(x, x) if torch.compiler.is_compiling() or x.numel() < _MIN_ENTRIES else _SquaredNorm.apply(x)
+    return dot(x, x) if torch.compiler.is_compiling() or x.numel() < _LEAST_ENTRIES else _SquaredNorm.apply(x)
 
 
 class _SquaredNorm(torch.autograd.Function):

@@ -7,12 +7,12 @@ from riemtorch.manifolds import Manifold
 
 
 def tangent_with_velocity(manifold: Manifold, x: Tensor, rate: Tensor) -> Tensor:
-    """The inverse of `_velocity`, which is a change of units in each factor."""
+    """Return the tangent whose `manifold._velocity` is `rate`. The two differ by a scale in each factor."""
     return manifold.proju(x, rate / manifold._velocity(x, torch.ones_like(x)))
 
 
 def isotropic_tangent(manifold: Manifold, x: Tensor, white: Tensor) -> Tensor:
-    """A standard normal tangent, from white noise of the shape of x, at O(size³) a point.
+    """Return a standard normal tangent, from white noise of the shape of x, at O(size³) a point.
 
     The matrix of `egrad2rgrad` is the inverse metric, and so the covariance that is wanted.
     """
@@ -30,7 +30,7 @@ def isotropic_tangent(manifold: Manifold, x: Tensor, white: Tensor) -> Tensor:
 
 
 def second_order_retraction(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
-    """`retr`, aimed so that it agrees with the geodesic to second order.
+    """Retract along u, with a correction so that the result agrees with the geodesic to second order.
 
     The noise of a step of size ε has length √ε, so a second-order error is as large as the drift,
     and changes the density however small ε is.
@@ -38,5 +38,5 @@ def second_order_retraction(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
     landed = manifold.retr(x, u)
     if manifold.retraction_order >= 2:
         return landed
-    miss = (x - landed) + manifold._velocity(x, u) + manifold.acc(x, u) / 2
-    return manifold.retr(x, u + tangent_with_velocity(manifold, x, miss))
+    error = (x - landed) + manifold._velocity(x, u) + manifold.acc(x, u) / 2
+    return manifold.retr(x, u + tangent_with_velocity(manifold, x, error))

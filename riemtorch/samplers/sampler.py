@@ -25,7 +25,7 @@ from riemtorch.samplers.site import Site
 from riemtorch.samplers.walk import Particle, Walk
 
 FORMAT_VERSION = 1
-_STUCK = 50
+_STUCK_STEPS = 50
 _SETTINGS = {
     "n_steps": whole_number(1),
     "chains": whole_number(1).or_none(),
@@ -35,11 +35,11 @@ _SETTINGS = {
 _COUNTS = ("steps", "n_rejected", "steps_taken")
 _LISTS = ("log_probs", "acceptance_probs")
 _RECORD = (*_SETTINGS, *_COUNTS, *_LISTS)
-_NOT_OF_A_GROUP = ("lr", "weight_decay", "maximize", "alpha", *_SETTINGS)
+_REFUSED_GROUP_OPTIONS = ("lr", "weight_decay", "maximize", "alpha", *_SETTINGS)
 
 
 class Outcome(NamedTuple):
-    """Of one step, with an entry for each chain."""
+    """The result of one step, with an entry for each chain."""
 
     log_prob: Tensor
     accepted: Tensor
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 
 
 class _Group(dict[str, Any]):
-    """torch's schedulers look up "lr" without asking whether there is one."""
+    """A parameter group that explains why it has no "lr", which torch's schedulers look up without asking."""
 
     def __missing__(self, name: str) -> Any:
         if name == "lr":
@@ -59,29 +59,40 @@ class _Group(dict[str, Any]):
 
 
 class Sampler(Stabilizing, torch.optim.Optimizer):
-    """A Markov chain whose density with respect to the Riemannian volume is exp(closure()).
+    """The base class of samplers: a Markov chain whose density under the Riemannian volume is exp(closure()).
 
-    Arguments that every sampler has:
-
-    - `seed`, with the count of steps, is the whole state of the random numbers. By default it is drawn
-      from torch's generator.
-    - `chains=n` runs n independent chains along the first axis of every parameter. The closure then
-      returns n log-probabilities, each of which must depend on its own chain alone.
+    Args:
+        params: The parameters to sample, or groups of them.
+        defaults: The options of a group that sets none, such as `epsilon`.
+        n_steps: The number of moves in a step.
+        chains: The number of independent chains, which lie along the first axis of every parameter. The closure then
+            returns that many log-probabilities, each of which must depend on its own chain alone.
+        seed: The seed, which with the count of steps is the whole state of the random numbers. By default it is drawn
+            from torch's generator.
 
     Attributes:
-        burnin: While it is True, as at first, the next four stand still.
+        burnin: While it is True, as at first, the next four attributes are not updated.
         steps: The number of steps.
         n_rejected: How many of them were rejected, summed over the chains.
-        log_probs: For each step a number, or with `chains` a list.
-        acceptance_probs: Likewise, for a sampler with a Metropolis test.
+        log_probs: Each step's log-probability: a number, or with `chains` a list.
+        acceptance_probs: Each step's acceptance probability, likewise, for a sampler with a Metropolis test.
         steps_taken: The number of steps, with those of the burn-in.
+
+    Examples:
+        >>> x = torch.nn.Parameter(torch.zeros(2))
+        >>> sampler = rt.samplers.RHMC([x], epsilon=0.5)
+        >>> for step in range(8):
+        ...     sampler.burnin = step < 5
+        ...     log_prob = sampler.step(lambda: -x.square().sum() / 2)
+        >>> sampler.steps_taken, len(sampler.log_probs)
+        (8, 3)
     """
 
     keeps_constraints: ClassVar[bool] = True
     checks: ClassVar[dict[str, Check]] = {"epsilon": POSITIVE}
     needs_flow: ClassVar[bool] = True
     _idle: Tensor | None = None
-    """The steps for which each chain has stood still."""
+    """For each chain, the number of steps in a row in which it has not moved."""
 
     def __init__(
         self,
@@ -109,6 +120,7 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
 
     @property
     def rejection_rate(self) -> float:
+        """The share of steps after the burn-in that were rejected."""
         return self.n_rejected / (self.steps * (self.chains or 1)) if self.steps else 0.0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -122,15 +134,22 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
             raise
 
     def transition(self, walk: Walk) -> Outcome:
-        """Leave the next sample in each particle's `x`, and what the next step needs in its `state`."""
+        """Make one step, which each subclass defines.
+
+        It leaves the next sample in each particle's `x`, and what the next step needs in the particle's `state`.
+
+        Args:
+            walk: The parameters' particles and the closure.
+        """
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Tensor]) -> Tensor:  # type: ignore[override]
         """Draw the next sample, and return this step's entry of `log_probs` as a tensor.
 
-        The closure returns the log-probability, up to a constant, and does not call `backward`.
-        If it raises, the parameters and the sampler are left as they were.
+        Args:
+            closure: A function that returns the log-probability, up to a constant, and does not call `backward`. If it
+                raises, the parameters and the sampler are left as they were.
         """
         if not callable(closure):
             raise TypeError(f"{type(self).__name__}.step needs a closure that returns the log-probability")
@@ -146,11 +165,11 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
                 particle.site.write(start)
             raise
         self.state.update({particle.site.param: particle.state for particle in walk.particles})
-        self._note(outcome)
+        self._log_step(outcome)
         return self._as_returned(outcome.log_prob)
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's entries, and under "sampler" the seed, counts and lists."""
+        """Return torch's entries, and under "sampler" the seed, counts and lists."""
 
         def complete(_: Any, saved: dict[str, Any]) -> None:
             saved["sampler"] = self._record() | {"name": self._name(), "format_version": FORMAT_VERSION}
@@ -170,6 +189,7 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _begin(self, closure: Callable[[], Tensor]) -> Walk:
+        """Check the settings and parameters, and return the state with which a step starts."""
         check_values(vars(self), _SETTINGS, type(self).__name__)
         sites = self._current_sites()
         if not sites:
@@ -190,7 +210,7 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
         return Walk(particles, closure, self.chains, Randomness(*key))
 
     def _current_sites(self) -> list[tuple[Site, dict[str, Any]]]:
-        """The parameters that are not frozen, with their groups. All is checked, as anything may have changed."""
+        """Return the unfrozen parameters with their groups, checking all again, since users may change anything."""
         found: dict[Tensor, tuple[Site, dict[str, Any]]] = {}
         for index, group in enumerate(self.param_groups):
             where = f"group {index} of {type(self).__name__}"
@@ -212,11 +232,11 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
     def _check_group(self, group: dict[str, Any], where: str) -> None:
         check_names(group, self.checks, where)
         check_values(group, self.checks, where)
-        for name in _NOT_OF_A_GROUP:
+        for name in _REFUSED_GROUP_OPTIONS:
             if name in group and name not in self.checks:
                 raise ValueError(f"{where}: a group has no option {name}, only {' and '.join(self.checks)}")
 
-    def _note(self, outcome: Outcome) -> None:
+    def _log_step(self, outcome: Outcome) -> None:
         rejected = int((~outcome.accepted).sum())
         self.steps_taken += 1
         if not self.burnin:
@@ -231,10 +251,10 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
     def _warn_if_stuck(self, accepted: Tensor) -> None:
         idle = self._idle if self._idle is not None and self._idle.shape == accepted.shape else 0
         self._idle = ~accepted * (idle + 1)
-        if self._idle.max() >= _STUCK:
+        if self._idle.max() >= _STUCK_STEPS:
             self._has_warned = True
             warnings.warn(
-                f"a chain of {type(self).__name__} has not moved for {_STUCK} steps, since the log-probability "
+                f"a chain of {type(self).__name__} has not moved for {_STUCK_STEPS} steps, since the log-probability "
                 "was NaN or infinite after every move: lower epsilon",
                 RuntimeWarning,
                 stacklevel=6,
@@ -244,7 +264,7 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
         return by_chain[0] if self.chains is None else by_chain
 
     def _name(self) -> str:
-        """That of the algorithm, which a subclass shares."""
+        """Return the name of the class that defines `transition`, so that its subclasses share checkpoints."""
         return next(kind.__name__ for kind in type(self).__mro__ if "transition" in vars(kind))
 
     def _record(self) -> dict[str, Any]:
@@ -252,6 +272,7 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
         return numbers | {name: list(getattr(self, name)) for name in _LISTS}
 
     def _read_record(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Check a checkpoint against this sampler, and return the attributes that it stores."""
         name, record = self._name(), saved.get("sampler", {})
         if record.get("name") != name:
             writer = record.get("name", "an optimizer, or by another library")

@@ -20,12 +20,26 @@ class SGRHMC(Sampler):
     between steps. The closure is called before each move and after the last, and may use a minibatch.
     A move out of the support is undone, and reverses the momentum. There is no
     Metropolis test, so the samples have a bias of order ε, or ε/alpha from a minibatch's noise.
-    `Sampler` describes the other arguments and the attributes.
+    `Sampler` describes the attributes.
 
     Args:
+        params: The parameters to sample, or groups of them.
         epsilon: The step size ε, which multiplies the gradient as SGD's `lr` does.
         n_steps: The number of moves in a step.
         alpha: The friction. A move keeps 1 - alpha of the momentum.
+        chains: The number of independent chains, which lie along the first axis of every parameter.
+        seed: The seed of the noise. By default it is drawn from torch's generator.
+
+    Examples:
+        Under the density exp(5z) on the sphere, the mean of z is 0.8.
+
+        >>> sphere = rt.Sphere()
+        >>> x = rt.ManifoldParameter(sphere.random(500, 3), sphere)
+        >>> sampler = rt.samplers.SGRHMC([x], epsilon=0.02, n_steps=10, alpha=0.3, chains=500)
+        >>> for _ in range(6):
+        ...     log_probs = sampler.step(lambda: 5 * x[:, 2])
+        >>> round(x[:, 2].mean().item(), 1)
+        0.8
     """
 
     checks: ClassVar[dict[str, Check]] = Sampler.checks | {
@@ -51,19 +65,19 @@ class SGRHMC(Sampler):
             particle.momentum = (
                 particle.noise() if kept is None else particle.site.manifold.proju(particle.x, kept)
             )
-        outcome = unadjusted_steps(walk, self.n_steps, _glide, _bounce)
+        outcome = unadjusted_steps(walk, self.n_steps, _move, _reverse_momentum)
         for particle in walk.particles:
             particle.state["momentum"] = particle.momentum
         return outcome
 
 
-def _glide(walk: Walk) -> None:
+def _move(walk: Walk) -> None:
     for particle in walk.particles:
         time = math.sqrt(particle.options["epsilon"])
         particle.kick(time)
-        particle.launch = particle.momentum
+        particle.start_momentum = particle.momentum
         particle.drift(time / 2)
-    walk.halt_failed()
+    walk.reset_failed()
     for particle in walk.particles:
         time, alpha = math.sqrt(particle.options["epsilon"]), particle.options["alpha"]
         particle.momentum = (1 - alpha) * particle.momentum + math.sqrt(
@@ -72,11 +86,16 @@ def _glide(walk: Walk) -> None:
         particle.drift(time / 2)
 
 
-def _bounce(walk: Walk, blocked: Tensor) -> None:
-    """Reversal keeps the density, which fresh momentum would not. That is only for a chain blocked both ways."""
+def _reverse_momentum(walk: Walk, blocked: Tensor) -> None:
+    """Reverse the momentum of chains whose move was undone, which keeps the density as fresh momentum would not.
+
+    Only a chain that is blocked in both directions gets fresh momentum.
+    """
     for particle in walk.particles:
         site = particle.site
         turned = site.where(
-            site.finite(particle.launch).to(blocked) & ~blocked, -particle.launch, particle.noise()
+            site.finite(particle.start_momentum).to(blocked) & ~blocked,
+            -particle.start_momentum,
+            particle.noise(),
         )
         particle.momentum = site.where(walk.alive, particle.momentum, turned)

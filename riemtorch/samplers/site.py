@@ -1,4 +1,4 @@
-"""One parameter, as the samplers see it."""
+"""The operations that samplers need on one parameter."""
 
 import math
 from typing import Any
@@ -11,18 +11,19 @@ from riemtorch.nn.padding import padding_rows
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.optim.engine.params.watch import PointWatch
+from riemtorch.samplers.capabilities import find_capabilities
 from riemtorch.samplers.geometry import isotropic_tangent, second_order_retraction
-from riemtorch.samplers.survey import survey
 from riemtorch.tensors import shards
 
 LARGEST_FRAMELESS_POINT = 256
-"""In entries. Without a frame, each draw of noise decomposes a matrix of that side for each point."""
+"""The most entries in a point with no frame, where each draw of noise decomposes a matrix of that side."""
 
 
 class Site:
-    """A parameter's geometry, on real tensors. It raises if the parameter cannot be sampled.
+    """One sampled parameter, with its manifold's operations on real tensors.
 
-    Masks and totals have one entry a chain. With `chains=None` the whole parameter is one chain.
+    The constructor raises if the parameter cannot be sampled. Masks and totals have one entry for each chain. With
+    `chains=None` the whole parameter is one chain.
     """
 
     def __init__(self, param: Tensor, name: str, chains: int | None, needs_flow: bool) -> None:
@@ -31,8 +32,8 @@ class Site:
         self._check_storage()
         self.watch = PointWatch([member])
         with torch.no_grad(), full_precision(member.device):
-            self._abilities = survey(member)
-        self._check_abilities(needs_flow)
+            self._capabilities = find_capabilities(member)
+        self._check_capabilities(needs_flow)
 
     def read(self) -> Tensor:
         return self.member.point().clone()
@@ -42,27 +43,27 @@ class Site:
         self.watch.note_own_writes()
 
     def noise(self, x: Tensor, randomness: Randomness) -> Tensor:
-        """A tangent that is standard normal under the metric."""
-        if self._abilities.frame:
+        """Draw a tangent at x that is standard normal under the metric."""
+        if self._capabilities.frame:
             return self.free_part(self.manifold.from_frame(x, randomness.normal(x, self.member.frame_shape)))
         return self.free_part(isotropic_tangent(self.manifold, x, randomness.normal(x)))
 
     def free_part(self, tangent: Tensor) -> Tensor:
-        """Without a table's padding row, which is put back after the step and so must not move in it."""
+        """Zero the tangent in a table's padding row, which is restored after the step and so must not move."""
         rows = padding_rows(self.param)
         return tangent.index_fill(0, torch.tensor(rows, device=tangent.device), 0) if rows else tangent
 
     def move(self, x: Tensor, u: Tensor) -> Tensor:
-        """Along the geodesic, to second order at least. NaN where that fails."""
+        """Follow the geodesic from x along u, to second order at least. Return NaN where that fails."""
         try:
-            if self._abilities.expmap:
+            if self._capabilities.expmap:
                 return self.manifold.expmap(x, u)
             return second_order_retraction(self.manifold, x, u)
         except torch.linalg.LinAlgError:
             return torch.full_like(x, math.nan)
 
     def flow(self, x: Tensor, momentum: Tensor, time: float) -> tuple[Tensor, Tensor]:
-        """The point and momentum after following the geodesic for this time. NaN where that fails."""
+        """Return the point and momentum after following the geodesic for this time, or NaN where that fails."""
         try:
             y, tangent = self.manifold.geodesic_flow(x, time * momentum)
             return y, self.manifold.proju(y, tangent / time)
@@ -80,6 +81,7 @@ class Site:
         return self._by_chain(x == y).all(-1)
 
     def where(self, mask: Tensor, chosen: Tensor, other: Any) -> Tensor:
+        """Select like `torch.where`, by a mask with one entry for each chain."""
         shape = () if self.chains is None else (self.chains, *[1] * (chosen.ndim - 1))
         return torch.where(mask.to(chosen.device).reshape(shape), chosen, other)
 
@@ -103,19 +105,19 @@ class Site:
                 f"since chains={self.chains}"
             )
 
-    def _check_abilities(self, needs_flow: bool) -> None:
-        member, abilities = self.member, self._abilities
-        if needs_flow and not abilities.flow:
+    def _check_capabilities(self, needs_flow: bool) -> None:
+        member, capabilities = self.member, self._capabilities
+        if needs_flow and not capabilities.flow:
             cause = (
                 "its geodesic_flow does not give the tangent at the end of expmap. Define that, or a parallel transp,"
-                if abilities.expmap
+                if capabilities.expmap
                 else "it has no expmap. Define that,"
             )
             raise ValueError(
                 f"{member.label} is on {self.manifold!r}, which has no reversible geodesic flow: {cause} or use RSGLD"
             )
         size = member.shape[member.batch_axes :].numel()
-        if not abilities.frame and size > LARGEST_FRAMELESS_POINT:
+        if not capabilities.frame and size > LARGEST_FRAMELESS_POINT:
             raise ValueError(
                 f"{member.label} is on {self.manifold!r}, whose points of {size} entries need an isometric "
                 f"to_frame and from_frame for their noise. Without them the limit is {LARGEST_FRAMELESS_POINT}"

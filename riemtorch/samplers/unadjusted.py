@@ -1,4 +1,4 @@
-"""What the samplers with no Metropolis test share."""
+"""The loop of the samplers that have no Metropolis test."""
 
 from collections.abc import Callable
 
@@ -30,11 +30,11 @@ def unadjusted_steps(
         for particle in walk.particles:
             particle.start = particle.x
         move(walk)
-        walk.halt_failed()
+        walk.reset_failed()
         proposed = walk.evaluate(differentiate=remaining > 0)
         log_prob = torch.where(walk.alive, proposed, before)
         if not walk.alive.all():
-            walk.halt_failed()
+            walk.reset_failed()
             for particle, gradient in zip(walk.particles, gradients, strict=True):
                 particle.gradient = particle.site.where(walk.alive, particle.gradient, gradient)
             if bounce is not None:
@@ -44,12 +44,15 @@ def unadjusted_steps(
 
 
 def _evaluate_start(walk: Walk) -> Tensor:
-    """The closure may have changed since the last step, whose start is kept as the state "fallback" for that."""
+    """Evaluate the starting points. Chains whose density is not finite there return to the last step's start.
+
+    That happens when the closure has changed since the last step, as with minibatches. The state "fallback" holds it.
+    """
     log_prob = walk.evaluate()
     if walk.alive.all():
         return log_prob
     if any("fallback" not in particle.state for particle in walk.particles):
-        walk.require_sound_start()
+        walk.require_finite_start()
     for particle in walk.particles:
         particle.x = particle.site.where(walk.alive, particle.start, particle.state["fallback"])
         particle.start = particle.x

@@ -1,4 +1,4 @@
-"""What one step of any sampler works with."""
+"""The state of one sampler step: each parameter's position and momentum, and which chains have failed."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -22,29 +22,31 @@ class Particle:
     options: dict[str, Any]
     randomness: Randomness
     state: dict[str, Tensor]
-    """A copy, which is kept only if the step completes."""
+    """A copy of the sampler's state for the parameter, which is kept only if the step completes."""
     start: Tensor
     x: Tensor
     gradient: Tensor = field(init=False)
-    """The Riemannian one, of the log-probability."""
+    """The Riemannian gradient of the log-probability."""
     momentum: Tensor = field(init=False)
-    launch: Tensor = field(init=False)
+    start_momentum: Tensor = field(init=False)
     """The momentum with which the last move left `start`."""
 
     def noise(self) -> Tensor:
         return self.site.noise(self.x, self.randomness)
 
     def kick(self, time: float) -> None:
+        """Add the gradient, times this time, to the momentum."""
         self.momentum = self.momentum.add(self.gradient, alpha=time)
 
     def drift(self, time: float) -> None:
+        """Follow the geodesic along the momentum for this time."""
         self.x, self.momentum = self.site.flow(self.x, self.momentum, time)
 
 
 class Walk:
-    """The particles, the closure, and which chains have met nothing but finite numbers.
+    """One step of all chains. It holds the particles, calls the closure, and tracks the chains that have failed.
 
-    A chain that has failed waits at its start, so that the closure is never shown NaN.
+    `alive` is False for a chain that has met NaN or infinity. It waits at its start, so the closure never sees NaN.
     """
 
     def __init__(
@@ -67,7 +69,7 @@ class Walk:
         return self._precision
 
     def evaluate(self, differentiate: bool = True) -> Tensor:
-        """Each chain's log-probability at the particles, whose gradients it sets if it is to `differentiate`."""
+        """Call the closure, and return each chain's log-probability. With `differentiate`, set the gradients too."""
         for particle in self.particles:
             particle.site.write(particle.x)
         params = [particle.site.param for particle in self.particles]
@@ -79,7 +81,7 @@ class Walk:
                 with without_autocast(self._device):
                     gradients = torch.autograd.grad(log_prob.sum(), params, allow_unused=True)
         self.full_precision()
-        log_prob = self._gathered(log_prob.detach()).reshape(-1)
+        log_prob = self._as_energies(log_prob.detach()).reshape(-1)
         self.require(log_prob.isfinite())
         if not differentiate:
             return log_prob
@@ -92,10 +94,11 @@ class Walk:
         return log_prob
 
     def require(self, condition: Tensor) -> None:
+        """Mark the chains where the condition is False as failed."""
         self.alive = self.alive & condition.to(self._device)
 
-    def halt_failed(self) -> None:
-        """Call it after a move, and before the next."""
+    def reset_failed(self) -> None:
+        """Put failed chains back at their start, with no momentum. Call it after each move."""
         moving = [particle for particle in self.particles if hasattr(particle, "momentum")]
         for particle in self.particles:
             self.require(particle.site.finite(particle.x))
@@ -107,9 +110,10 @@ class Walk:
             particle.momentum = particle.site.where(self.alive, particle.momentum, 0)
 
     def total(self, values: Iterable[Tensor]) -> Tensor:
-        return torch.stack([self._gathered(value) for value in values]).sum(0)
+        """Sum the parameters' energies, for each chain."""
+        return torch.stack([self._as_energies(value) for value in values]).sum(0)
 
-    def require_sound_start(self) -> None:
+    def require_finite_start(self) -> None:
         if not self.alive.all():
             failed = (~self.alive).nonzero().flatten().tolist()
             which = "" if self._chains is None else f" of {len(failed)} chains, first chain {failed[0]}"
@@ -118,8 +122,8 @@ class Walk:
                 "initialise the parameters where the density is positive and smooth"
             )
 
-    def _gathered(self, energies: Tensor) -> Tensor:
-        """On the walk's device, in its widest dtype. They pass through one that both devices have."""
+    def _as_energies(self, energies: Tensor) -> Tensor:
+        """Move energies to the walk's device and its widest dtype, by way of a dtype that both devices have."""
         wide = widest_float(self._device)
         if wide is torch.float32:
             return energies.to(wide).to(self._device)

@@ -90,7 +90,10 @@ def test_projections_land_on_the_manifold(project):
     layer = nn.Linear(4, 20)
     layer.weight = rt.ManifoldParameter(layer.weight.detach(), Ellipsoid())
     with tf32(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("riemtorch.samplers.site.survey", lambda _: rt.samplers.survey.Abilities(*[False] * 3))
+        patch.setattr(
+            "riemtorch.samplers.site.find_capabilities",
+            lambda _: rt.samplers.capabilities.Capabilities(*[False] * 3),
+        )
         project(layer)
     assert_close(
         (layer.weight.double() @ Ellipsoid.stretch.double()).norm(dim=1).float(), torch.ones(20), 1e-6

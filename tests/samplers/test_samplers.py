@@ -12,8 +12,8 @@ import riemtorch as rt
 from riemtorch.optim.engine import Randomness
 from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.samplers import RHMC, RSGLD
+from riemtorch.samplers.capabilities import find_capabilities, probe_capabilities
 from riemtorch.samplers.site import Site
-from riemtorch.samplers.survey import measure, survey
 from tests.support.catalogue import BUILT_IN, SPACES, Space, WeightedSphere, assert_close, each
 from tests.support.sampling import CHAINS, RUNS, chains_at, every_sampler
 
@@ -122,7 +122,7 @@ def test_a_product_with_a_simplex_beside_a_complex_circle(run):
     assert_mean(z.real, special.i1(4) / special.i0(4))
 
 
-def test_rhmc_has_no_bias_where_geodesics_bounce():
+def test_rhmc_has_no_bias_where_geodesics_reverse_momentum():
     x = chains_at(rt.Simplex(), 3)
     sample((partial(RHMC, epsilon=1.2, n_steps=3), 15), [x], lambda: 0 * x.sum(-1))
     assert_mean(x.square().sum(-1), 0.6)  # of Dirichlet(1/2)
@@ -225,7 +225,7 @@ def test_the_covariance_of_the_noise_is_the_inverse_metric(space):
 @each("space", BUILT_IN)
 def test_built_in_manifolds_have_what_is_assumed_of_them(space):
     member = Member(space.parameter(3), "x", True)
-    assert survey(member) == measure(member)
+    assert find_capabilities(member) == probe_capabilities(member)
 
 
 @pytest.mark.thinned

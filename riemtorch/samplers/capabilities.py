@@ -20,24 +20,27 @@ _TOLERANCE = 1e-5
 _DIFFERENCE_STEP = 1e-4
 
 
-class Abilities(NamedTuple):
+class Capabilities(NamedTuple):
+    """Whether a manifold has an isometric tangent frame, an exponential map and a reversible geodesic flow."""
+
     frame: bool
     expmap: bool
     flow: bool
 
 
-def survey(member: Member) -> Abilities:
-    """Raises if the manifold's `expmap` contradicts its metric."""
+def find_capabilities(member: Member) -> Capabilities:
+    """Return the capabilities of a parameter's manifold. Raise if its `expmap` contradicts its metric."""
     manifold = member.manifold
     if not all(type(part).__module__.startswith("riemtorch.") for part in _parts(manifold)):
-        return measure(member)
-    # The tests measure the built-in ones, so all that is open is whether there are geodesics.
+        return probe_capabilities(member)
+    # The test suite probes the built-in manifolds, so only the presence of geodesics needs checking.
     geodesics = _has_expmap(manifold, member.point().new_empty(0, *member.shape[member.free_axes :]))
-    return Abilities(manifold._has_frame, geodesics, geodesics)
+    return Capabilities(manifold._has_frame, geodesics, geodesics)
 
 
 @torch.no_grad()
-def measure(member: Member) -> Abilities:
+def probe_capabilities(member: Member) -> Capabilities:
+    """Test the frame and the geodesics numerically, at random points in float64."""
     device = float64_device(member.device)  # the differences need its digits
     manifold = member.manifold if device == member.device else copy.deepcopy(member.manifold).to(device)
     generator = torch.Generator(device).manual_seed(0)
@@ -46,8 +49,8 @@ def measure(member: Member) -> Abilities:
     u = u / manifold.norm(x, u, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
     frame = manifold._has_frame and _frame_is_isometric(manifold, x, u, generator)
     if not _has_expmap(manifold, x):
-        return Abilities(frame, False, False)
-    u = _gently_curving(manifold, x, u)
+        return Capabilities(frame, False, False)
+    u = _shorten(manifold, x, u)
     y = manifold.expmap(x, u)
     ahead, behind = (manifold.expmap(x, u * (1 + sign * _DIFFERENCE_STEP)) for sign in (1, -1))
     tangent = tangent_with_velocity(manifold, y, (ahead - behind) / (2 * _DIFFERENCE_STEP))
@@ -57,7 +60,7 @@ def measure(member: Member) -> Abilities:
             "under its inner, so it gives no geodesics of that metric. Correct it, or leave it undefined"
         )
     end, carried = manifold.geodesic_flow(x, u)
-    return Abilities(frame, True, _agree(end, y) and _agree(carried, tangent))
+    return Capabilities(frame, True, _agree(end, y) and _agree(carried, tangent))
 
 
 def _parts(manifold: Manifold) -> list[Manifold]:
@@ -67,7 +70,7 @@ def _parts(manifold: Manifold) -> list[Manifold]:
 def _random_points(
     manifold: Manifold, point: torch.Size, device: torch.device, generator: torch.Generator
 ) -> Tensor:
-    """Not the parameter's own, which may be special or badly conditioned."""
+    """Draw two points, since the parameter's own may be special or badly conditioned."""
     dtype = torch.float64
     if isinstance(manifold, RealPairs):
         manifold, dtype = manifold.base, torch.complex128
@@ -90,8 +93,8 @@ def _frame_is_isometric(manifold: Manifold, x: Tensor, u: Tensor, generator: tor
     )
 
 
-def _gently_curving(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
-    """Shorten u to the manifold's own scale, beyond which differences lose their digits."""
+def _shorten(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
+    """Halve u until its geodesic is nearly straight, since finite differences lose their digits on longer ones."""
     for _ in range(40):
         if _agree(manifold.expmap(x, u) - x, manifold._velocity(x, u), 0.25):
             break
