@@ -244,7 +244,7 @@ def _lift(job: Job, z: float) -> tuple[float, float]:
 
 @piece
 def _centroid(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> bool:
-    """As in `from_sums`. `space` and `time` are the weighted mean, and `length` is its Minkowski length."""
+    """As in `centroid_from_sums`. `space` and `time` are the weighted mean, and `length` is its Minkowski length."""
     x, weights = _block(job, job.x, first, job.width, real), _column(job, job.weights, 0, first)
     squares, shares = _column(job, job.notes, 0, first), _column(job, job.notes, 1, first)
     size, space = job.size, _column(job, job.notes, 2, first // n * (job.size + 4))
