@@ -87,4 +87,4 @@ def test_a_reader_of_a_tutorial_gets_its_result(page, tmp_path, monkeypatch, cap
     for output in (shown, printed):
         CHECKS[page.stem](output)
     (picture,) = re.findall(r"!\[.*\]\((.*)\)", text)
-    assert imread(picture).std() > 0.05
+    assert imread(picture).std() == pytest.approx(imread(page.parent / picture).std(), rel=0.5)  # as much ink
