@@ -6,7 +6,10 @@ hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
   __pycache__/
-extra_css: [tables.css]
+extra_css: [pygments.css, style.css]
+markdown_extensions:
+  - pymdownx.highlight: {pygments_lang_class: true}
+  - pymdownx.superfences
 watch: [README.md, riemtorch]
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 

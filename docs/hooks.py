@@ -10,10 +10,11 @@ from markdown import Extension, Markdown
 from markdown.inlinepatterns import SimpleTextInlineProcessor
 from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, Files
+from pygments.formatters import HtmlFormatter
 
 
 class PlainMathematics(Extension):
-    """X*X is a product, and <u, v> is no tag."""
+    """Keep `X*X` and `<u, v>` as text. Write italics with underscores."""
 
     def extendMarkdown(self, md: Markdown) -> None:
         md.inlinePatterns.register(SimpleTextInlineProcessor(r"((?<!\*)\*(?!\*))"), "star", 75)
@@ -30,6 +31,7 @@ def on_files(files: Files, config: Any) -> None:
     for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
         text = (Path(config.config_file_path).parent / source).read_text(encoding="utf-8")
         files.append(File.generated(config, page, content=re.sub(r"\]\(docs/", "](", text)))
+    files.append(File.generated(config, "pygments.css", content=HtmlFormatter().get_style_defs(".highlight")))
 
 
 def on_post_build(config: Any) -> None:
