@@ -16,7 +16,7 @@ from riemtorch.cli.arguments import make_parser
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
-    from riemtorch.embed import InputError  # only now, since it loads torch
+    from riemtorch.embed import InputError  # only now, since it loads SciPy and numba
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,6 +1,7 @@
 """The command's arguments.
 
-This imports nothing of torch, so that `--help` is quick. A test holds its choices to the library's.
+This does not import `riemtorch.embed`, so `--help` loads neither SciPy nor numba.
+A test holds its choices to the library's.
 """
 
 import argparse

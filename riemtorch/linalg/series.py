@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from riemtorch.torch_private import may_be_differentiated
+from riemtorch.linalg.transforms import may_be_differentiated
 
 EvenFunction = Callable[[Tensor], Tensor]
 

@@ -19,8 +19,7 @@ from torch import Tensor
 
 from riemtorch.linalg.differences import ScalarFunction, divided_differences
 from riemtorch.linalg.precision import can_branch_on
-from riemtorch.linalg.transforms import map_as_batch, saved_primals, with_signature
-from riemtorch.torch_private import may_be_differentiated
+from riemtorch.linalg.transforms import map_as_batch, may_be_differentiated, saved_primals, with_signature
 
 
 class Spectrum(NamedTuple):

@@ -22,6 +22,16 @@ def is_tracked(result: Tensor) -> bool:
     return not torch.compiler.is_compiling() and forward_ad.unpack_dual(result).tangent is not None
 
 
+def may_be_differentiated(argument: Tensor) -> bool:
+    """Whether a derivative may be taken of what is computed from this argument and any others.
+
+    Unlike `is_tracked`, it goes by the grad mode, not by `requires_grad`, and holds in every compiled graph.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforms_are_active():
+        return True
+    return forward_ad.unpack_dual(argument).tangent is not None
+
+
 def with_signature(forward: Any) -> Any:
     """Cache the signature of a Function's `forward`, which torch would otherwise inspect at each call."""
     forward.__signature__ = inspect.signature(forward)

@@ -18,11 +18,11 @@ from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor, narrows
 from riemtorch.torch_private import WatchedParameters, own_parameters
 
 HOOK_INSTALLERS: list[Callable[[], None]] = []
-"""The layers above add theirs here. Each is called whenever a parameter is constrained."""
+"""Functions that install global hooks. Higher layers add theirs, and each runs when a parameter is constrained."""
 
 
 def label(param: Tensor, manifold: ManifoldLike) -> None:
-    """Constrain this very object. A subclass, such as a sharded tensor, keeps its class."""
+    """Attach the manifold to this parameter, in place. A subclass, such as a sharded tensor, keeps its class."""
     if type(param) is nn.Parameter:
         param.__class__ = ManifoldParameter
     vars(param)["manifold"] = manifold
@@ -30,6 +30,7 @@ def label(param: Tensor, manifold: ManifoldLike) -> None:
 
 
 def unlabel(param: Tensor) -> None:
+    """Detach the parameter from its manifold, in place."""
     if (manifold := manifold_of(param)) is not None:
         manifold._untrack_points(param)
         del vars(param)["manifold"]
@@ -55,7 +56,7 @@ class Labels:
 
 
 def announce(param: Tensor, manifold: ManifoldLike) -> None:
-    """Torch's global hooks are installed here, so that a process with no such parameter has none."""
+    """Register the parameter with its manifold, and install our global hooks: a process with no constraint has none."""
     ParameterTable.watch_registrations(_on_registration)
     for install in HOOK_INSTALLERS:
         install()
@@ -78,10 +79,12 @@ def bring_along(manifold: ManifoldLike, device: torch.device) -> None:
 
 
 class ParameterTable(WatchedParameters):
+    """A module's dictionary of parameters, which also records the manifold of each constrained name."""
+
     def __init__(self, parameters: Any = (), manifolds: Any = ()) -> None:
         super().__init__(parameters)
         self.manifolds: dict[str, ManifoldLike] = dict(manifolds)
-        self.visitors: dict[str, list[tuple[Tensor | None, Tensor | None]]] = {}
+        self.displaced: dict[str, list[tuple[Tensor | None, Tensor | None]]] = {}
         """For each name, one pair a functional call: what it displaced, and its tensor if we labelled that."""
         self.before_loading: dict[str, ManifoldLike] = {}
 
@@ -89,8 +92,9 @@ class ParameterTable(WatchedParameters):
         return type(self), (dict(self), self.manifolds)
 
     def settle(self, name: str) -> None:
+        """Record the entry's manifold, or attach the recorded one if the entry is a plain parameter."""
         param = self.get(name)
-        if param is None or name in self.visitors:
+        if param is None or name in self.displaced:
             return
         if (manifold := manifold_of(param)) is not None:
             self.manifolds[name] = manifold
@@ -103,22 +107,23 @@ class ParameterTable(WatchedParameters):
         self.manifolds.pop(name, None)
 
     def lend(self, name: str, tensor: Tensor | None) -> None:
-        """`forward` may read `self.weight.manifold`, but the caller's tensors must end as they began."""
-        visitors = self.visitors.setdefault(name, [])
-        if visitors and tensor is visitors[-1][0]:
-            _, labelled = visitors.pop()
+        """Give a functional call's tensor `.manifold`, which `forward` may read, and remove it afterwards."""
+        displaced = self.displaced.setdefault(name, [])
+        if displaced and tensor is displaced[-1][0]:
+            _, labelled = displaced.pop()
             if labelled is not None:
                 vars(labelled).pop("manifold", None)
-            if not visitors:
-                del self.visitors[name]
+            if not displaced:
+                del self.displaced[name]
             return
         borrows = name in self.manifolds and tensor is not None and not hasattr(tensor, "manifold")
         if borrows:
             vars(tensor)["manifold"] = self.manifolds[name]
-        visitors.append((self.get(name), tensor if borrows else None))
+        displaced.append((self.get(name), tensor if borrows else None))
 
     @contextmanager
     def converting(self, name: str) -> Iterator[None]:
+        """Let torch convert the entry as a plain parameter, then constrain the result."""
         self.settle(name)
         param = self.get(name)
         if param is None or (manifold := manifold_of(param)) is None:
@@ -137,6 +142,7 @@ class ParameterTable(WatchedParameters):
         _round_to_valid_points(self[name], old, manifold)
 
     def before_load(self, *_: Any) -> None:
+        """Note the manifolds, and make the entries plain if torch is going to swap them."""
         self.settle_all()
         self.before_loading = dict(self.manifolds)
         if torch.__future__.get_swap_module_params_on_conversion():
@@ -145,7 +151,7 @@ class ParameterTable(WatchedParameters):
                     unlabel(self[name])
 
     def after_load(self, *_: Any) -> None:
-        """An assigned parameter may bring a copy of our manifold, but ours is the one that the module trains."""
+        """Constrain the entries again. The module's own manifold replaces a copy that an assigned parameter brings."""
         self.settle_all()
         for name, ours in self.before_loading.items():
             brought = manifold_of(self.get(name))
@@ -160,7 +166,7 @@ class ParameterTable(WatchedParameters):
 
 @torch.no_grad()
 def _round_to_valid_points(param: Tensor, old: Tensor, manifold: Any) -> None:
-    """torch has rounded each entry by itself, which can leave a ball, or overflow."""
+    """Redo a narrowing cast with the manifold's own. Rounding each entry by itself can leave a ball, or overflow."""
     if narrows(old.dtype, param.dtype) and not (manifold._is_flat or param.is_meta or old.is_meta):
         shards.assign(param, manifold.cast(shards.whole(old).to(param.device), param.dtype))
 
@@ -170,6 +176,17 @@ def remember_manifolds(module: nn.Module) -> nn.Module:
 
     Assigning a parameter and `constrain` do so already. It is needed for a weight that was tied
     outside the module given to `constrain`.
+
+    Args:
+        module: The model, whose submodules are all visited.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        >>> model[1].weight = model[0].weight
+        >>> _ = rt.constrain(model[0], "weight", rt.Sphere())
+        >>> model = rt.remember_manifolds(model).to("meta")
+        >>> isinstance(model[1].weight.manifold, rt.Sphere)
+        True
     """
     for part in module.modules():
         for name, param in part.named_parameters(recurse=False, remove_duplicate=False):
@@ -188,6 +205,7 @@ def drop_constraint(module: nn.Module, param: Tensor) -> None:
 
 
 def _on_registration(module: nn.Module, name: str, param: Tensor | None) -> None:
+    """Give a module its table at its first constrained parameter, and check what replaces a constrained one."""
     if manifold_of(param) is not None:
         ParameterTable.install(module)
         return

@@ -13,7 +13,6 @@ from riemtorch.embed.export import COORDINATES, FORMATS
 from riemtorch.embed.graphs.graph import HOLDOUT_SOURCES
 from riemtorch.embed.io.reading.options import CHOICES as reading_choices
 from riemtorch.embed.plot import LABELS, MAX_NODES
-from riemtorch.invocation import only_prints_help
 from tests.support.hierarchies import brute_force_score, random_edges, write_edges
 
 
@@ -169,25 +168,11 @@ def test_the_parser_offers_what_the_library_has():
     assert (cli_arguments.LABELS, cli_arguments.MAX_NODES) == (LABELS, MAX_NODES)
 
 
-@pytest.mark.parametrize("program", [["-m", "riemtorch"], ["bin/riemtorch"]], ids=["module", "script"])
 @pytest.mark.parametrize(
     ("arguments", "printed"),
     [(["--version"], f"riemtorch {__version__}"), (["--help"], "neighbors"), (["embed", "-h"], "--holdout")],
 )
-def test_help_and_version_load_no_torch(tmp_path, program, arguments, printed):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/riemtorch").write_text("from riemtorch.cli import main\nraise SystemExit(main())")
-    command = [sys.executable, "-X", "importtime", *program, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert printed in done.stdout
-    assert "argparse" in loaded and not loaded & {"torch", "numpy"}
-
-
-@pytest.mark.parametrize(
-    "command", [["train.py", "--help"], ["-m", "-h"], ["riemtorch", "neighbors", "--", "--help"], []]
-)
-def test_any_other_process_gets_the_library(monkeypatch, command):
-    monkeypatch.setattr(sys, "argv", command)
-    monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "other", "-h"])
-    assert not only_prints_help()
+def test_help_and_version(capsys, arguments, printed):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(arguments)
+    assert printed in capsys.readouterr().out

@@ -11,7 +11,6 @@ import riemtorch as rt
 
 PACKAGE = Path(rt.__file__).parent
 LAYERS = [
-    "invocation",
     "torch_private",
     "devices",
     "linalg",
@@ -90,7 +89,7 @@ def test_no_optimizer_names_a_curved_manifold():
 
 def test_importing_loads_no_heavy_library():
     heavy = {"numba", "triton", "matplotlib", "scipy", "torch._dynamo"}
-    code = f"import sys, riemtorch; print(*{heavy} & set(sys.modules))"
+    code = f"import sys, riemtorch.cli; print(*{heavy} & set(sys.modules))"
     assert (
         subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, check=True

@@ -18,7 +18,7 @@ from riemtorch.optim.kfac.recorder import Recorder, Request
 from riemtorch.optim.kfac.rule import KFACRule
 from riemtorch.optim.kfac.unit import first_unit, growth, summary
 from riemtorch.tensors.shards import is_sharded
-from riemtorch.torch_private import running_ddp, running_state_dict_call
+from riemtorch.torch_private import running_ddp
 
 
 class KFAC(RuleOptimizer):
@@ -161,10 +161,9 @@ class KFAC(RuleOptimizer):
         for lacking that key.
         """
         saved = super().state_dict()
-        # `set_state_dict` fills this from a full checkpoint, and needs a place for the unit.
-        unit = 0.0 if running_state_dict_call()[1] else self.rule.first_unit
-        for group in saved["param_groups"] if unit is not None else ():
-            group["layers"] = (*group["layers"], unit)
+        # Zero stands for no unit yet: `set_state_dict` fills this from a full checkpoint, and needs the place.
+        for group in saved["param_groups"]:
+            group["layers"] = (*group["layers"], self.rule.first_unit or 0.0)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

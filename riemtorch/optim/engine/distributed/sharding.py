@@ -1,7 +1,7 @@
 """Divide the blocks among processes, each of which keeps the state of its own and steps them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from riemtorch.optim.engine.distributed.exchange import Coordinate, Team
 from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.tensors import shards
+from riemtorch.torch_private import watch_state_dict_calls
 
 
 class Owner(NamedTuple):
@@ -50,6 +51,8 @@ class StateSharding:
         """The costliest go first, each to the process with the least so far. A block never changes hands."""
         if not (self.divided or self.owners or any(m.placement.gathered for b in blocks for m in b.members)):
             return
+        with suppress(RuntimeError):  # steps do not need it, and `state_dict` raises the error again
+            watch_state_dict_calls()
         self.blocks |= {member.param: block for block in blocks for member in block.members}
         new = []
         for block in blocks:
