@@ -1,4 +1,4 @@
-"""The one step loop, and all that a new rule or back end imports."""
+"""The step loop that all optimizers share, and what a new rule or back end imports."""
 
 from riemtorch.kernels.rule import RowRule
 from riemtorch.optim.engine.backends.base import Backend, Update

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from riemtorch.optim.engine.distributed.placement import Placement
 from riemtorch.optim.engine.distributed.sharding import StateSharding
-from riemtorch.optim.engine.distributed.shares import Shares, is_blank
+from riemtorch.optim.engine.distributed.state_shards import StateDictShards, is_placeholder
 from riemtorch.optim.engine.options import ENGINE_CHECKS, plain
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.optim.engine.params.group import Group
@@ -19,7 +19,8 @@ from riemtorch.tensors import manifold_of
 from riemtorch.utils import canonical_manifold
 
 _STAMPS = ("rule", "format_version", "manifolds")
-# The step count once more, beside a divisible rule's tensors. Tools that fill in missing keys leave it stale.
+# A second copy of the step count, stored only by the process that holds the state's tensors. If a tool fills in
+# missing keys from the live optimizer, the two counts differ, which shows that the tensors were not loaded.
 _HELD_AT = "held_at"
 
 
@@ -27,14 +28,14 @@ def complete(
     rule: Rule,
     checkpoint: dict[str, Any],
     groups: list[dict[str, Any]],
-    shares: Shares,
+    state_shards: StateDictShards,
 ) -> None:
-    """Stamp torch's checkpoint, say how a shard's state is part of a whole, and add other processes' state."""
-    states, borrowed = checkpoint["state"], shares.borrowed
+    """Finish torch's state dict in place: stamp the groups, wrap shards as DTensors, and add gathered state."""
+    states, fetched = checkpoint["state"], state_shards.fetched
     for group, live in zip(checkpoint["param_groups"], groups, strict=True):
         for key, param in zip(group["params"], live["params"], strict=True):
-            if param in borrowed:
-                states[key] = borrowed[param] | states.get(key, {})
+            if param in fetched:
+                states[key] = fetched[param] | states.get(key, {})
             elif key in states:
                 placement = Placement(param, rule.uses_frames)
                 states[key] = {
@@ -46,11 +47,11 @@ def complete(
             if (
                 rule.divisible
                 and "step" in states.get(key, ())
-                and (shares.loading or any(map(torch.is_tensor, states[key].values())))
+                and (state_shards.loading or any(map(torch.is_tensor, states[key].values())))
             ):
                 states[key] = states[key] | {_HELD_AT: states[key]["step"]}
             if key in states:
-                states[key] = shares.shown(param, states[key])
+                states[key] = state_shards.entry_for(param, states[key])
         # In the groups, because tools that repack a checkpoint keep only "state" and "param_groups".
         manifolds = tuple(map(_manifold_name, live["params"]))
         group.update(rule=rule.name, format_version=rule.format_version, manifolds=manifolds)
@@ -65,7 +66,7 @@ def read_state(
     optimizer_name: str,
     sharding: StateSharding,
 ) -> StateTable:
-    """A checked copy of a checkpoint's state for these groups. Raises if it does not belong to them."""
+    """Return a checked copy of a checkpoint's state for these groups. Raise if it does not belong to them."""
     saved_groups = checkpoint["param_groups"]
     for saved in saved_groups:
         # A flattened checkpoint comes back with the live group's keys alone, which no other optimizer has.
@@ -89,7 +90,7 @@ def read_state(
         for key, param in zip(saved["params"], live["params"], strict=True):
             # Given an optimizer itself, torch.distributed.checkpoint puts the counters under a key in text.
             for name, value in (states.get(key, {}) | states.get(str(key), {})).items():
-                if not is_blank(value):
+                if not is_placeholder(value):
                     table[param][name] = value
         group = Group(rule, index, f"the checkpoint of {optimizer_name}", sharding)
         # A finished schedule can leave lr below 0, which matters only if another step follows.
@@ -102,7 +103,7 @@ def read_state(
                 table[param] = {name: _own_copy(rule, name, x, param) for name, x in table[param].items()}
             _check_shapes(block, table)
             if table.get(block.lead.param):
-                sharding.fit_state(block, table)
+                sharding.ensure_state(block, table)
         for member, name in zip(group.members, saved.get("manifolds", ()), strict=False):
             if name != (own := _manifold_name(member.param)):
                 warnings.warn(f"{member.label} is on {own}, but its state was saved on {name}", stacklevel=5)
@@ -143,6 +144,7 @@ def check_stamps(rule: str, version: int, saved: dict[str, Any], optimizer_name:
 
 
 def _check_history(block: Block, state: dict[str, Any], kept_here: bool) -> None:
+    """Raise if the checkpoint says that the block has taken steps, but lacks the tensors that this process needs."""
     stale = _HELD_AT in state and state.pop(_HELD_AT) != state["step"]
     if kept_here and (stale or block.lacks_history(state)):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The step loop."""
+"""`RuleOptimizer`, which holds the step loop."""
 
 import operator
 import weakref
@@ -19,7 +19,7 @@ from riemtorch.optim.engine.curvature.closure import NO_CLOSURE, Evaluation, dif
 from riemtorch.optim.engine.distributed.backend import DistributedBackend
 from riemtorch.optim.engine.distributed.placement import any_sharded
 from riemtorch.optim.engine.distributed.sharding import StateSharding
-from riemtorch.optim.engine.distributed.shares import Shares
+from riemtorch.optim.engine.distributed.state_shards import StateDictShards
 from riemtorch.optim.engine.mixin import OptimMixin
 from riemtorch.optim.engine.options import ENGINE_CHECKS, check_names, check_values
 from riemtorch.optim.engine.params.group import Group
@@ -97,19 +97,19 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
         self._check_arguments(defaults, divided)
         self._groups: list[Group] = []
         self._plans: dict[Group, Plan] = {}
-        self._start(StateSharding(distributed))
+        self._init_helpers(StateSharding(distributed))
         super().__init__(params, defaults, stabilize=defaults["stabilize"])
         first, *others = (self.rule.unused_options(group.options) for group in self._groups)
-        for name, complaint in first.items():
+        for name, message in first.items():
             if all(name in unused for unused in others):
-                raise ValueError(complaint)
+                raise ValueError(message)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
         self._groups, self._plans = [], {}
         if "_worker" not in vars(self):
-            self._start(StateSharding())
+            self._init_helpers(StateSharding())
             if any(any_sharded(group["params"]) for group in self.param_groups):
                 self._current_groups()  # `state_dict` must know the owners
 
@@ -134,7 +134,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
             check_names(param_group, group.checks, group.label)
             group.refresh(param_group, self.state)
             self.rule.check_combination(group.options)
-            for name, complaint in self.rule.unused_options(group.options).items():
+            for name, message in self.rule.unused_options(group.options).items():
                 if group.options[name] != self.defaults[name]:  # a default may be meant for another group
                     raise ValueError(f"{group.label}: {complaint}")
         except BaseException:
@@ -161,7 +161,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's result. Bad input raises before anything changes."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(_take_under_compile, recursive=False)(self, closure)
+            return torch.compiler.disable(_step_under_compile, recursive=False)(self, closure)
         return _advance(self._step(closure, False), None)[1]
 
     @torch.no_grad()
@@ -191,9 +191,9 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
         if any(param.requires_grad and param not in self.state for param in params):
             for group in self._current_groups():  # torch.distributed.checkpoint loads only what is there
                 self._allocate(group)
-        shares = Shares(self._sharding, self.state)
+        state_shards = StateDictShards(self._sharding, self.state)
         handle = self.register_state_dict_post_hook(
-            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, shares), prepend=True
+            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, state_shards), prepend=True
         )
         with handle:
             return super().state_dict()
@@ -206,7 +206,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
         # torch would cast the state to each parameter's dtype, so it is given the groups alone.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             own_name, sharding = type(self).__name__, self._sharding
-            with sharding.refusing_together():
+            with sharding.raising_on_all_ranks():
                 table.update(checkpoint.read_state(self.rule, saved, self.param_groups, own_name, sharding))
             # An option that is newer than the checkpoint keeps the value that it has here.
             groups = [
@@ -221,9 +221,10 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(table), prepend=True),
         ):
             super().load_state_dict(state_dict)
-        self._sharding.borrowed = None
+        self._sharding.fetched = None
 
     def _step(self, closure: Callable[[], Any] | None, under_compile: bool) -> GraphCalls:
+        """Take a step, as a generator that yields each graph which the caller's `torch.compile` is to run."""
         evaluation = self._evaluate(closure)
         context = StepContext(self._worker, self._skips, self.observe, evaluation.probes, under_compile)
         plans = [self._plan(group, evaluation, context) for group in self._current_groups()]
@@ -238,13 +239,13 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
             plan.note_step()
             if not self.observes and (
                 plan.is_reused or not is_capturing()
-            ):  # a capture narrows the back ends
+            ):  # a plan that is made during a CUDA graph capture lacks the Triton kernels
                 self._plans[plan.group] = plan
         self.forget_observations()
-        if self._skips.unsettled:
-            context.problems += self._skips.settle()
+        if self._skips.has_pending:
+            context.problems += self._skips.collect_warnings()
         if context.problems:
-            context.announce_problems()
+            context.emit_problems()
         return evaluation.loss
 
     def _check_arguments(self, defaults: dict[str, Any], divided: bool) -> None:
@@ -265,7 +266,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
         if divided and not rule.divisible:
             raise ValueError(f"{name} takes no distributed=, since {type(rule).__name__} is not divisible")
 
-    def _start(self, sharding: StateSharding) -> None:
+    def _init_helpers(self, sharding: StateSharding) -> None:
         self._sharding, self._skips, self._worker = sharding, Skips(), Worker()
         weakref.finalize(self, self._worker.stop)
 
@@ -281,7 +282,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
     def _allocate(self, group: Group) -> None:
         for block in group.blocks:
             if any(member.param.requires_grad for member in block.members):
-                self._sharding.fit_state(block, self.state)
+                self._sharding.ensure_state(block, self.state)
 
     def _new_group(self, index: int) -> Group:
         return Group(self.rule, index, type(self).__name__, self._sharding)
@@ -316,15 +317,15 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
 
 
 def _advance(calls: GraphCalls, outputs: Any) -> tuple[bool, Any]:
-    """Whether the step is complete, and its result or else the next call that it needs."""
+    """Resume the step's generator. Return (True, the step's result), or (False, the next graph with its inputs)."""
     try:
         return False, calls.send(outputs)
     except StopIteration as end:
         return True, end.value
 
 
-def _take_under_compile(optimizer: RuleOptimizer, closure: Callable[[], Any] | None) -> Any:
-    """The caller's compiler sees each bucket's graph, and none of the bookkeeping around them."""
+def _step_under_compile(optimizer: RuleOptimizer, closure: Callable[[], Any] | None) -> Any:
+    """Run a step so that the caller's compiler sees each bucket's graph, and none of the bookkeeping around them."""
     calls = torch.compiler.disable(lambda: optimizer._step(closure, True))()
     advance, outputs = torch.compiler.disable(_advance), None
     try:

@@ -142,6 +142,7 @@ def check_values(options: Mapping[str, Any], checks: Mapping[str, Check], where:
 
 
 def check_names(names: Iterable[Any], known: Iterable[str], where: str) -> None:
+    """Raise for a key of a parameter group that is a misspelt option, or an option of another optimizer."""
     known = sorted(known)
     for name in names:
         if not isinstance(name, str) or name in known:
@@ -155,14 +156,14 @@ def check_names(names: Iterable[Any], known: Iterable[str], where: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """An option's value as Python data: tensors and NumPy scalars become numbers."""
+    """Return an option's value as Python data: tensors and NumPy scalars become numbers."""
     if isinstance(value, Tensor | np.generic):
         return value.item()
     return tuple(map(plain, value)) if isinstance(value, tuple | list) else value
 
 
 def given_options(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    """A constructor's options, from its `locals()`: all but the parameters and the named others."""
+    """Return a constructor's options from its `locals()`: all but `params` and the names in `others`."""
     return {
         name: value
         for name, value in arguments.items()

@@ -1,7 +1,7 @@
-"""The updates of a group, kept for as long as nothing that they rest on changes.
+"""Cache the division of a group's work among the back ends, from step to step.
 
 With a thousand small parameters, checking and sorting them one by one would take several times as
-long as their step. So a plan is confirmed by a few comparisons of whole lists.
+long as their step. So a cached plan is validated by a few comparisons of whole lists.
 """
 
 import functools
@@ -23,7 +23,7 @@ _TRAITS = operator.attrgetter("shape", "dtype", "layout", "is_cpu", "__class__")
 
 
 class Plan:
-    """Making one checks the gradients and fits the state, and changes nothing else."""
+    """The updates that step one group. Building a plan checks the gradients and allocates state, but moves nothing."""
 
     def __init__(
         self,
@@ -44,11 +44,11 @@ class Plan:
                 tasks.append(self._task(block, own, table))
         self._changes = group.watch.changes
         self.unchecked = [member for member in self._moving if member.needs_point_check]
-        """The members that are yet to be checked for lying on their manifold."""
+        """The members that have yet to be checked for lying on their manifold."""
         _rank_aliases(tasks)
         self.updates = self._offer(tasks, gradients, context)
         self.early = [update for update in self.updates if update.tasks[0].block.learnable]
-        """Points step in the geometry that their gradients were taken in, so before a learned curvature does."""
+        """The updates on manifolds with a learned curvature. They run first, before the curvature itself is stepped."""
         self.late = [update for update in self.updates if not update.tasks[0].block.learnable]
         for update in self.updates:
             if not update.bind(gradients):
@@ -77,7 +77,7 @@ class Plan:
         if self._changes != self.group.watch.changes:
             self._changes = self.group.watch.changes
             self.unchecked = [member for member in self._moving if member.needs_point_check]
-        for update in self.updates:  # noqa: SIM110  # a generator would show in a small sparse step
+        for update in self.updates:  # noqa: SIM110  # a generator would slow a small sparse step
             if not update.bind(gradients):
                 return False
         return True
@@ -87,6 +87,7 @@ class Plan:
             yield from update.run(self._gradients, self.group.options, context) or ()
 
     def note_step(self) -> None:
+        """Record the state after a step, for the next `bind` to compare with."""
         self.unchecked.clear()
         self.group.watch.note_own_writes()
         self._gradients, self._values = [], self._state_values()
@@ -100,11 +101,12 @@ class Plan:
         sparse = any(gradient is not None and gradient.is_sparse for gradient in gradients)
         sparse_state = sparse or table[block.lead.param].get("sparse", False)
         if sparse_state != block.layout.sparse:
-            block.lay_out(rule, self.group.options, sparse_state)
+            block.plan_state(rule, self.group.options, sparse_state)
         moves = tuple([gradient is not None for gradient in gradients])
-        return Task(block, self.group.sharding.fit_state(block, table), moves, sparse)
+        return Task(block, self.group.sharding.ensure_state(block, table), moves, sparse)
 
     def _offer(self, tasks: list[Task], gradients: Gradients, context: StepContext) -> list[Update]:
+        """Offer the tasks to each back end in turn, and return the updates that they make."""
         updates: list[Update] = [_EmptyUpdate([task]) for task in tasks if 0 in task.block.layout.shape]
         rest = [task for task in tasks if 0 not in task.block.layout.shape]
         for backend in self._backends:
@@ -117,7 +119,9 @@ class Plan:
         return updates
 
     def _traits(self, gradients: Gradients) -> Iterator[Any]:
-        """Yield them one at a time: a list of so many tuples would wake the garbage collector."""
+        """Yield each gradient's shape, dtype and layout. A list of so many tuples would trigger the garbage
+        collector.
+        """
         return map(_TRAITS, itertools.compress(gradients, self._present))
 
     def _has_same_states(self, table: StateTable) -> bool:
@@ -135,11 +139,12 @@ class _EmptyUpdate(Update):
 
     def run(self, *_: Any) -> None:
         lead = self.tasks[0].block.lead
-        # An empty part of a parameter keeps the same account as its other parts.
+        # An empty shard must keep the same counters as the parameter's other shards.
         record_step(self.tasks, empty=lead.values.numel() == lead.param.numel())
 
 
 def _rank_aliases(tasks: list[Task]) -> None:
+    """Number the tasks whose parameters overlap in memory, so that they go to different buckets."""
     rank = end = 0
     for (start, stop), task in sorted(
         ((task.block.lead.memory(), task) for task in tasks), key=lambda pair: pair[0]

@@ -10,9 +10,9 @@ from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.manifolds.internals.stored_frames import read_frame, store_frame
 from riemtorch.optim.engine.backends.stacked import faults
-from riemtorch.optim.engine.backends.stacked.access import WHOLE, SelectedRows, Whole
-from riemtorch.optim.engine.backends.stacked.points import Part
-from riemtorch.optim.engine.distributed.stacks import DealtStack
+from riemtorch.optim.engine.backends.stacked.access import STACKER, RowSelector, Stacker
+from riemtorch.optim.engine.backends.stacked.points import MemberStack
+from riemtorch.optim.engine.distributed.stacks import DistributedStack
 from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.optim.foreign.traits import Needs
 from riemtorch.tensors import shards
@@ -35,11 +35,11 @@ class PointStack:
         self._params: list[Any] = [member.param for member in members]
         self._needs, self._labels = needs, Labels(self._params)
         self._gradients: list[Any] = [param.grad for param in self._params]
-        self._dealt = DealtStack(self._params, first) if self._lead.placement.gathered else None
-        self._access: Whole = WHOLE
+        self._distributed = DistributedStack(self._params, first) if self._lead.placement.gathered else None
+        self._access: Stacker = STACKER
         if needs.by_rows:
             gradient = at_least_float32(self._gradients[0].detach()).coalesce()
-            self._access = SelectedRows(gradient.indices(), gradient.values())
+            self._access = RowSelector(gradient.indices(), gradient.values())
         self._points = self._copy()
         self._shown: Tensor | None = None
         self._suspended: Tensor | None = None
@@ -65,9 +65,9 @@ class PointStack:
 
     def retract(self) -> Tensor | None:
         """Make the landing final. Return which members had points skipped, unless it is known that none had."""
-        self._points, sound = self._land()
-        skipped = None if sound is None else WHOLE.any(~sound)
-        return skipped if self._dealt is None else self._dealt.spread(skipped, self._lead.device)
+        self._points, ok = self._land()
+        skipped = None if ok is None else STACKER.any(~ok)
+        return skipped if self._distributed is None else self._distributed.spread(skipped, self._lead.device)
 
     def restore(self) -> None:
         """Give the parameters their points and labels, and the user's gradients."""
@@ -108,7 +108,7 @@ class PointStack:
             terms = [manifold.to_frame(x, -manifold.toward_origin(x))] if outward else []
             if across:
                 entries = read_frame(manifold, x, self._frame_like(x))
-                terms.append(entries - Part(self._lead, x, None, True).project_direction(x, entries))
+                terms.append(entries - MemberStack(self._lead, x, None, True).project_direction(x, entries))
             return store_frame(manifold, sum(terms[1:], terms[0]), x)
 
         return self._by_owners(value, x) if outward or across else None
@@ -119,32 +119,32 @@ class PointStack:
         self._set_gradients(self._by_owners(self._frames, x, self._euclidean_gradients()))
 
     def _frames(self, x: Tensor, egrad: Tensor) -> Tensor:
-        manifold, part = self._manifold, Part(self._lead, x, None, True)
+        manifold, part = self._manifold, MemberStack(self._lead, x, None, True)
         # Without a frame, a linear optimizer can still follow the metric. Any other might then ascend.
         by_metric = self._needs.linear and not manifold._has_frame
         frames = (manifold.egrad2rgrad if by_metric else manifold._egrad2frame)(x, egrad.to(x.dtype))
         if self._lead.has_master:  # half precision may overflow
             frames = frames.to(self._points.dtype.to_real()).to(x.dtype)
-        frames = store_frame(manifold, faults.moderate_only(part, frames, in_frames=True), x)
-        self._sound = part.sound
+        frames = store_frame(manifold, faults.zero_bad_gradients(part, frames, in_frames=True), x)
+        self._sound = part.ok
         return frames
 
     def _euclidean_gradients(self) -> Tensor:
-        if isinstance(self._access, SelectedRows):
+        if isinstance(self._access, RowSelector):
             return self._access.read_gradients(())
         dense = [
             torch.zeros_like(param) if g is None else at_least_float32(g).to_dense() if g.is_sparse else g
             for param, g in zip(self._params, self._gradients, strict=True)
         ]
-        return self._whole(WHOLE.read(self._local(dense)))
+        return self._whole(STACKER.read(self._local(dense)))
 
     def _set_gradients(self, frames: Tensor) -> None:
-        if isinstance(self._access, SelectedRows):
+        if isinstance(self._access, RowSelector):
             self._params[0].grad = self._sparse(torch.stack(self._access.indices), frames[0])
             return
         # Fused optimizers need each gradient to have its parameter's strides.
         dense = [torch.empty_like(param) for param in self._params]
-        WHOLE.write(self._local(dense), frames)
+        STACKER.write(self._local(dense), frames)
         for param, given, frame in zip(self._params, self._gradients, dense, strict=True):
             if given is not None and given.is_sparse:
                 indices = given.coalesce().indices()
@@ -165,19 +165,19 @@ class PointStack:
             if not len(stored):
                 return self._own(stored), None
             x = at_least_float32(stored)
-            part = Part(self._lead, x, None, True)
-            part.sound = self._sound
-            z = faults.moderate_only(part, read_frame(manifold, change, self._frame_like(x)), in_frames=True)
+            part = MemberStack(self._lead, x, None, True)
+            part.ok = self._sound
+            z = faults.zero_bad_gradients(part, read_frame(manifold, change, self._frame_like(x)), in_frames=True)
             y = manifold.retr(x, manifold.from_frame(x, z))
-            faults.skip_unlanded(part, y, [])
+            faults.skip_overflowed_steps(part, y, [])
             # A retraction rounds, and a point that was not stepped must stay exactly where it is.
             moves = z[..., None].flatten(x.ndim - manifold.ndim).ne(0).any(-1)
-            moves = moves if part.sound is None else moves & part.sound
+            moves = moves if part.ok is None else moves & part.ok
             if self._lead.has_master:
-                y = manifold.cast(faults.sound_points(part, y), stored.dtype)
+                y = manifold.cast(faults.restore_skipped(part, y), stored.dtype)
             if not (can_branch_on(moves) and moves.all()):
                 y = torch.where(moves.view(*moves.shape, *[1] * manifold.ndim), y, stored)
-        return self._own(y), part.sound
+        return self._own(y), part.ok
 
     def _frame_like(self, x: Tensor) -> Tensor:
         lead = self._lead
@@ -195,14 +195,14 @@ class PointStack:
 
     def _copy(self) -> Tensor:
         values = self._access.read(self._local(self._params))
-        return values.clone() if len(self._params) == 1 and self._access is WHOLE else values
+        return values.clone() if len(self._params) == 1 and self._access is STACKER else values
 
     def _write(self, values: Tensor) -> None:
         self._access.write(self._local(self._params), values)
 
     def _gathered(self, own: Tensor) -> Tensor:
         """Whole points with real entries, from this process's part of them."""
-        return as_real(own if self._dealt is None else self._dealt.gather(own))
+        return as_real(own if self._distributed is None else self._distributed.gather(own))
 
     def _by_owners(self, function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
         """This process's part of a function of whole points. One that owns none only takes its part."""
@@ -216,4 +216,4 @@ class PointStack:
         if self._points.is_complex():
             whole = torch.view_as_complex(whole.contiguous())
         whole = whole.to(self._points.dtype)
-        return whole if self._dealt is None else self._dealt.scatter(whole, torch.empty_like(self._points))
+        return whole if self._distributed is None else self._distributed.scatter(whole, torch.empty_like(self._points))

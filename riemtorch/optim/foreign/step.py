@@ -143,8 +143,8 @@ class ForeignStep:
         refuse_operations(self._outer_refusal)
 
     def report(self) -> None:
-        if self._record.skips.unsettled:
-            for warning in self._record.skips.settle():
+        if self._record.skips.has_pending:
+            for warning in self._record.skips.collect_warnings():
                 warnings.warn(warning, stacklevel=2)
 
     def _check_gradients(self) -> None:

@@ -216,7 +216,7 @@ class KFAC(RuleOptimizer):
         blocks = {block.lead.param: block for group in self._current_groups() for block in group.blocks}
         for weight in used:
             if "step" not in self.state.get(weight, ()):
-                self._sharding.fit_state(blocks[weight], self.state)
+                self._sharding.ensure_state(blocks[weight], self.state)
         found = [self._factors(blocks[weight]) for weight in used]
         dtype = functools.reduce(torch.promote_types, (blocks[weight].lead.dtype for weight in used))
         like = torch.empty(0, dtype=dtype, device=used[-1].device)

@@ -43,9 +43,10 @@ class CpuBackend(FusedBackend):
 
 
 def _worth_running(group: Group, targets: Targets) -> Targets:
-    """One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few.
+    """Return the targets for which the kernel is faster than torch operations.
 
-    So are all but tiny ones on a processor without masked loads, on which the products rely.
+    One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few. So are all but
+    tiny ones on a processor without masked loads, on which the kernel's matrix products rely.
     """
     masked = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     limit, large = _LARGE_PRODUCT if masked else _TINY_PRODUCT, {}

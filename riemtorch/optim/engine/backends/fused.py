@@ -29,7 +29,8 @@ class FusedBackend(Backend):
     """Runs rules that have a `row_rule`, on manifolds that have a registered kernel."""
 
     @abstractmethod
-    def serves(self, device: torch.device) -> bool: ...
+    def serves(self, device: torch.device) -> bool:
+        """Return whether its kernels run on this device."""
 
     @abstractmethod
     def obstacle(self, group: Group, task: Task, target: Target) -> str | None:
@@ -64,7 +65,7 @@ class FusedBackend(Backend):
 
 
 class KernelUpdate(Update):
-    """An update that works on addresses, which `bind` confirms."""
+    """An update whose kernel holds the raw addresses of tensors. `bind` checks that they have not moved."""
 
     def __init__(self, tasks: list[Task]) -> None:
         super().__init__(tasks)
@@ -78,7 +79,7 @@ class KernelUpdate(Update):
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def is_in_place(self) -> bool:
-        """Return whether the parameters and their state still lie where the kernel was told."""
+        """Return whether the parameters and their state are still at the addresses that the kernel holds."""
         with plain_attributes():
             same = list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             return same and all(map(Tensor.is_contiguous, self._params))
@@ -102,7 +103,7 @@ class KernelUpdate(Update):
 
 
 class FusedUpdate(KernelUpdate):
-    """One that runs a `RowRule`, on copies of the tensors whose points are not consecutive in memory."""
+    """An update that runs a `RowRule`. It works on copies of tensors whose points are not contiguous."""
 
     def __init__(self, group: Group, targets: Targets) -> None:
         super().__init__(list(targets))
@@ -128,7 +129,7 @@ class FusedUpdate(KernelUpdate):
 
 
 def buckets(targets: Targets, kind: Callable[[Target], Hashable]) -> Iterable[Targets]:
-    """Return the targets that can share a call. A sparse one is alone."""
+    """Return the sets of targets that can share one kernel call. Each sparse table gets its own."""
     alike: dict[Hashable, Targets] = defaultdict(dict)
     for task, target in targets.items():
         alike[task if task.sparse else (task.bucket_key(), kind(target))][task] = target
@@ -136,7 +137,7 @@ def buckets(targets: Targets, kind: Callable[[Target], Hashable]) -> Iterable[Ta
 
 
 def raw(values: Tensor) -> Tensor:
-    """Return a tensor with its numbers as they lie in memory."""
+    """Return a contiguous real tensor with no lazy negation or conjugation, so that a kernel can read its memory."""
     return (as_real(values).resolve_neg() if values.is_complex() or values.is_neg() else values).contiguous()
 
 
@@ -147,11 +148,11 @@ def _target(task: Task, geometry: KernelGeometry, slots: tuple[str, ...]) -> Tar
     if member.has_master:
         stored = kernel_geometry(member.manifold, member.shape, points.dtype) or geometry
         target = target._replace(master=state[MASTER].detach(), stored_radius=stored.constants.radius)
-    return _gathered(target, geometry.spread) if geometry.spread and points.numel() else target
+    return _with_contiguous_points(target, geometry.spread) if geometry.spread and points.numel() else target
 
 
-def _gathered(target: Target, spread: Spread) -> Target:
-    """Return the target with one point after another, in copies of the tensors that have another order."""
+def _with_contiguous_points(target: Target, spread: Spread) -> Target:
+    """Return the target with its points contiguous, copying the tensors that store them in another order."""
     copies, count = [], target.points.numel() // target.geometry.constants.width
 
     def entries(tensor: Tensor) -> Tensor:
@@ -162,7 +163,7 @@ def _gathered(target: Target, spread: Spread) -> Target:
         return copy
 
     def moments(tensor: Tensor) -> Tensor:
-        """A block's second moment is repeated for each of its outputs."""
+        """Return one second moment for each point. The state repeats a block's for each of its outputs."""
         view = tensor.view(count, -1)
         if view.shape[1] == 1:
             return view
@@ -180,6 +181,7 @@ def _gathered(target: Target, spread: Spread) -> Target:
 
 
 def _obstacle(group: Group, task: Task, geometry: KernelGeometry, gradient: Tensor) -> str | None:
+    """Return why no fused kernel can take the task, or None. It follows "the fused kernels, but" in an error."""
     member, options, formulas = task.block.lead, group.options, geometry.formulas
     param = member.values
     if group.rule.uses_frames and (not member.flat or task.sparse):

@@ -1,4 +1,4 @@
-"""What the back ends share whose CPU kernel takes one rule's whole step on plain parameters, each on one thread."""
+"""The base of PSGD's and SOAP's CPU back ends, whose kernels step each plain parameter on one thread."""
 
 import ctypes
 import importlib
@@ -33,7 +33,7 @@ class PlainBackend(Backend):
 
     @abstractmethod
     def cost(self, task: Task, options: Options) -> float:
-        """Return a measure of a step's work, in which a factor on every axis counts for its multiplications."""
+        """Return an estimate of the task's work, in multiplications."""
 
     @abstractmethod
     def update(self, tasks: list[Task], options: Options) -> Update: ...
@@ -56,7 +56,7 @@ class PlainBackend(Backend):
 
 
 class PlainUpdate(KernelUpdate):
-    """Runs a module of `kernels.cpu` that has a `kernel`, and a `Job` that lists the parameters."""
+    """An update that runs a module of `kernels.cpu`: its `kernel`, on a record that lists the parameters."""
 
     def __init__(self, tasks: list[Task], module: str) -> None:
         super().__init__(tasks)
@@ -77,7 +77,7 @@ class PlainUpdate(KernelUpdate):
         return Clock(state["step"] + 1, state["fresh"], float(options["lr"]))
 
     def launch(self, gradients: Gradients, options: Options, **fields: Any) -> None:
-        """Take the step. `fields` are those of the job that are the rule's own."""
+        """Run the kernel. `fields` are the entries of its record that are specific to the rule."""
         own, lr = self.dense_gradients(gradients), float(options["lr"])
         decay, decoupled = options["weight_decay"], options["decoupled_weight_decay"]
         job = self.module.Job(

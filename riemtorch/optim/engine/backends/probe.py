@@ -39,13 +39,16 @@ def compare_with_stacked(backend: Backend, group: Group, task: Task) -> None:
     steps = [
         (own | {"lr": own["lr"] * length}, _gradient(member, start, task.sparse, generator)) for own in _STEPS
     ]
-    found = _trained(backend, True, group, member, start, steps)
-    for name, expected in _trained(StackedBackend(), False, group, member, start, steps).items():
+    found = _run_steps(backend, True, group, member, start, steps)
+    for name, expected in _run_steps(StackedBackend(), False, group, member, start, steps).items():
         require_close(found[name], expected, name)
 
 
 def _points(member: Member, generator: torch.Generator) -> tuple[Tensor, float]:
-    """Return points far from any rim, where rounding alone would show, and a step's length that suits them."""
+    """Return test points and a step length that suits them.
+
+    The points are far from the manifold's boundary, where rounding alone would make the two paths differ.
+    """
     manifold, shape = member.manifold, (_FLAT_ROW,) if member.flat else member.shape[member.batch_axes :]
     noise = torch.randn(_POINTS, *shape, generator=generator, dtype=member.dtype, device="cpu").to(
         member.device
@@ -75,7 +78,7 @@ def _gradient(member: Member, points: Tensor, sparse: bool, generator: torch.Gen
     return torch.sparse_coo_tensor(rows, values, points.shape, check_invariants=False)
 
 
-def _trained(
+def _run_steps(
     backend: Backend,
     fused: bool,
     model: Group,
@@ -83,6 +86,7 @@ def _trained(
     start: Tensor,
     steps: list[tuple[dict[str, Any], Tensor]],
 ) -> dict[str, Tensor]:
+    """Take the steps with one back end, and return the resulting point, state and count of skips."""
     param = nn.Parameter(start.to(member.param.dtype.to_real(), copy=True))
     vars(param)["manifold"] = member.manifold  # a ManifoldParameter would install torch's global hooks
     group, table = (

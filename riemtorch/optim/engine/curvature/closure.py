@@ -19,10 +19,11 @@ from riemtorch.optim.engine.step.randomness import Randomness
 
 Closure = Callable[[], Any]
 Gradients = dict[Tensor, Tensor]
-_PROBE_STREAM = -1  # apart from the streams of blocks, which are keyed by their positions
+_PROBE_STREAM = -1  # keeps the probes' random numbers apart from those that rules draw
 
 
 class Evaluation(NamedTuple):
+    """What a closure gave: its result, and any gradients and Hessian probes that were computed from it."""
     loss: Any
     gradients: Gradients | None = None
     """None if they are in `.grad`."""
@@ -33,7 +34,7 @@ NO_CLOSURE = Evaluation(None)
 
 
 def differentiate(closure: Closure | None, groups: list[Group], table: StateTable) -> Evaluation:
-    """Run the closure, and probe the curvature of the groups whose rule asks for it at this step."""
+    """Run the closure, and measure a Hessian-vector product for the groups whose rule asks for one at this step."""
     second_order = [group for group in groups if group.rule.needs_closure(group.options)]
     if closure is None:
         if second_order:
@@ -81,7 +82,7 @@ def differentiate(closure: Closure | None, groups: list[Group], table: StateTabl
 
 
 def run_closure(closure: Closure, params: list[Tensor]) -> tuple[Any, bool]:
-    """The closure's result, and whether it left the differentiation to us."""
+    """Return the closure's result, and whether that is a loss on which it has not called `backward`."""
     before = [param.grad for param in params]
     accumulated: list[Tensor] = []
     with ExitStack() as hooks, torch.enable_grad():
@@ -95,6 +96,7 @@ def run_closure(closure: Closure, params: list[Tensor]) -> tuple[Any, bool]:
 
 
 def gradients_of(loss: Any, params: list[Tensor], loss_only: bool, keep_graph: bool = False) -> Gradients:
+    """Return the parameters' gradients: by autograd if `loss_only`, and otherwise from `.grad`."""
     if loss_only and loss.numel() != 1:
         raise ValueError(f"the closure must return one number, the loss; got shape {tuple(loss.shape)}")
     found: Any = [param.grad for param in params]
@@ -134,6 +136,7 @@ def _refuse_sparse(groups: list[Group], gradients: Gradients) -> None:
 
 @torch.no_grad()
 def _draw_directions(group: Group, table: StateTable) -> dict[Member, Tensor]:
+    """Return a random frame array for each parameter, if the rule wants a Hessian-vector product at this step."""
     step = group.next_step(table)
     if not group.rule.wants_curvature(step, group.options):
         return {}
@@ -158,7 +161,7 @@ def _velocity(member: Member, v: Tensor) -> Tensor:
 def _exact_responses(
     directions: dict[Member, Tensor], gradients: Gradients, replicas: Replicas
 ) -> Gradients | None:
-    """By double backward. None, with a warning, if the model does not support that."""
+    """Return Hessian-vector products by double backward, or None with a warning if the model does not support that."""
     params = [member.param for member in directions]
     curved = [member for member in directions if gradients[member.param].requires_grad]
     outputs = [as_real(gradients[member.param]) for member in curved]
@@ -195,7 +198,10 @@ def _differenced_responses(
     params: list[Tensor],
     replay: Replay,
 ) -> tuple[dict[Member, Tensor], Gradients]:
-    """By running the closure again a short way along the directions. It returns those as they were taken, too."""
+    """Approximate Hessian-vector products by running the closure again a short way along the directions.
+
+    Return the directions as rounding left them, and the products.
+    """
     for member in directions:
         if member.has_master or replay.saw_autocast:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Run a closure a second time, as if it were the first."""
+"""Run a closure a second time, with the random numbers, buffers and gradients that it first found."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class RandomState:
-    """The global generators of torch, NumPy and Python: dropout and sampling draw from these."""
+    """A snapshot of the global generators of torch, NumPy and Python, from which dropout and sampling draw."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._devices = {device for device in devices if device.type not in ("cpu", "meta")}
@@ -33,7 +33,7 @@ class RandomState:
 
 
 class Buffers:
-    """A module's own buffers, such as running statistics, as they are now."""
+    """A snapshot of a module's own buffers, such as running statistics."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -52,7 +52,7 @@ class Buffers:
 
 
 class Replay:
-    """Made before the closure first runs, which it does inside `recording`."""
+    """Saves what a closure may change. Create it before the first run, and make that run inside `recording`."""
 
     def __init__(self, params: list[Tensor]) -> None:
         self._params = params
@@ -64,7 +64,7 @@ class Replay:
         self.saw_autocast = any(map(torch.is_autocast_enabled, self._device_types))
 
     def recording(self) -> AbstractContextManager[Any]:
-        """An optimizer is not told of the model, so it notes each module as that runs."""
+        """Snapshot the buffers of each module as it is called, since an optimizer is not given the model."""
 
         def note(module: nn.Module, _: Any) -> None:
             self.saw_autocast = self.saw_autocast or any(map(torch.is_autocast_enabled, self._device_types))
@@ -76,7 +76,7 @@ class Replay:
 
     @contextmanager
     def rewound(self, moved_to: dict[Tensor, Tensor]) -> Iterator[None]:
-        """Inside, all is as it was but for the moved points. Afterwards, all is as the first run left it."""
+        """Restore the state from before the first run, with the parameters at `moved_to`. On exit, undo all that."""
         before = [self._random_state, *self._buffers.values()]
         after = [RandomState(param.device for param in self._params), *map(Buffers, self._buffers)]
         gradients, values = [param.grad for param in self._params], _copy_gradients(self._params)

@@ -1,1 +1,1 @@
-"""All that the engine knows of other processes: sharded parameters, sharded state, and replicas."""
+"""The engine's support for several processes: sharded parameters, sharded state, and data-parallel replicas."""

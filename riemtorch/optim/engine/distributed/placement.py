@@ -14,7 +14,10 @@ def any_sharded(params: Sequence[Tensor]) -> bool:
 
 
 class Placement:
-    """A sharded parameter is stepped on its shard if that holds whole points, and otherwise by one owner."""
+    """How a parameter is stepped across processes.
+
+    A sharded parameter is stepped `on_shard` if each shard holds whole points. Otherwise it is `gathered` on one owner.
+    """
 
     def __init__(self, param: Tensor, whole_tensors: bool) -> None:
         """With `whole_tensors`, the rule cannot work on a shard."""
@@ -22,29 +25,30 @@ class Placement:
         self.on_shard = shards.steps_on_shard(param, whole_tensors)
         self.gathered = shards.is_sharded(param) and not self.on_shard
         self.values = shards.own_part(param, param) if self.on_shard else param
-        """What this process steps."""
+        """The tensor that this process steps: its shard if `on_shard`, and otherwise the parameter."""
 
     @property
     def spread(self) -> tuple[Any, ...]:
-        """The mesh and placements of one that is gathered, and nothing for any other."""
+        """The device mesh and DTensor placements of a gathered parameter; empty for any other."""
         param: Any = self._param
         return (param.device_mesh, param.placements) if self.gathered else ()
 
     def read(self, tensor: Tensor | None = None) -> Tensor:
-        """Return `values`, or the given tensor, as an ordinary one. All processes must call this together."""
+        """Return `values`, or the given tensor, as a full plain tensor. All processes must call this together."""
         return shards.whole(self.values if tensor is None else tensor)
 
     def write(self, values: Tensor) -> None:
-        """Keep the changes to what `read` returned."""
+        """Write back changes that were made to the tensor that `read` returned."""
         if self.gathered:
             shards.assign(self._param, values)
 
     def require_local(self, label: str, consequence: str) -> None:
+        """Raise if the parameter must be gathered, with `consequence` as the rest of the message."""
         if self.gathered:
             raise ValueError(f"{label} is sharded, {consequence}")
 
     def to_checkpoint(self, state: Tensor) -> Tensor:
-        """Mark a shard's state as part of a whole."""
+        """Wrap a shard's state as a DTensor, so that checkpoint tools know the full shape."""
         return shards.joined(state, self._param) if self.on_shard else state
 
     def from_checkpoint(self, state: Tensor) -> Tensor:
@@ -61,25 +65,26 @@ class GroupPlacement:
         }
 
     def reduce(self, gradients: list[Any]) -> None:
-        """Average those that nothing else does."""
+        """Average across processes the gradients that FSDP does not, such as a learned curvature's."""
         for position, processes in self._unreduced.items():
             if gradients[position] is not None:
                 average_(gradients[position], processes)
 
     def localize(self, gradients: list[Any]) -> None:
+        """Replace the gradients of parameters that are stepped on their shard by the local shards."""
         for position, param in self._on_shards.items():
             if gradients[position] is not None:
                 gradients[position] = shards.own_part(gradients[position], param)
 
 
 class ShardAddresses:
-    """FSDP replaces a shard's memory when it pads it."""
+    """Detects that a shard's memory was replaced, as FSDP does when it pads a shard."""
 
     def __init__(self, params: list[Tensor]) -> None:
         self._sharded = list(filter(shards.is_sharded, params))
         self._addresses = self._now()
 
-    def hold(self) -> bool:
+    def unchanged(self) -> bool:
         return not self._sharded or self._now() == self._addresses
 
     def _now(self) -> list[int]:

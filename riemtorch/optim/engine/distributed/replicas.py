@@ -1,4 +1,4 @@
-"""Average over data-parallel processes what their wrapper does not: it sees only what reaches `.grad`."""
+"""Average across data-parallel processes what DDP and FSDP do not, since they see only what reaches `.grad`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from riemtorch.tensors.shards import is_sharded
 
 @torch.no_grad()
 def summed(tensors: Sequence[Tensor], processes: Any) -> list[Tensor]:
+    """Return the tensors' sums across a process group, dense or sparse, and leave the tensors unchanged."""
     totals = [
         sparse_sum(t.detach(), processes) if t.is_sparse else t.detach().clone().contiguous() for t in tensors
     ]
@@ -26,7 +27,7 @@ def summed(tensors: Sequence[Tensor], processes: Any) -> list[Tensor]:
 
 
 def processes_sharing(param: Tensor) -> list[Any]:
-    """For a curvature that FSDP ignores: the process groups over which its points are sharded."""
+    """If the parameter is a curvature that FSDP ignores, return the process groups that its points are sharded over."""
     sharded: Any = None if is_sharded(param) else next(filter(is_sharded, followers_of(param)), None)
     return [] if sharded is None else sharded.device_mesh.get_all_groups()
 
@@ -38,7 +39,7 @@ def average_(gradient: Tensor, groups: list[Any]) -> None:
 
 
 class Replicas:
-    """The `DistributedDataParallel` modules that a closure ran."""
+    """Finds the `DistributedDataParallel` modules that a closure runs, and averages derivatives as they would."""
 
     def __init__(self) -> None:
         self._modules: dict[Any, None] = {}

@@ -1,4 +1,4 @@
-"""Divide the blocks among processes, each of which keeps the state of its own and steps them."""
+"""Assign each block to one process, which keeps its state and steps it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from riemtorch.optim.engine.distributed.exchange import Coordinate, Team
+from riemtorch.optim.engine.distributed.exchange import Coordinate, ProcessGrid
 from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.tensors import shards
@@ -16,22 +16,24 @@ from riemtorch.torch_private import watch_state_dict_calls
 
 
 class Owner(NamedTuple):
-    """The one process of a team that steps a block."""
+    """The process that steps a block, by its coordinate in a process grid."""
 
-    team: Team
+    grid: ProcessGrid
     coordinate: Coordinate
     mesh: Any
-    """The team's device mesh, or None if it is the process group of `distributed=`."""
+    """The grid's device mesh, or None if the grid is the process group of `distributed=`."""
 
     @property
     def is_here(self) -> bool:
-        return self.coordinate == self.team.coordinate
+        return self.coordinate == self.grid.coordinate
 
 
 class StateSharding:
-    """A block that is cut but must be whole has an owner in its mesh. With `distributed`, so has any other.
+    """The assignment of blocks to the processes that own them.
 
-    Owners follow from shapes and options alone, so processes agree on them without a word.
+    A sharded block that the rule needs whole always has an owner in its mesh. With `distributed`, every other
+    block has one too. Owners follow from shapes and options alone, so processes agree on them without
+    communicating.
     """
 
     def __init__(self, distributed: Any = False) -> None:
@@ -39,16 +41,16 @@ class StateSharding:
         if self.divided:
             _check_processes(distributed)
         self._processes = distributed if self.divided and distributed is not True else None
-        self._teams: dict[Any, Team] = {}
-        self._loads: dict[tuple[Team, bool], list[int]] = {}
+        self._grids: dict[Any, ProcessGrid] = {}
+        self._loads: dict[tuple[ProcessGrid, bool], list[int]] = {}
         self.owners: dict[Tensor, Owner] = {}
         self.blocks: dict[Tensor, Block] = {}
         """The block of each parameter in `owners`."""
-        self.borrowed: StateTable | None = None
-        """Other processes' state, from `consolidate` until the next step."""
+        self.fetched: StateTable | None = None
+        """Other processes' state, kept from `consolidate` until the next step."""
 
     def assign(self, blocks: Sequence[Block]) -> None:
-        """The costliest go first, each to the process with the least so far. A block never changes hands."""
+        """Give new blocks an owner: the largest first, each to the least loaded process. Owners never change."""
         if not (self.divided or self.owners or any(m.placement.gathered for b in blocks for m in b.members)):
             return
         with suppress(RuntimeError):  # steps do not need it, and `state_dict` raises the error again
@@ -67,28 +69,29 @@ class StateSharding:
         if new and self.divided:
             self._require_agreement([(block.layout.shape, block.size, trains) for block, _, trains in new])
         for block, mesh, trains in sorted(new, key=lambda entry: -entry[0].size):
-            if mesh not in self._teams:
-                self._teams[mesh] = Team([self._processes] if mesh is None else mesh.get_all_groups())
-            team = self._teams[mesh]
+            if mesh not in self._grids:
+                self._grids[mesh] = ProcessGrid([self._processes] if mesh is None else mesh.get_all_groups())
+            grid = self._grids[mesh]
             # Frozen blocks are balanced apart: they cost nothing now, and may be unfrozen later.
-            loads = self._loads.setdefault((team, trains), [0] * len(team.coordinates))
+            loads = self._loads.setdefault((grid, trains), [0] * len(grid.coordinates))
             rank = loads.index(min(loads))
             loads[rank] += block.size
-            self.owners |= {m.param: Owner(team, team.coordinates[rank], mesh) for m in block.members}
+            self.owners |= {m.param: Owner(grid, grid.coordinates[rank], mesh) for m in block.members}
 
     def owner(self, block: Block) -> Owner | None:
-        """Return None if every process steps it."""
+        """Return the block's owner, or None if every process steps it."""
         # A sparse step is cheaper than passing its result on.
         return self.owners.get(block.lead.param) if self.owners and not block.layout.sparse else None
 
     def keeps(self, block: Block) -> bool:
+        """Return whether this process holds the block's state."""
         owner = self.owner(block)
         return owner is None or owner.is_here
 
-    def fit_state(self, block: Block, table: StateTable) -> list[dict[str, Any]]:
-        """Return the members' state, allocated as far as this process keeps it."""
+    def ensure_state(self, block: Block, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state, whose tensors are allocated only if this process keeps them."""
         if self.owners and block.lead.param in self.owners:
-            lead = block.fit_counters(table)[0]
+            lead = block.ensure_counters(table)[0]
             if lead["sparse"] != block.layout.sparse and not lead["fresh"]:
                 raise ValueError(
                     f"{block.label} began with dense gradients, and distributed= allows no change"
@@ -100,7 +103,7 @@ class StateSharding:
                     f"the state of {block.label} is with another process: call consolidate_state_dict(), "
                     "and load that state dict, instead of copying or pickling the optimizer"
                 )
-        return block.fit_state(table)
+        return block.ensure_state(table)
 
     def from_owners(self, params: Sequence[Tensor], rows: Tensor) -> Tensor:
         """Return for each parameter its owner's row, given zeros elsewhere. All processes must call it."""
@@ -116,16 +119,16 @@ class StateSharding:
         return rows
 
     def consolidate(self, table: StateTable, to: int) -> None:
-        """Lend all state to one process."""
+        """Copy all processes' state to rank `to`, for its next `state_dict`."""
         if self.owners:
             size = dist.get_world_size(self._processes)
             if not 0 <= to < size:
                 raise ValueError(f"to must be a rank from 0 to {size - 1}; got {to!r}")
-            self.borrowed = self.lend(list(self.owners), table, dist.get_rank(self._processes) == to)
+            self.fetched = self.fetch_state(list(self.owners), table, dist.get_rank(self._processes) == to)
 
-    def lend(self, params: Sequence[Tensor], table: StateTable, wanted: bool) -> StateTable:
+    def fetch_state(self, params: Sequence[Tensor], table: StateTable, wanted: bool) -> StateTable:
         """Return other processes' state on the CPU, if it is `wanted` here. All processes must call it."""
-        borrowed = {}
+        fetched = {}
         for param in params:  # one at a time, so that a process that wants none holds little
             owner = self.owners[param]
             own = {
@@ -133,32 +136,32 @@ class StateSharding:
                 for name, value in (table.get(param, {}) if owner.is_here else {}).items()
                 if isinstance(value, Tensor) and not shards.is_sharded(value)
             }
-            state = owner.team.broadcast(own, owner.coordinate)
+            state = owner.grid.broadcast(own, owner.coordinate)
             if wanted and not owner.is_here:
-                borrowed[param] = state
-        return borrowed
+                fetched[param] = state
+        return fetched
 
     @contextmanager
-    def refusing_together(self) -> Iterator[None]:
+    def raising_on_all_ranks(self) -> Iterator[None]:
         """With `distributed`, raise a ValueError of any process in all, so that none waits for the others."""
         if not self.divided:
             yield
             return
-        complaint = None
+        message = None
         try:
             yield
         except ValueError as error:
-            complaint = str(error)
-        if complaints := list(filter(None, self._from_everyone(complaint))):
-            raise ValueError(complaints[0])
+            message = str(error)
+        if messages := list(filter(None, self._all_gather_object(message))):
+            raise ValueError(messages[0])
 
-    def _from_everyone(self, value: Any) -> list[Any]:
+    def _all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * dist.get_world_size(self._processes)
         dist.all_gather_object(values, value, self._processes)
         return values
 
     def _require_agreement(self, description: Any) -> None:
-        if any(other != description for other in self._from_everyone(description)):
+        if any(other != description for other in self._all_gather_object(description)):
             raise ValueError(
                 "distributed= needs the same parameters and options, in the same order, in every process: "
                 "pass the process group of those that hold replicas or shards of this part of the model"
@@ -166,7 +169,7 @@ class StateSharding:
 
 
 def _mesh_of(block: Block) -> Any:
-    """The largest mesh that cuts a member which must be whole, if any does."""
+    """Return the largest mesh that shards a member which must be gathered, or None."""
     gathered: list[Any] = [member.param for member in block.members if member.placement.gathered]
     meshes = [param.device_mesh for param in gathered if any(shards.cuts(param))]
     return max(meshes, key=lambda mesh: mesh.size(), default=None)

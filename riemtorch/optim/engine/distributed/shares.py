@@ -1,4 +1,4 @@
-"""Make a process's share of the state serve torch's checkpoint tools, which expect all of it or DTensors."""
+"""Adapt state that is divided among processes to torch's checkpoint tools, which expect all of it or DTensors."""
 
 import copy
 import warnings
@@ -14,39 +14,42 @@ from riemtorch.optim.engine.params.block import StateTable
 from riemtorch.torch_private import running_state_dict_call
 
 
-class Shares:
-    """What one call of `state_dict` shows of the state that has an owner.
+class StateDictShards:
+    """Decides what one call of `state_dict` returns for the parameters that have an owner.
 
-    `torch.distributed.checkpoint` takes a share as it is: each tensor is written and read by its owner.
+    `torch.distributed.checkpoint` takes each process's state as it is: a tensor is written and read by its owner.
     """
 
     def __init__(self, sharding: StateSharding, table: StateTable) -> None:
         """Within `get_state_dict(full_state_dict=True)`, which all processes call, this fetches the rest."""
-        self._sharding, self.borrowed = sharding, sharding.borrowed or {}
+        self._sharding, self.fetched = sharding, sharding.fetched or {}
         options, self.loading = running_state_dict_call() if sharding.owners else (None, False)
         """Whether `set_state_dict` is asking, for a pattern to fill from a full checkpoint."""
         # After `consolidate_state_dict`, a program with `distributed` may ask on one process alone.
-        consolidated = sharding.divided and sharding.borrowed is not None
+        consolidated = sharding.divided and sharding.fetched is not None
         if options is not None and options.full_state_dict and not (self.loading or consolidated):
             params = [param for param, owner in sharding.owners.items() if owner.mesh is not None]
-            lent = sharding.lend(params, table, not options.cpu_offload or dist.get_rank() == 0)
-            self.borrowed = {
+            found = sharding.fetch_state(params, table, not options.cpu_offload or dist.get_rank() == 0)
+            self.fetched = {
                 param: {name: x if options.cpu_offload else x.to(param.device) for name, x in state.items()}
-                for param, state in lent.items()
+                for param, state in found.items()
             }
 
-    def shown(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def entry_for(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the parameter's entry in the state dict."""
         if (owner := self._sharding.owners.get(param)) is None:
             return state
         if self.loading:
-            return state | self._blanks(param, state)
-        is_whole = owner.is_here or param in self.borrowed
-        return state if is_whole or self._sharding.divided else _Counters(state)
+            return state | self._placeholders(param, state)
+        is_whole = owner.is_here or param in self.fetched
+        return state if is_whole or self._sharding.divided else _PartialState(state)
 
-    def _blanks(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-        """In place of tensors, since `set_state_dict` would pass off as loaded those that it does not find.
+    def _placeholders(self, param: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+        """Return empty tensors to stand for the state while `set_state_dict` loads a full checkpoint.
 
-        It needs a place for every scalar, also where that is not kept, and some tensor that shows the device.
+        It leaves in place any tensor that the checkpoint lacks, so a real one would pass for loaded. It also
+        needs an entry for every scalar, even one that this process does not keep, and some tensor that shows the
+        device.
         """
         block = self._sharding.blocks[param]
         names = [
@@ -57,16 +60,16 @@ class Shares:
         return dict.fromkeys([*names, "blank"], torch.empty(0, dtype=torch.bool, device=param.device))
 
 
-def is_blank(value: Any) -> bool:
-    """Whether it is a place that `set_state_dict` found nothing for."""
+def is_placeholder(value: Any) -> bool:
+    """Return whether the value is a placeholder that `set_state_dict` did not fill."""
     return isinstance(value, Tensor) and value.dtype == torch.bool and value.shape == (0,)
 
 
-class _Counters(dict[str, Any]):
+class _PartialState(dict[str, Any]):
     """A parameter's state without the tensors, which another process has. Writing it to a file warns."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Counters":
-        return _Counters(copy.deepcopy(dict(self), memo))
+        return _PartialState(copy.deepcopy(dict(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         warnings.warn(

@@ -51,7 +51,10 @@ def _on_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> 
 
 
 def _before_forward(wrapper: nn.parallel.DistributedDataParallel, _: Any) -> None:
-    """DDP takes one communication hook, so ours waits until the user has had the chance to register theirs."""
+    """Register the hook that averages sparse gradients, at the first forward pass.
+
+    DDP takes only one communication hook, so this waits until the user has had the chance to register theirs.
+    """
     if torch.compiler.is_compiling():
         torch.compiler.disable(_before_forward)(wrapper, _)
     elif wrapper not in _SEEN:
@@ -72,5 +75,5 @@ def _average(processes: Any, bucket: Any) -> Any:
     return done
 
 
-# An optimizer is never shown the wrapper, so this is how it is found.
+# An optimizer is never given the DDP wrapper, so a global hook finds it when it registers its model.
 nn.modules.module.register_module_module_registration_hook(_on_submodule)

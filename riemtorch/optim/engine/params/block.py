@@ -15,12 +15,12 @@ from riemtorch.optim.engine.rule import IN_FRAMES, Joint, Kind, Layout, Options,
 StateTable = MutableMapping[Tensor, dict[str, Any]]
 MASTER = "master"
 COUNTERS = ("step", "fresh", "sparse")
-# For each rule, the slots that it has ever asked for. Any other entry of the state is a wrapper's.
+# For each rule, the slots that it has ever asked for. Any other key of the state was added by a wrapping optimizer.
 _SLOT_NAMES: dict[str, set[str]] = defaultdict(set)
 
 
-class Entry(NamedTuple):
-    """One tensor of state: which member stores it, and what it must look like."""
+class StateEntry(NamedTuple):
+    """One tensor of a block's state: the index of the member that stores it, its name, shape and initial value."""
 
     owner: int
     name: str
@@ -29,10 +29,10 @@ class Entry(NamedTuple):
 
 
 class Block:
-    """One parameter, or several that the rule treats as one array.
+    """One parameter, or several that the rule treats as one array. The first is `lead`.
 
-    Slots shaped like a parameter are stored with that parameter. The rest are stored with the
-    first member, as are `step`, `fresh` (no slot has been written) and `sparse` (see `Layout`).
+    Slots shaped like a parameter are stored with that parameter. The rest are stored with `lead`, as are the
+    counters `step`, `fresh` (no slot has been written yet) and `sparse` (see `Layout`).
     """
 
     def __init__(self, members: list[Member], joint: Joint, place: tuple[int, int]) -> None:
@@ -48,15 +48,15 @@ class Block:
             )
         self.layout = Layout(())
         self.slots: dict[str, Slot] = {}
-        self.entries: list[Entry] = []
+        self.entries: list[StateEntry] = []
         self._slot_names: set[str] = set()
         self.size = 0
-        """The numbers in its parameters and state."""
+        """The number of entries in its parameters and state."""
         self.guarded = False
-        """Whether its faulty points are skipped."""
+        """Whether points with a bad gradient or step are skipped, as `stacked/faults.py` describes."""
 
-    def lay_out(self, rule: Rule, options: Options, sparse: bool) -> None:
-        """Ask the rule what state it needs."""
+    def plan_state(self, rule: Rule, options: Options, sparse: bool) -> None:
+        """Ask the rule what state it needs, and record its shapes. Nothing is allocated yet."""
         if sparse and len(self.members) > 1:
             raise ValueError(
                 f"{self.lead.label} is preconditioned together with other parameters, which a sparse "
@@ -79,29 +79,31 @@ class Block:
         self.layout, self.capturable = layout, options["capturable"]
         self.guarded = options["nonfinite"] == "skip" or any(member.constrained for member in self.members)
         self.entries = [
-            Entry(owner, name, shape, slot.fill)
+            StateEntry(owner, name, shape, slot.fill)
             for name, slot in self.slots.items()
             for owner, shape in enumerate(self._shapes(slot))
         ]
         # NaN equals no value, so the master is first taken from the parameter.
         self.entries += [
-            Entry(i, MASTER, m.shape, math.nan) for i, m in enumerate(self.members) if m.has_master
+            StateEntry(i, MASTER, m.shape, math.nan) for i, m in enumerate(self.members) if m.has_master
         ]
         self.size = sum(m.shape.numel() for m in self.members) + sum(e.shape.numel() for e in self.entries)
 
-    def fit_counters(self, table: StateTable) -> list[dict[str, Any]]:
-        """Return the members' state, in which the first has its `COUNTERS`."""
+    def ensure_counters(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state dicts, after giving the first its `COUNTERS`."""
         states = [table[member.param] for member in self.members]
         lead = states[0]
         if "step" not in lead:
             lead.update(step=0, fresh=True, sparse=False)
         if self.capturable or type(lead["step"]) is not int:
-            lead["step"] = self._fitted_count(lead["step"])
+            lead["step"] = self._converted_step(lead["step"])
         return states
 
-    def fit_state(self, table: StateTable) -> list[dict[str, Any]]:
-        """Return the members' state, allocated and on their device. Raises if history would be lost."""
-        states = self.fit_counters(table)
+    def ensure_state(self, table: StateTable) -> list[dict[str, Any]]:
+        """Return the members' state dicts, with every tensor allocated on their device. Raise if history would be
+        lost.
+        """
+        states = self.ensure_counters(table)
         lead, dtype, device = states[0], self.lead.dtype, self.lead.device
         switched = lead["sparse"] != self.layout.sparse
         if lead["fresh"] and len(lead) > len(COUNTERS):  # it may have been allocated for another layout
@@ -129,8 +131,8 @@ class Block:
         return states
 
     def release_state(self, table: StateTable) -> list[dict[str, Any]]:
-        """Return the members' state without its tensors, which another process keeps. A wrapper's entries stay."""
-        states = self.fit_counters(table)
+        """Delete the state's tensors, which another process keeps, and return the rest. A wrapper's entries stay."""
+        states = self.ensure_counters(table)
         self._refuse_copies(states)
         for state in states:
             for name in state.keys() & {MASTER, *self._slot_names}:
@@ -138,7 +140,7 @@ class Block:
         return states
 
     def lacks_history(self, state: dict[str, Any]) -> bool:
-        """Whether the first member's state says that slots were written, and holds none."""
+        """Return whether the first member's state says that slots were written, but holds none."""
         return bool(self.slots) and not state.get("fresh", True) and not state.keys() & self._slot_names
 
     def _refuse_copies(self, states: list[dict[str, Any]]) -> None:
@@ -146,7 +148,7 @@ class Block:
             if added := state.keys() - self._slot_names - {MASTER, *COUNTERS}:
                 refuse_copies(member, {name: state[name] for name in sorted(added)})
 
-    def _fitted_count(self, step: Any) -> Any:
+    def _converted_step(self, step: Any) -> Any:
         if not self.capturable:
             return int(step)
         unknown = isinstance(step, Tensor) and step.is_meta and self.lead.device.type != "meta"
@@ -170,7 +172,10 @@ class Block:
 
 
 def _check_slots(rule: Rule, slots: dict[str, Slot]) -> None:
-    """Tangents and frames often have one shape, so confusing them would raise nothing."""
+    """Raise for a reserved name, or a kind that does not match `uses_frames`.
+
+    Tangents and frame arrays often have the same shape, so confusing them would otherwise raise nothing.
+    """
     foreign = (Kind.TANGENT, Kind.POINT) if rule.uses_frames else IN_FRAMES
     for name, slot in slots.items():
         if name == MASTER or name in COUNTERS:

@@ -9,7 +9,7 @@ from riemtorch.optim.engine.params.member import Member
 
 
 def refuse_copies(member: Member, state: Mapping[str, Any]) -> None:
-    """Raise if the state, from which the optimizer's own entries are left out, holds the parameter's points."""
+    """Raise if an entry of `state` is a copy of the parameter. The caller leaves out the optimizer's own entries."""
     param = member.param
     for name, value in state.items():
         alike = isinstance(value, Tensor) and (value.shape, value.dtype) == (param.shape, param.dtype)

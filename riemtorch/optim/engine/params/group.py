@@ -1,4 +1,4 @@
-"""A parameter group, analysed into blocks."""
+"""The engine's record of a parameter group."""
 
 import operator
 import warnings
@@ -19,7 +19,7 @@ from riemtorch.torch_private import plain_attributes
 
 
 class Group:
-    """Keeps up with a `param_groups` entry, which users and schedulers may change at any time."""
+    """The checked options, members and blocks of an entry of `param_groups`, which users may change at any time."""
 
     def __init__(self, rule: Rule, index: int, optimizer_name: str, sharding: StateSharding) -> None:
         self.rule, self.index, self.sharding = rule, index, sharding
@@ -30,19 +30,21 @@ class Group:
         self.blocks: list[Block] = []
         self.placement, self.watch = GroupPlacement(), PointWatch()
         self.graphs: Any = None
-        """Compiled steps. They hold every option but `lr` as a constant."""
+        """The cache of compiled steps. They hold every option but `lr` as a constant."""
         self._own_lr: Tensor | None = None
         self._changes_in_a_row, self._altered_since_step = 0, False
         self._seen: dict[str, Any] = {}
         self._signature: Signature | None = None
 
     @property
-    def steady(self) -> bool:
-        """Whether compiling is worth while. It is not if a schedule keeps changing an option other than lr."""
+    def options_stable(self) -> bool:
+        """Whether the options hold still enough for compiling: no schedule keeps changing one other than lr."""
         return self._changes_in_a_row < 2
 
     def refresh(self, group: dict[str, Any], table: StateTable) -> None:
-        """Check and take up whatever has changed. After an error it tries again at the next call."""
+        """Check and adopt any changes to the group's options or parameters. After an error the next call tries
+        again.
+        """
         with plain_attributes():
             self.watch.flag_foreign_writes()
             same = self._signature is not None and self._signature.matches(group["params"])
@@ -57,8 +59,8 @@ class Group:
         options["lr"] = self._device_lr(group) if options["capturable"] else plain(group["lr"])
         if altered:
             self._check_changes(options, altered)
-        if members is not self.members or any(self._reshapes(name, options[name]) for name in altered):
-            self._lay_out(members, options, table)
+        if members is not self.members or any(self._may_change_state(name, options[name]) for name in altered):
+            self._build_blocks(members, options, table)
         if altered or members is not self.members:
             self.graphs = None
         self._altered_since_step |= bool(altered and self.options)
@@ -68,10 +70,11 @@ class Group:
             self._signature if same else Signature(group["params"]),
         )
         # Tensors and lists can change in place, so they never count as seen.
-        self._seen |= {name: group[name] if _is_frozen(group[name]) else _UNSEEN for name in changed}
-        self._seen["lr"] = group["lr"] if options["capturable"] or _is_frozen(group["lr"]) else _UNSEEN
+        self._seen |= {name: group[name] if _is_immutable(group[name]) else _UNSEEN for name in changed}
+        self._seen["lr"] = group["lr"] if options["capturable"] or _is_immutable(group["lr"]) else _UNSEEN
 
     def note_step(self, compiles: bool) -> None:
+        """Count the steps in a row at which options changed, and warn if that stops compiling."""
         self._changes_in_a_row = self._changes_in_a_row + 1 if self._altered_since_step else 0
         self._altered_since_step = False
         if self._changes_in_a_row == 2 and (compiles or self.options["compile"]):
@@ -82,7 +85,7 @@ class Group:
             )
 
     def next_step(self, table: StateTable) -> int:
-        """One more than the most steps that any of its parameters has taken."""
+        """Return one more than the largest step count among its parameters."""
         return 1 + max((table.get(block.lead.param, {}).get("step", 0) for block in self.blocks), default=0)
 
     def _changed_options(self, group: dict[str, Any]) -> list[str]:
@@ -95,7 +98,7 @@ class Group:
         return suspects
 
     def _check_changes(self, options: dict[str, Any], altered: set[str]) -> None:
-        """As when the group was added. Schedules may take momentum anywhere, as they may in torch."""
+        """Check changed options as if the group were new. Those that schedulers change may take any valid value."""
         if options["fused"] and options["compile"]:
             raise ValueError(f"{self.label}: compile=True replaces the fused kernels; use fused=None")
         if options["capturable"] and (options["stabilize"] or not self.rule.capturable):
@@ -105,16 +108,20 @@ class Group:
             )
         if self.options and altered - _SCHEDULED:
             self.rule.check_combination(options)
-            for name, complaint in self.rule.unused_options(options).items():
+            for name, message in self.rule.unused_options(options).items():
                 if name in altered:
                     raise ValueError(f"{self.label}: {complaint}")
 
-    def _reshapes(self, name: str, value: Any) -> bool:
-        """Whether this change may call for other state."""
+    def _may_change_state(self, name: str, value: Any) -> bool:
+        """Return whether this new value of an option may need other slots of state."""
         return name not in _SCHEDULED or bool(value) != bool(self.options.get(name))
 
     def _device_lr(self, group: dict[str, Any]) -> Tensor:
-        """A captured graph holds its address. So the user's tensor is kept, and our own takes any new value."""
+        """Return lr as a tensor on the device, and store it in the group.
+
+        A captured graph holds that tensor's address. So a user's tensor is kept, and one made here is filled with
+        each new value.
+        """
         given, own = group["lr"], self._own_lr
         device = group["params"][0].device if group["params"] else None
         if own is not None and own.device == device:
@@ -141,7 +148,7 @@ class Group:
             for i, param in enumerate(params)
         ]
 
-    def _lay_out(self, members: list[Member], options: dict[str, Any], table: StateTable) -> None:
+    def _build_blocks(self, members: list[Member], options: dict[str, Any], table: StateTable) -> None:
         layouts = [Layout(tuple(m.frame_shape), m.dtype) for m in members] if self.rule.uses_frames else []
         try:
             joints = self.rule.joints(layouts, options)
@@ -157,7 +164,7 @@ class Group:
             for joint in joints
         ]
         for block in blocks:
-            block.lay_out(self.rule, options, table.get(block.lead.param, {}).get("sparse", False))
+            block.plan_state(self.rule, options, table.get(block.lead.param, {}).get("sparse", False))
         self.sharding.assign(blocks)
         self.blocks, self.watch = blocks, PointWatch(members)
         self.placement = GroupPlacement([m.param for m in members], [m.placement for m in members])
@@ -171,7 +178,7 @@ def _is_double(group: dict[str, Any]) -> bool:
     return any(param.dtype.to_real() == torch.float64 for param in group["params"])
 
 
-def _is_frozen(value: Any) -> bool:
+def _is_immutable(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_frozen, value))
+        return all(map(_is_immutable, value))
     return value is None or isinstance(value, int | float | str)

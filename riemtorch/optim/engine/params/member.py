@@ -1,4 +1,4 @@
-"""One parameter, as the engine sees it."""
+"""The engine's record of one parameter."""
 
 import math
 import warnings
@@ -24,12 +24,12 @@ _PLAIN = Euclidean()
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Complex entries are pairs of real ones, as in `torch.optim`."""
+    """View a complex tensor as pairs of real numbers, as `torch.optim` does. A real one is returned as it is."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def parameter_name(group: dict[str, Any], index: int, position: int) -> str:
-    """How messages name the parameter at this position of the group with this index."""
+    """Return the name that messages use for the parameter at `position` in group number `index`."""
     names = group.get("param_names", ())
     return (
         f"parameter {names[position]!r}"
@@ -39,7 +39,7 @@ def parameter_name(group: dict[str, Any], index: int, position: int) -> str:
 
 
 class Member:
-    """A parameter with its manifold and working precision. It raises if the engine cannot step it."""
+    """A parameter with its manifold, shapes and working precision. The constructor raises if it cannot be stepped."""
 
     def __init__(self, param: Tensor, name: str, whole_tensors: bool) -> None:
         """With `whole_tensors`, the rule cannot work on a shard."""
@@ -54,31 +54,35 @@ class Member:
         )
         self.learnable = manifold.learnable
         self.constrained = manifold is not _PLAIN or bool(followers_of(param))
-        """Whether it has a manifold, or a manifold's points depend on it."""
+        """Whether it has a manifold, or is a manifold's own parameter, such as a learned curvature."""
         self.placement = Placement(param, whole_tensors)
         self.values = self.placement.values
         self.batch_shape = batch_shape_of(manifold)
-        """That of a batch of curvatures, which the parameter's last axes must stay aligned with."""
+        """The shape of the manifold's batch of curvatures, which the parameter's last axes must stay aligned with."""
         if self.placement.on_shard or self.placement.gathered:
             refuse_batch(manifold, f"{self.label} is sharded, so it")
         self.shape = torch.Size((*self.values.shape, *[2] * param.is_complex()))
         self.dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
         self.device = param.device
         self.has_master = self.dtype != param.dtype.to_real()
-        """Half precision would round small steps away, so the true point is kept in float32."""
+        """Whether a float32 master copy is kept in the state, because half precision would round small steps away."""
         self.needs_point_check = not self.flat and not param.is_meta
         self._signature, self._stored_shape = Signature([param]), self.values.shape
         self.table_axes = None if self.flat and not manifold.ndim else param.ndim - manifold.ndim
-        """The axes that the manifold says index points. Unlike `batch_axes`, it is not for a plain tensor."""
+        """The number of leading axes that index points, or None for a plain tensor."""
         self.batch_axes = len(self.shape) - self.manifold.ndim
+        """The same, but each real entry of a plain tensor counts as a point."""
         self.free_axes = min(self.batch_axes, len(self.shape) - len(self.batch_shape))
-        """The first batch axes, which no batch of curvatures extends over, so that points may be picked along them."""
+        """The number of leading batch axes that no batch of curvatures covers. A sparse gradient may index only
+        those.
+        """
         self.view = manifold if isinstance(manifold, Reshaped) else None
         stack = () if self.view is None else self.view.stack
         self.frame_axes = None if self.table_axes is None else self.table_axes + len(stack)
-        """The same as `table_axes` for a frame array, in which a weight's blocks or columns are points too."""
+        """Like `table_axes` for a frame array, in which a weight's blocks or columns are points too."""
 
     def describes(self, param: Tensor) -> bool:
+        """Return whether this record is still valid for the parameter."""
         return self._signature.matches([param])
 
     @cached_property
@@ -94,7 +98,7 @@ class Member:
 
     @cached_property
     def matrix_shape(self) -> tuple[int, int] | None:
-        """The outputs and real inputs of each matrix that its frames hold, or None if it is a vector."""
+        """The outputs and real inputs of each matrix in its frame array, or None if it is a vector."""
         parts = 1 + self.param.is_complex()
         shape = self.frame_shape[:-1] if parts == 2 else self.frame_shape
         if min(self.param.ndim, len(shape)) < 2:
@@ -105,22 +109,22 @@ class Member:
         return outputs, math.prod(rest) * parts
 
     def point(self) -> Tensor:
-        """The parameter's value in the working precision."""
+        """Return the parameter's value in the working precision."""
         return as_real(self.placement.read().detach()).to(self.dtype)
 
     def project_tangents(self, tangents: list[Tensor | None]) -> None:
-        """In place. Those that are not allocated, or are spread over processes, are left to the next step."""
+        """Project tangents at the point, in place. Unallocated and sharded ones are left to the next step."""
         for tangent in tangents:
             if type(tangent) is Tensor and not (self.flat or self.placement.gathered):
                 with self.precise():
                     tangent.copy_(self.manifold.proju(self.point(), tangent))
 
     def precise(self) -> AbstractContextManager[Any]:
-        """Rounded products would take points off their manifold. A plain parameter keeps the user's TF32 setting."""
+        """Return a context that turns off autocast, and on a manifold TF32, whose rounding would take points off it."""
         return (without_autocast if self.flat else full_precision)(self.device)
 
     def memory(self) -> tuple[int, int]:
-        """The range of addresses that it lies in, which is empty if that is not known."""
+        """Return the range of addresses that the parameter occupies, which is empty if that is not known."""
         param = self.values
         if type(param) not in ORDINARY_TENSORS or param.is_meta or not param.numel():
             return 0, 0
@@ -166,7 +170,7 @@ class Member:
                 )
 
     def is_off_manifold(self) -> bool:
-        """Whether the parameter needs projecting before its first step; warns if so."""
+        """Return whether the parameter must be projected before it is stepped, and warn if so."""
         values = self.placement.read()
         with self.precise():
             on_manifold, reason = self.manifold.check_point_on_manifold(as_real(values), explain=True)  # type: ignore[misc]
@@ -205,9 +209,10 @@ class Member:
         return manifold
 
     def _first_point(self) -> Tensor:
-        """A batch of one point, or of none if the parameter is empty or spread over processes.
+        """Return a batch of one point, from which shapes are inferred. It is empty if the parameter is empty or
+        gathered.
 
-        Under a batch of curvatures no point can stand alone, so it is all of them.
+        With a batch of curvatures no point can stand alone, so it returns all of them.
         """
         if self.placement.gathered:
             return torch.empty(0, *self.shape[self.batch_axes :], dtype=self.dtype, device=self.device)
@@ -218,6 +223,7 @@ class Member:
             return self.manifold.projx(first.to(self.dtype).nan_to_num(0, 0, 0))
 
     def _with_batch_axes(self, of_first_point: Tensor) -> torch.Size:
+        """Return the shape that a result for `_first_point` would have for the whole parameter."""
         return (
             self.shape[: self.batch_axes] + of_first_point.shape[self.batch_axes if self.batch_shape else 1 :]
         )
@@ -225,7 +231,7 @@ class Member:
 
 @torch.no_grad()
 def settle_on_manifolds(members: list[Member]) -> None:
-    """Project those that start off their manifold. All are checked before any changes."""
+    """Project the parameters that are off their manifold. All are checked before any is changed."""
     for member in [member for member in members if member.is_off_manifold()]:
         with member.precise():
             values = member.placement.read()

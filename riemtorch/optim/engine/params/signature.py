@@ -14,7 +14,7 @@ _FORM = operator.attrgetter("shape", "dtype", "device")
 
 
 class Signature:
-    """The identity, manifold, shape, dtype and device of many parameters, which can be compared at once."""
+    """A snapshot of many parameters' identity, manifold, shape, dtype and device, which is quick to compare."""
 
     def __init__(self, params: list[Tensor]) -> None:
         self._params, self._revision = list(params), Manifold._revision
@@ -28,7 +28,7 @@ class Signature:
             and all(map(operator.is_, params, self._params))
             and list(_manifolds(params)) == self._manifolds
             and all(map(operator.eq, map(_FORM, params), self._forms))
-            and self._addresses.hold()
+            and self._addresses.unchanged()
         )
 
 

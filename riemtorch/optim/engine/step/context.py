@@ -12,11 +12,13 @@ from riemtorch.optim.engine.step.skips import Skips
 from riemtorch.optim.engine.step.worker import Call, Worker
 
 Gradients = list[Any]  # a tensor or None, for each parameter of a group
-# It yields a graph with its inputs, and is sent the outputs. So a caller's `torch.compile` can reach the graph.
+# A step is a generator that yields each compiled graph with its inputs, and is sent the outputs. That lets a
+# caller's `torch.compile` see the graphs without tracing the engine.
 GraphCalls = Generator[tuple[Callable[..., Any], list[Tensor]], Any, Any]
 
 
 class Probe(NamedTuple):
+    """A Euclidean Hessian-vector product for one parameter."""
     frame: Tensor
     """A random direction, in frame coordinates."""
     response: Tensor
@@ -25,6 +27,7 @@ class Probe(NamedTuple):
 
 @dataclass(slots=True)
 class StepContext:
+    """What all updates of one step share."""
     worker: Worker
     skips: Skips
     observe: Callable[[Tensor], dict[str, Tensor]]
@@ -34,7 +37,8 @@ class StepContext:
     problems: list[Exception] = field(default_factory=list)
     """Warnings and errors, held back until the step is complete so that none leaves it half taken."""
 
-    def announce_problems(self) -> None:
+    def emit_problems(self) -> None:
+        """Issue the warnings, and then raise the first error."""
         for problem in sorted(self.problems, key=lambda problem: not isinstance(problem, Warning)):
             if not isinstance(problem, Warning):
                 raise problem
@@ -42,7 +46,7 @@ class StepContext:
 
 
 class Services:
-    """Background work and reports of trouble, for the blocks of one stack."""
+    """Lets a rule run functions in the background and report problems, for the blocks of one bucket."""
 
     def __init__(
         self, labels: Sequence[str], places: Sequence[tuple[int, int]], context: StepContext
@@ -60,7 +64,9 @@ class Services:
             self._context.worker.start((place, name), call, download, index)
 
     def finish(self, name: str, call: Call, stacked: Tensor) -> list[Any]:
-        """Return each entry's result, on the CPU. Where the call raised it is None, and the error follows the step."""
+        """Return each entry's result, on the CPU. If a call raised, its result is None and the error is raised
+        after the step.
+        """
         results = []
         for label, place, argument in zip(self._labels, self._places, stacked.cpu(), strict=True):
             try:

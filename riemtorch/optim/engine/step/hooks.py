@@ -13,7 +13,10 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 def with_hooks_on_demand(step: Step) -> Step:
-    """The wrapper calls hooks and labels the step for the profiler. It takes a sixth of a small sparse step."""
+    """Decorate `step` so that torch's wrapper runs only if there are hooks, a profiler or a compiler.
+
+    The wrapper takes a sixth of the time of a small sparse step.
+    """
     wrapped = Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)

@@ -15,21 +15,22 @@ _STEPS_BETWEEN_FETCHES = 16
 
 
 class Skips:
-    """A parameter's 1st, 10th, 100th, … skip draws a warning, so a run that is stuck keeps saying so."""
+    """Counts each parameter's steps with skipped points. The 1st, 10th, 100th, … draws a warning."""
 
     def __init__(self) -> None:
-        self.unsettled = False
-        """Whether `settle` has anything to do."""
+        self.has_pending = False
+        """Whether `collect_warnings` has anything to do."""
         self._counts: Counter[Tensor] = Counter()
         self._labels: dict[Tensor, str] = {}
-        self._news: list[Tensor] = []
+        self._to_warn: list[Tensor] = []
         self._on_device: dict[torch.device, _DeviceCounts] = {}
 
     def add(self, member: Member) -> None:
         self._labels[member.param] = member.label
-        self._raise_count(member.param, 1)
+        self._increase(member.param, 1)
 
     def add_where(self, members: Sequence[Member], flags: Tensor) -> None:
+        """Count a skip for each member whose flag is set, without reading the flags from a device."""
         if can_branch_on(flags):
             for index in flags.nonzero()[:, 0].tolist():
                 self.add(members[index])
@@ -41,22 +42,22 @@ class Skips:
         """Return an int64 for each member, on their device, to which that device adds the steps with a skip."""
         device = members[0].device
         self._labels |= {member.param: member.label for member in members}
-        self.unsettled = True
+        self.has_pending = True
         return self._on_device.setdefault(device, _DeviceCounts(device)).counters(members)
 
     def count(self, param: Tensor) -> int:
-        """This does wait for the device."""
+        """Return the parameter's count. Unlike the other methods, this waits for the device."""
         return self._counts[param] + sum(counts.unfetched(param) for counts in self._on_device.values())
 
-    def settle(self) -> list[Warning]:
-        """Return what to warn about at the end of a step."""
+    def collect_warnings(self) -> list[Warning]:
+        """Return the warnings that are due at the end of a step."""
         for counts in self._on_device.values():
             for param, more in counts.fetch().items():
-                self._raise_count(param, more)
-        news, self._news, self.unsettled = self._news, [], bool(self._on_device)
-        if not news:
+                self._increase(param, more)
+        due, self._to_warn, self.has_pending = self._to_warn, [], bool(self._on_device)
+        if not due:
             return []
-        others = f", as have {len(news) - 1} more parameters" if len(news) > 1 else ""
+        others = f", as have {len(news) - 1} more parameters" if len(due) > 1 else ""
         message = (
             f"{self._labels[news[0]]} has had points skipped at {self._counts[news[0]]} of its steps{others}. "
             "Their gradient was not finite or was huge, or their step would have overflowed: check the loss, "
@@ -64,22 +65,22 @@ class Skips:
         )
         return [RuntimeWarning(message)]
 
-    def _raise_count(self, param: Tensor, more: int) -> None:
+    def _increase(self, param: Tensor, more: int) -> None:
         old = self._counts[param]
         self._counts[param] += more
         if more and (not old or len(str(old + more)) > len(str(old))):
-            self._news.append(param)
-            self.unsettled = True
+            self._to_warn.append(param)
+            self.has_pending = True
 
 
 class _DeviceCounts:
-    """Now and then they are copied to the host in the background, and read once they have arrived."""
+    """The counters on one device. Every few steps they are copied to the host in the background."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._steps = device, 0
         self._arrays: list[Tensor] = []
         self._totals: dict[Tensor, Tensor] = {}
-        """The entries of those arrays, in order."""
+        """Each parameter's counter, as a view of `_arrays`, in their order."""
         self._fetched: Counter[Tensor] = Counter()
         self._download: Download | None = None
 
@@ -107,5 +108,5 @@ class _DeviceCounts:
             return {}
         counts = zip(self._totals, self._download.wait().tolist(), strict=False)
         totals = Counter({param: count for param, count in counts if count})
-        news, self._fetched, self._download = totals - self._fetched, totals, None
-        return news
+        due, self._fetched, self._download = totals - self._fetched, totals, None
+        return due

@@ -36,10 +36,10 @@ class _Job(NamedTuple):
 
 
 class Worker:
-    """Only a cache: `finish` gives the same result whether or not the call was started.
+    """Runs calls ahead of time on a CPU thread, which starts with the first call.
 
-    So a checkpoint needs no results, only their arguments. The work is done on the CPU, beside
-    whatever device the steps keep busy. The thread starts with the first call.
+    It is only a cache: `finish` gives the same result whether or not the call was started. So a checkpoint needs
+    the calls' arguments, but not their results.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Worker:
         self._process = os.getpid()
 
     def start(self, key: Hashable, call: Call, stack: Download, index: int) -> None:
-        """Begin the call on one entry of a stack. The thread waits for that to arrive, and the caller does not."""
+        """Begin the call on one entry of a stack. Only the background thread waits for its copy to reach the host."""
         self._forget_after_fork()
         if self._pool is None:
             self._pool = ThreadPoolExecutor(1, "riemtorch-worker", self._set_up_thread)

@@ -1,1 +1,1 @@
-"""The stacked torch path, which defines every result."""
+"""The back end that stacks parameters and steps them with torch operations. Every kernel is tested against it."""

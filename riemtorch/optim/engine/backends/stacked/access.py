@@ -11,19 +11,22 @@ from riemtorch.optim.engine.params.member import as_real
 from riemtorch.torch_private import foreach_copy_, foreach_norm
 
 
-class Change(NamedTuple):
-    """The new value of a stack."""
+class MaskedValue(NamedTuple):
+    """The new value of a stacked tensor, with a mask of where to write it."""
 
     value: Tensor
-    sound: Tensor | None = None
-    """A mask that broadcasts against it. Where that is False the old value stays."""
+    ok: Tensor | None = None
+    """Broadcasts against the value. Where it is False the old value stays; None writes everything."""
 
     def merged(self, old: Tensor) -> Tensor:
-        return self.value if self.sound is None else torch.where(self.sound, self.value, old)
+        return self.value if self.ok is None else torch.where(self.ok, self.value, old)
 
 
-class Whole:
-    """Stacks equal tensors along a new first axis. A single one is viewed, not copied."""
+class Stacker:
+    """Reads equal-shaped tensors as one, stacked along a new first axis, and writes the result back.
+
+    A single tensor is viewed, not copied.
+    """
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
@@ -34,12 +37,12 @@ class Whole:
         else:
             foreach_copy_(list(tensors), stacked.unbind())
 
-    def apply(self, tensors: Sequence[Tensor], change: Change) -> None:
-        value, sound = change
-        if sound is None:
+    def apply(self, tensors: Sequence[Tensor], change: MaskedValue) -> None:
+        value, ok = change
+        if ok is None:
             self.write(tensors, value)
-        elif self is WHOLE and len(tensors) == 1 and value.dtype is tensors[0].dtype:
-            torch.where(sound[0], value[0], tensors[0], out=tensors[0])
+        elif self is STACKER and len(tensors) == 1 and value.dtype is tensors[0].dtype:
+            torch.where(ok[0], value[0], tensors[0], out=tensors[0])
         else:
             self.write(tensors, change.merged(self.read(tensors)))
 
@@ -51,16 +54,16 @@ class Whole:
         return self.read(list(map(as_real, gradients)) if gradients[0].is_complex() else gradients)
 
     def norms(self, stacked: Tensor) -> Tensor:
-        """One for each tensor that was read."""
+        """Return the norm of each tensor that was read."""
         return torch.linalg.vector_norm(stacked.reshape(len(stacked), -1), dim=1)
 
     def spread(self, values: Tensor, ndim: int) -> Tensor:
-        """A number for each tensor that was read, shaped to broadcast against a stack with this many axes."""
+        """Shape one number for each tensor that was read, to broadcast against a stack with `ndim` axes."""
         return per_array(values, ndim)
 
 
-class Packed(Whole):
-    """Lays tensors of any shapes end to end, under a first axis of size 1."""
+class PackedStacker(Stacker):
+    """Concatenates flattened tensors of any shapes, under a first axis of size 1."""
 
     def __init__(self, shapes: Sequence[torch.Size]) -> None:
         self.sizes = tuple(shape.numel() for shape in shapes)
@@ -84,8 +87,8 @@ class Packed(Whole):
         )[None]
 
 
-class SelectedRows(Whole):
-    """Selects distinct rows of one tensor, under a first axis of size 1."""
+class RowSelector(Stacker):
+    """Reads and writes the rows of one tensor that a sparse gradient lists, under a first axis of size 1."""
 
     def __init__(self, indices: Tensor, values: Tensor) -> None:
         self.indices, self.values = tuple(indices), values
@@ -100,4 +103,4 @@ class SelectedRows(Whole):
         return as_real(self.values)[None]
 
 
-WHOLE = Whole()
+STACKER = Stacker()

@@ -1,10 +1,10 @@
-"""Sort tasks into buckets, each of which takes the same torch operations."""
+"""Sort tasks into buckets. A bucket's parameters are stacked, and stepped by one sequence of torch operations."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from riemtorch.optim.engine.backends.base import Backend, Update
-from riemtorch.optim.engine.backends.stacked.bucket import Bucket, SparseBucket, kind_of
+from riemtorch.optim.engine.backends.stacked.bucket import Bucket, SparseBucket, stacking_key
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.engine.step.task import Task
@@ -30,11 +30,12 @@ def stacks(group: Group, tasks: list[Task], context: StepContext) -> Iterator[li
     alike: dict[Hashable, list[Task]] = defaultdict(list)
     for task in tasks:
         task.observed = task.observed or context.observe(task.block.lead.param)
-        alike[kind_of(group.rule, task), task.bucket_key()].append(task)
+        alike[stacking_key(group.rule, task), task.bucket_key()].append(task)
     return (stack for similar in alike.values() for stack in _capped(group, similar))
 
 
 def _capped(group: Group, tasks: list[Task]) -> Iterator[list[Task]]:
+    """Split similar tasks into buckets that stay within the size limit."""
     # Random numbers are drawn for a whole bucket, so a rule with a seed has the same buckets on every device.
     as_on_cpu = tasks[0].block.lead.param.is_cpu or "seed" in group.options
     limit = group.rule.stack_size if as_on_cpu else _ACCELERATOR_STACK_SIZE

@@ -10,7 +10,7 @@ from torch import Tensor
 from riemtorch.linalg.modes import per_array
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.optim.engine.backends.base import Update
-from riemtorch.optim.engine.backends.stacked.access import WHOLE, Packed, SelectedRows, Whole
+from riemtorch.optim.engine.backends.stacked.access import STACKER, PackedStacker, RowSelector, Stacker
 from riemtorch.optim.engine.backends.stacked.compute import compute
 from riemtorch.optim.engine.backends.stacked.records import (
     BucketInputs,
@@ -31,7 +31,7 @@ from riemtorch.torch_private import sparse_count
 
 
 class Bucket(Update):
-    """Blocks that take the same operations, on tensors that stack them."""
+    """The update of several blocks with the same geometry and shape, which are stacked and stepped at once."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Bucket(Update):
         draws: Callable[..., Randomness] = Randomness,
         place: tuple[int, int] | None = None,
     ) -> None:
-        """`draws` makes the random numbers from a key that holds `place`, by default that of the first block."""
+        """`draws` builds the random stream from a key that ends in `place`, by default the first block's."""
         super().__init__(tasks)
         self.group, self.blocks, self.block = group, [task.block for task in tasks], tasks[0].block
         lead = self.block.lead
@@ -55,8 +55,8 @@ class Bucket(Update):
             )
         self._draws, self._place = draws, place or self.block.place
         shapes = [block.lead.shape for block in self.blocks]
-        self.access: Whole = WHOLE if len(set(shapes)) == 1 else Packed(shapes)
-        # Each list below has an entry for each member of a block, with what all blocks have at that position.
+        self.access: Stacker = STACKER if len(set(shapes)) == 1 else PackedStacker(shapes)
+        # Entry i of each list below collects the i-th member of every block.
         self._members = list(zip(*(block.members for block in self.blocks), strict=True))
         self._positions = list(zip(*(block.positions for block in self.blocks), strict=True))
         self._state: list[dict[str, list[Tensor]]] = [{} for _ in self._members]
@@ -70,19 +70,19 @@ class Bucket(Update):
         gradients: Gradients,
         options: Options,
         context: StepContext,
-        stand_ins: dict[Tensor, Tensor] | None = None,
+        substitutes: dict[Tensor, Tensor] | None = None,
     ) -> GraphCalls:
-        """`stand_ins` are stepped in place of the parameters."""
+        """Take the step. If `substitutes` maps the parameters to gathered copies, those are stepped instead."""
         lead, state = self.block.lead, self.tasks[0].states[0]
         with (
             torch.no_grad(),
             (without_autocast if self._flat else full_precision)(lead.device),
         ):
-            points = [self._points(i, stand_ins) for i in range(len(self._members))]
+            points = [self._points(i, substitutes) for i in range(len(self._members))]
             given = BucketInputs(
                 [self._read(i, own, gradients, context) for i, own in enumerate(points)],
                 {
-                    name: WHOLE.read([task.observed[name] for task in self.tasks])
+                    name: STACKER.read([task.observed[name] for task in self.tasks])
                     for name in self.tasks[0].observed
                 },
             )
@@ -101,12 +101,12 @@ class Bucket(Update):
                 self._write(i, points[i], own, context)
             record_step(self.tasks)
 
-    def _points(self, i: int, stand_ins: dict[Tensor, Tensor] | None) -> list[Tensor]:
-        points = [stand_ins[member.param] if stand_ins else member.values for member in self._members[i]]
+    def _points(self, i: int, substitutes: dict[Tensor, Tensor] | None) -> list[Tensor]:
+        points = [substitutes[member.param] if substitutes else member.values for member in self._members[i]]
         return list(map(as_real, points)) if points[0].is_complex() else points
 
-    def _access_to(self, name: str) -> Whole:
-        return WHOLE if name != MASTER and self.block.slots[name].kind is Kind.TENSOR else self.access
+    def _access_to(self, name: str) -> Stacker:
+        return STACKER if name != MASTER and self.block.slots[name].kind is Kind.TENSOR else self.access
 
     def _read(self, i: int, points: list[Tensor], gradients: Gradients, context: StepContext) -> MemberInputs:
         point = self.access.read(points)
@@ -124,7 +124,7 @@ class Bucket(Update):
             frames, responses = zip(
                 *(context.probes[member.param] for member in self._members[i]), strict=True
             )
-            probe = Probe(WHOLE.read(frames), WHOLE.read_gradients(responses))
+            probe = Probe(STACKER.read(frames), STACKER.read_gradients(responses))
         return MemberInputs(point, state, gradient, probe)
 
     def _write(self, i: int, points: list[Tensor], outputs: MemberOutputs, context: StepContext) -> None:
@@ -138,23 +138,24 @@ class Bucket(Update):
     def _graphs(
         self, spec: BucketSpec, given: BucketInputs, options: Options, context: StepContext
     ) -> Graphs | None:
+        """Return the bucket's compiled graphs, or None if this step runs eagerly."""
         group = self.group
-        if self.tasks[0].sparse or not ((options["compile"] or context.under_compile) and group.steady):
+        if self.tasks[0].sparse or not ((options["compile"] or context.under_compile) and group.options_stable):
             return None
         if group.graphs is None:
             group.graphs = GraphCache(group.label, context)
         shapes = tuple(block.lead.shape for block in self.blocks)
         contents: Any = tuple((*own.state, own.probe is None) for own in given.members)
-        return group.graphs.find((kind_of(group.rule, self.tasks[0]), shapes, contents), spec, context)
+        return group.graphs.find((stacking_key(group.rule, self.tasks[0]), shapes, contents), spec, context)
 
     def _device_clock(self, options: Options) -> DeviceClock:
-        counts = (WHOLE.read([task.states[0]["step"] for task in self.tasks]) + 1).to(self.block.lead.dtype)
+        counts = (STACKER.read([task.states[0]["step"] for task in self.tasks]) + 1).to(self.block.lead.dtype)
         counts, lr = per_array(counts, 1 + len(self.block.layout.shape)), options["lr"].to(counts).reshape(())
         return DeviceClock(counts, self.tasks[0].states[0]["fresh"], lr)
 
 
 class SparseBucket(Bucket):
-    """One table, of which each step selects the rows of its gradient."""
+    """The update of one parameter with a sparse gradient, which reads and writes only the gradient's rows."""
 
     def bind(self, gradients: Gradients) -> bool:
         (task,), lead = self.tasks, self.block.lead
@@ -171,15 +172,15 @@ class SparseBucket(Bucket):
         if self.block.lead.has_master and not gradient.is_complex():
             gradient = gradient.float()  # duplicates are summed at full precision
         gradient = gradient.coalesce()
-        self.access = SelectedRows(gradient.indices(), gradient.values())
+        self.access = RowSelector(gradient.indices(), gradient.values())
         yield from super().run(gradients, options, context)
-        self.access = WHOLE  # lets go of the gradient
+        self.access = STACKER  # lets go of the gradient
 
 
-def kind_of(rule: Rule, task: Task) -> Hashable:
-    """Return a key that is equal for tasks that take the same operations."""
+def stacking_key(rule: Rule, task: Task) -> Hashable:
+    """Return a key that is equal for tasks that can be stacked."""
     block, lead = task.block, task.block.lead
-    # Laid end to end, parameters with step counts on the device would need those repeated for every entry.
+    # Capturable parameters are not packed, since their step counts would have to be repeated for every entry.
     if rule.entrywise and lead.flat and not block.capturable:
         return lead.param.dtype, lead.device, block.guarded
     members = tuple(

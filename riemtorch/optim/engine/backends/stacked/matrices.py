@@ -1,4 +1,4 @@
-"""A bucket's weights as matrices, for a rule that measures a step by its spectral norm."""
+"""View a bucket's weights as matrices, for a rule that measures a step by its spectral norm."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _CONJUGATE_STEPS = 4
 
 
 class WeightMatrices:
-    """The `Matrices` of the stacked points x."""
+    """The implementation of `Matrices` for the stacked points x."""
 
     def __init__(self, member: Member, x: Tensor) -> None:
         assert member.matrix_shape is not None
@@ -20,10 +20,13 @@ class WeightMatrices:
         """The axes of a frame array that are in the other order than the weight's."""
         first = 1 + member.batch_axes
         self.moved = (first + view.axis, first) if view is not None else (0, 0)
-        """Where the stored entries have their axis of outputs, and where it belongs."""
+        """The position of the axis of outputs in the stored entries, and its position in a matrix."""
         bounded = self.manifold.compact or not self.manifold._has_frame
         self.in_entries = bounded and member.frame_shape.numel() == member.shape.numel()
-        """Whether a change is measured in the tangent's entries. Near a rim that would allow endless steps."""
+        """Whether a change is measured in the tangent's entries, and not in its frame coordinates.
+
+        Near the boundary of a ball, a bound on the entries would allow steps of any length.
+        """
 
     def read(self, frame: Tensor) -> Tensor:
         return frame.transpose(*self.swapped).reshape(-1, *self.shape)
@@ -60,7 +63,9 @@ class WeightMatrices:
         return matrices.reshape(self.x.movedim(*self.moved).shape).movedim(*self.moved[::-1])
 
     def _least_squares(self, target: Tensor) -> Tensor:
-        """The nearest tangent by conjugate gradients, since a `proju` that comes with no frames may be oblique."""
+        """Return the nearest tangent by conjugate gradients, since the `proju` of a manifold with no frame may be
+        oblique.
+        """
 
         def tangent(matrices: Tensor) -> Tensor:
             return self._read_entries(self.manifold.from_frame(self.x, self.write(matrices)))

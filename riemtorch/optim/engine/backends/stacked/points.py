@@ -5,31 +5,34 @@ from torch import Tensor
 
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.manifolds.base import Hessian
-from riemtorch.optim.engine.backends.stacked.access import Whole
+from riemtorch.optim.engine.backends.stacked.access import Stacker
 from riemtorch.optim.engine.backends.stacked.matrices import WeightMatrices
 from riemtorch.optim.engine.params.member import Member
 
 
-class Part:
-    """The members at one position of a bucket's blocks. They share a geometry, shape and dtype."""
+class MemberStack:
+    """The i-th member of each block in a bucket, stacked, with the results that the step collects for them.
+
+    They share a geometry, shape and dtype. A bucket has several such stacks only if its rule joins parameters.
+    """
 
     def __init__(self, member: Member, x: Tensor, master: Tensor | None, moves: bool) -> None:
         self.member, self.moves, self.x = member, moves, x
         if master is not None:
-            # The master stands only while it still rounds to the parameter, which the user may have set.
-            # Where `cast` does more than round, another device may have left it a little elsewhere.
+            # The float32 master copy is valid only while it rounds to the parameter, which the user may have set.
+            # Where `cast` does more than round, its result may differ slightly between devices.
             stored = member.manifold.cast(master, x.dtype)
-            stands = stored == x if member.flat else (stored - x).abs() <= (stored - master.to(x.dtype)).abs()
-            self.x = torch.where(stands, master, x)
+            valid = stored == x if member.flat else (stored - x).abs() <= (stored - master.to(x.dtype)).abs()
+            self.x = torch.where(valid, master, x)
         self.manifold = member.manifold
-        self.sound: Tensor | None = None
-        """Which points take this step. None if it is known that all do."""
+        self.ok: Tensor | None = None
+        """A mask of the points that take this step, or None if it is known that all do."""
         self.y: Tensor | None = None
         """The new points."""
         self.changed: dict[str, Tensor] = {}
         """The new state."""
         self.known_square: tuple[Tensor, Tensor] | None = None
-        """A tangent with its `component_inner`."""
+        """A tangent with its cached `component_inner`."""
 
     def square(self, tangent: Tensor) -> Tensor:
         if self.known_square is not None and self.known_square[0] is tangent:
@@ -40,11 +43,11 @@ class Part:
         return self.x.new_zeros(len(self.x), *self.member.frame_shape)
 
     def lift(self, z: Tensor) -> Tensor:
-        """The rate at which the stored entries change along a frame array."""
+        """Return the rate at which the stored entries change along a frame array."""
         return self.manifold._velocity(self.x, self.manifold.from_frame(self.x, z))
 
     def active_rows(self, frame: Tensor) -> Tensor | None:
-        """Which rows or points of a frame array are not zero. None if it is known that none need be held."""
+        """Return a mask of the rows or points at which a frame array is not zero, or None if no mask is needed."""
         member = self.member
         axes = min(member.param.ndim, 1) if member.frame_axes is None else member.frame_axes
         if not axes:  # the rows of one point cannot move separately
@@ -63,19 +66,21 @@ class Part:
 
 
 class Points:
-    """All parts of a bucket. It is the `Geometry` that the rule is handed."""
+    """The implementation of `Geometry` for a bucket, over all its member stacks."""
 
-    def __init__(self, parts: list[Part], rows: int | None, access: Whole) -> None:
+    def __init__(self, parts: list[MemberStack], rows: int | None, access: Stacker) -> None:
         self.parts, self.access = parts, access
         self.flat = all(part.member.flat and part.moves for part in parts)
         self._leading = (len(parts[0].x),) if rows is None else (len(parts[0].x), rows)
 
     def join(self, frames: list[Tensor]) -> Tensor:
+        """Concatenate the members' frame arrays into the one array that the rule sees."""
         if len(frames) == 1:
             return frames[0]
         return torch.cat([frame.reshape(*self._leading, -1) for frame in frames], -1)
 
     def split(self, joined: Tensor) -> list[Tensor]:
+        """Undo `join`."""
         if len(self.parts) == 1:
             return [joined]
         shapes = [part.member.frame_shape for part in self.parts]
@@ -102,7 +107,7 @@ class Points:
         return frame if self.flat else part.project_direction(part.x, frame)
 
     def without_idle_rows(self, direction: Tensor, history: Tensor) -> Tensor:
-        masks = list(map(Part.active_rows, self.parts, self.split(history)))
+        masks = list(map(MemberStack.active_rows, self.parts, self.split(history)))
         if all(mask is None for mask in masks):
             return direction
         pieces = zip(self.split(direction), masks, strict=True)
@@ -144,6 +149,7 @@ class Points:
 
 
 def hessian_at(member: Member, x: Tensor, egrad: Tensor) -> Hessian:
+    """Return the function that gives Riemannian Hessian products at x, from the Euclidean gradient there."""
     manifold = member.manifold
     return (
         (lambda _, response: manifold._egrad2frame(x, response))

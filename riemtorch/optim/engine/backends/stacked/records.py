@@ -1,29 +1,29 @@
-"""What a bucket's computation takes and gives. Every tensor has a first axis that stacks the bucket's blocks."""
+"""The inputs and outputs of a bucket's computation. Every tensor has a first axis that stacks the bucket's blocks."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from riemtorch.optim.engine.backends.stacked.access import Change, Whole
+from riemtorch.optim.engine.backends.stacked.access import MaskedValue, Stacker
 from riemtorch.optim.engine.params.block import Block
 from riemtorch.optim.engine.rule import Rule, State
 from riemtorch.optim.engine.step.context import Probe
 
 
 class BucketSpec(NamedTuple):
-    """All that is the same at every step. `block` stands for each in the bucket."""
+    """What stays the same at every step of a bucket. `block` is the first, and the others have the same form."""
 
     rule: Rule
     block: Block
-    access: Whole
+    access: Stacker
 
 
 class MemberInputs(NamedTuple):
     point: Tensor
     state: State
-    """The slots that are stored with this member, and its master points if it has any."""
+    """The slots that are stored with this member, and its float32 master copy if it has one."""
     gradient: Tensor | None = None
-    """Without one the member stays put."""
+    """None if the member has no gradient, and so does not move."""
     probe: Probe | None = None
 
 
@@ -33,7 +33,7 @@ class BucketInputs(NamedTuple):
 
 
 class MemberOutputs(NamedTuple):
-    point: Change | None
-    state: dict[str, Change]
+    point: MaskedValue | None
+    state: dict[str, MaskedValue]
     skipped: Tensor | None
     """Which blocks of the stack had points skipped, unless it is known that none had."""

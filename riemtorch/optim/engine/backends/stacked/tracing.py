@@ -1,8 +1,8 @@
 """Compile a bucket's computation, once for all steps.
 
-An eager run notes each question that the rule puts to its clock and its random numbers. Numeric
-answers become inputs of the graph, and yes-or-no answers choose between graphs. The graph is traced
-at the level of operators, so it cannot break, whatever Python a rule or a manifold is written in.
+An eager run records each query that the rule makes of its clock and its random numbers. Numeric
+answers become inputs of the graph, and boolean answers choose between graphs. The graph is traced
+at the level of operators, so no Python code in a rule or a manifold can cause a graph break.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.backends.stacked.access import Change
+from riemtorch.optim.engine.backends.stacked.access import MaskedValue
 from riemtorch.optim.engine.backends.stacked.compute import compute
 from riemtorch.optim.engine.backends.stacked.records import (
     BucketInputs,
@@ -25,18 +25,18 @@ from riemtorch.optim.engine.step.context import GraphCalls, Services, StepContex
 from riemtorch.optim.engine.step.randomness import Randomness
 from riemtorch.torch_private import tree_leaves, tree_map_only
 
-Question = Callable[[Clock, Randomness], Any]
+Query = Callable[[Clock, Randomness], Any]
 _RARE = 0.25
 _SPARE_BUCKETS = 4
 
 
-class _Asker(Clock, Randomness):
-    """Turns each request into a question, which a subclass answers."""
+class _QueryProxy(Clock, Randomness):
+    """Stands in for the clock and the random numbers, and passes each call to `ask` as a function of the real ones."""
 
     def __init__(self) -> None:
         self.eager = False
 
-    def ask(self, question: Question) -> Any:
+    def ask(self, query: Query) -> Any:
         raise NotImplementedError
 
     @property
@@ -70,32 +70,35 @@ class _Asker(Clock, Randomness):
         return self.ask(lambda _, randomness: randomness.normal(kind, size))
 
 
-class _Recording(_Asker):
+class _Recording(_QueryProxy):
+    """Answers from the real clock and random numbers, and records the queries."""
     def __init__(self, clock: Clock, randomness: Randomness) -> None:
         super().__init__()
         self.sources = clock, randomness
-        self.questions: list[tuple[Question, bool | None]] = []
+        self.queries: list[tuple[Query, bool | None]] = []
 
-    def ask(self, question: Question) -> Any:
-        answer = question(*self.sources)
-        self.questions.append((question, answer if isinstance(answer, bool) else None))
+    def ask(self, query: Query) -> Any:
+        answer = query(*self.sources)
+        self.queries.append((query, answer if isinstance(answer, bool) else None))
         return answer
 
 
-class _Playback(_Asker):
+class _Playback(_QueryProxy):
+    """Answers with the graph's inputs and the recorded booleans, during tracing."""
     def __init__(self, answers: Iterator[Any]) -> None:
         super().__init__()
         self.answers = answers
 
-    def ask(self, question: Question) -> Any:
+    def ask(self, query: Query) -> Any:
         return next(self.answers)
 
 
-class _Path(NamedTuple):
-    questions: list[tuple[Question, bool | None]]
-    """Each with its answer, if that is yes or no."""
+class _Branch(NamedTuple):
+    """One way through the rule's code, with its graph."""
+    queries: list[tuple[Query, bool | None]]
+    """Each query with its answer if that is a bool, and otherwise with None."""
     graph: Callable[..., Any] | None = None
-    """None if the path stays eager."""
+    """None if the branch runs eagerly."""
     compiled: Callable[..., Any] | None = None
     outputs: Any = None
     """The computation's outputs, with placeholders for the graph's."""
@@ -105,7 +108,7 @@ class Graphs:
     """One bucket's graphs, for one set of options."""
 
     def __init__(self, spec: BucketSpec) -> None:
-        self.spec, self.paths = spec, list[_Path]()
+        self.spec, self.branches = spec, list[_Branch]()
 
     def run(
         self,
@@ -114,32 +117,35 @@ class Graphs:
         clock: Clock,
         randomness: Callable[[], Randomness],
         services: Services,
-        outer: bool,
+        caller_compiles: bool,
     ) -> GraphCalls:
-        """With `outer`, the caller's `torch.compile` is left to compile the graph, with its own backend."""
-        for path in self.paths:
-            if (numbers := self._numbers(path.questions, clock, randomness())) is not None:
+        """Compute the step by the graph of the branch that it takes, tracing that first if it is new.
+
+        With `caller_compiles` the graph is yielded, for the caller's `torch.compile` to compile with its own backend.
+        """
+        for branch in self.branches:
+            if (numbers := self._numbers(branch.queries, clock, randomness())) is not None:
                 break
         else:
             recording = _Recording(clock, randomness())
             result = compute(self.spec, _copies(given), options, recording, recording, services)
             if recording.eager:
-                self.paths.append(_Path(recording.questions))
+                self.branches.append(_Branch(recording.queries))
                 return result
-            numbers = self._numbers(recording.questions, clock, randomness()) or []
-            self.paths.append(path := self._trace(given, numbers, recording.questions, options, services))
-        if path.graph is None or path.compiled is None:
+            numbers = self._numbers(recording.queries, clock, randomness()) or []
+            self.branches.append(branch := self._trace(given, numbers, recording.queries, options, services))
+        if branch.graph is None or branch.compiled is None:
             return compute(self.spec, given, options, clock, randomness(), services)
         inputs = _graph_inputs(given, numbers)
-        return _filled(path.outputs, iter((yield path.graph, inputs) if outer else path.compiled(*inputs)))
+        return _with_tensors(branch.outputs, iter((yield branch.graph, inputs) if caller_compiles else branch.compiled(*inputs)))
 
     def _numbers(
-        self, questions: list[tuple[Question, bool | None]], clock: Clock, randomness: Randomness
+        self, queries: list[tuple[Query, bool | None]], clock: Clock, randomness: Randomness
     ) -> list[Tensor] | None:
-        """The numeric answers at this step, or None if it takes another path."""
+        """Return the numeric answers at this step, or None if a boolean answer differs from the recorded one."""
         lead, numbers = self.spec.block.lead, []
-        for question, expected in questions:
-            answer = question(clock, randomness)
+        for query, expected in queries:
+            answer = query(clock, randomness)
             if expected is None:
                 numbers.append(answer)
             elif answer != expected:
@@ -153,18 +159,18 @@ class Graphs:
         self,
         given: BucketInputs,
         numbers: list[Tensor],
-        questions: list[tuple[Question, bool | None]],
+        queries: list[tuple[Query, bool | None]],
         options: Options,
         services: Services,
-    ) -> _Path:
+    ) -> _Branch:
         from torch.fx.experimental.proxy_tensor import make_fx  # it is slow to import
 
         outputs: list[MemberOutputs] = []
 
         def function(*tensors: Tensor) -> list[Tensor]:
             rest = iter(tensors)
-            inputs = _filled(given, rest)
-            playback = _Playback(next(rest) if expected is None else expected for _, expected in questions)
+            inputs = _with_tensors(given, rest)
+            playback = _Playback(next(rest) if expected is None else expected for _, expected in queries)
             results = compute(self.spec, _copies(inputs), options, playback, playback, services)
             outputs[:] = map(_merged, results, inputs.members)
             return _tensors(outputs)
@@ -173,14 +179,18 @@ class Graphs:
         graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(
             *_graph_inputs(given, numbers)
         )
-        return _Path(questions, graph, torch.compile(graph, fullgraph=True, dynamic=False), outputs)
+        return _Branch(queries, graph, torch.compile(graph, fullgraph=True, dynamic=False), outputs)
 
 
 class GraphCache:
-    """A group's graphs, by the kinds and shapes in a bucket. Beyond the first step's, there are only so many."""
+    """A group's graphs, keyed by the kinds and shapes in a bucket.
+
+    After the first step only a few more buckets are compiled, in case the set of parameters with gradients keeps
+    changing.
+    """
 
     def __init__(self, label: str, first_step: StepContext) -> None:
-        # Its list of problems identifies a step, and holds no reference to the optimizer.
+        # A step is identified by its list of problems, because the context itself would keep the optimizer alive.
         self._label, self._first_step, self._spare = label, first_step.problems, _SPARE_BUCKETS
         self._graphs: dict[Hashable, Graphs] = {}
 
@@ -198,9 +208,9 @@ class GraphCache:
 
 
 def _merged(new: MemberOutputs, old: MemberInputs) -> MemberOutputs:
-    """Put the skipped points back inside the graph, where that costs no pass of its own."""
-    state = {name: Change(change.merged(old.state[name])) for name, change in new.state.items()}
-    return MemberOutputs(new.point and Change(new.point.merged(old.point)), state, new.skipped)
+    """Restore the skipped points inside the graph, where the compiler fuses that with the other operations."""
+    state = {name: MaskedValue(change.merged(old.state[name])) for name, change in new.state.items()}
+    return MemberOutputs(new.point and MaskedValue(new.point.merged(old.point)), state, new.skipped)
 
 
 def _graph_inputs(given: BucketInputs, numbers: list[Tensor]) -> list[Tensor]:
@@ -211,11 +221,11 @@ def _tensors(record: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(record) if leaf is not None]
 
 
-def _filled(record: Any, tensors: Iterator[Tensor]) -> Any:
-    """Return the record with the next tensors in the places of its own."""
+def _with_tensors(record: Any, tensors: Iterator[Tensor]) -> Any:
+    """Return the record with its tensors replaced by the next ones from the iterator."""
     return tree_map_only(Tensor, lambda _: next(tensors), record)
 
 
 def _copies(given: BucketInputs) -> BucketInputs:
-    """The computation works on these in place. A compiler removes the copying."""
+    """Clone the inputs, which the computation changes in place. The compiler removes the copies."""
     return tree_map_only(Tensor, Tensor.clone, given)
