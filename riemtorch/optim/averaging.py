@@ -61,7 +61,9 @@ def get_swa_multi_avg_fn(model: nn.Module) -> MultiAverage:
 
 
 class _Average:
-    """It is called once for each device and dtype, and knows tensors by their order in the model."""
+    """The `multi_avg_fn`. It is called once for each device and dtype, and identifies tensors by their order in
+    the model.
+    """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
         if not isinstance(model, nn.Module):
@@ -80,7 +82,7 @@ class _Average:
         """Half precision would round small moves away, so its true averages are kept in float32."""
         self._averages: dict[Tensor, Tensor] = {}
         self._due: set[Tensor] = set()
-        """The parameters that the update under way has yet to bring."""
+        """The parameters that the current update has not passed in yet."""
         self._waiting: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
@@ -96,14 +98,16 @@ class _Average:
         for source, value in zip(sources, values, strict=True):
             manifold = manifold_of(source)
             if manifold is not None and manifold.learnable:
-                self._waiting[source] = value  # for the averaged curvature, which a later call may bring
+                self._waiting[source] = (
+                    value  # it needs the averaged curvature, which may come in a later call
+                )
             else:
                 self._move(source, value, fraction)
         while self._waiting and not self._due:
             self._move(*self._waiting.popitem(), fraction)
 
     def _identify(self, averages: Sequence[Tensor]) -> list[Tensor]:
-        """The model's tensors that these stand for, whatever `device` and `use_buffers` were."""
+        """Return the model's tensors that these averages belong to, whatever `device` and `use_buffers` were."""
         first, shapes = averages[0], [average.shape for average in averages]
         params = list(self._model.parameters())
         for tensors in (params, [*params, *self._model.buffers()]):
@@ -130,7 +134,7 @@ class _Average:
             stored, value, cast = shards.whole(average), shards.whole(value), manifold.cast
         x, y = at_least_float32(stored), at_least_float32(value)
         if (master := self._masters.get(source)) is not None:
-            master = master.to(x)  # it stands only while it rounds to the average, which may have been loaded
+            master = master.to(x)  # valid only while it rounds to the average, which may have been loaded
             x = torch.where(cast(master, stored.dtype) == stored, master, x)
         with full_precision(x.device):
             if manifold is None:
@@ -146,7 +150,7 @@ class _Average:
         shards.assign(average, moved)
 
     def _averaged_manifold(self, source: Tensor) -> Any:
-        """The manifold as the averaged model has it, or None if it is flat."""
+        """Return the tensor's manifold with the averaged curvature, on the average's device, or None if it is flat."""
         manifold, device = manifold_of(source), self._averages[source].device
         if manifold is None or manifold._is_flat:
             return None

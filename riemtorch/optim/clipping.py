@@ -78,21 +78,21 @@ def clip_grad_norm_(
         )
     if per_point:
         for gradient in gradients:
-            gradient.cut_points(max_norm)
+            gradient.clip_points(max_norm)
     else:
         _scale(gradients, total.clamp_max(torch.finfo(total.dtype).max), max_norm, foreach)
     return total + faults
 
 
 class _Gradient:
-    """A parameter's gradient, as far as this process measures it."""
+    """One parameter's gradient, or this process's shard of it."""
 
     def __init__(self, param: Any) -> None:
         self.param, self.grad, manifold = param, param.grad, manifold_of(param)
         cuts_points = manifold is not None and self.grad.is_sparse and self.grad.dense_dim() < manifold.ndim
         flat = manifold is not None and manifold._is_flat
         self.manifold = None if flat and (not manifold.ndim or cuts_points) else manifold
-        # A step may cut through flat points, such as those of Euclidean(1), but a length may not.
+        # A shard may split a flat point, such as one of Euclidean(1), whose length needs all of it.
         self.on_shard = shards.steps_on_shard(param, whole_tensors=flat and self.manifold is not None)
         self.lengths: Tensor | None = None
         if self.grad.layout not in (torch.strided, torch.sparse_coo):
@@ -104,7 +104,7 @@ class _Gradient:
             )
 
     def summary(self, order: float) -> Tensor:
-        """The norm of the finite lengths, and the sum of the others."""
+        """Return the norm of the points' finite lengths, and the sum of those that are NaN or infinite."""
         if self.manifold is None:
             lengths = self._read()[1]  # not kept, since a model's worth of them is too much
             if can_branch_on(lengths) and (norm := torch.linalg.vector_norm(lengths, order)).isfinite():
@@ -115,7 +115,7 @@ class _Gradient:
         finite = lengths.isfinite()
         return torch.stack([_norm(lengths.where(finite, 0), order), lengths.masked_fill(finite, 0).sum()])
 
-    def cut_points(self, limit: float) -> None:
+    def clip_points(self, limit: float) -> None:
         values = self._read()[1]
         lengths = values.abs() if self.lengths is None else self.lengths
         values = values * torch.where(lengths.isfinite() & (lengths > limit), limit / lengths, 1)
@@ -130,7 +130,7 @@ class _Gradient:
             self.grad.copy_(values)
 
     def stored_values(self) -> Tensor:
-        """What scaling the gradient must change."""
+        """Return the local, dense tensor that holds the gradient's numbers, to be scaled in place."""
         if shards.is_sharded(self.grad):
             return shards.own_part(self.grad, self.grad)
         return sparse_values(self.grad) if self.grad.is_sparse else self.grad
@@ -141,11 +141,11 @@ class _Gradient:
 
     @cached_property
     def _coalesced(self) -> Tensor:
-        """Duplicates must be added before they are measured, and might overflow in half precision."""
+        """The sparse gradient with duplicate rows summed, in at least float32 so that the sums do not overflow."""
         return at_least_float32(self.grad).coalesce()
 
     def _read(self) -> tuple[Tensor, Tensor]:
-        """The points, and their gradients in at least float32."""
+        """Return the points, and their gradients in at least float32."""
         param = self.param
         if self.grad.is_sparse:
             return param[tuple(self._coalesced.indices())], self._coalesced.values()
@@ -154,7 +154,7 @@ class _Gradient:
         return shards.whole(param), at_least_float32(shards.whole(self.grad))
 
     def _point_lengths(self) -> Tensor:
-        """With the points' axes kept."""
+        """Return the Riemannian length of each point's gradient, with the point's axes kept as size 1."""
         manifold: Any = self.manifold
         x, egrad = self._read()
         batch = egrad.shape[: egrad.ndim - manifold.ndim]
@@ -171,7 +171,7 @@ class _Gradient:
 
 
 def _norm(lengths: Tensor, order: float) -> Tensor:
-    """With no overflow in the powers."""
+    """Return the norm of the lengths, scaled so that their powers do not overflow."""
     if not lengths.numel():
         return lengths.new_zeros(())
     largest, limits = lengths.amax(), torch.finfo(lengths.dtype)
@@ -182,7 +182,7 @@ def _norm(lengths: Tensor, order: float) -> Tensor:
 
 
 def _total(gradients: list[_Gradient], order: float) -> tuple[Tensor, Tensor]:
-    """`summary` of them all. Parameters that are sharded alike share one exchange."""
+    """Return the `summary` of all gradients together. Parameters that are sharded alike share one exchange."""
     by_sharding = defaultdict(list)
     for gradient in gradients:
         param, sharding = gradient.param, None
@@ -198,7 +198,7 @@ def _total(gradients: list[_Gradient], order: float) -> tuple[Tensor, Tensor]:
 
 
 def _from_all_shards(table: Tensor, mesh: Any, cuts: tuple[bool, ...]) -> Tensor:
-    """Each shard's rows, once: replicas of a shard must not count twice."""
+    """Gather each shard's rows once, so that replicas of a shard do not count twice."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     return shards.whole(DTensor.from_local(table, mesh, [Shard(0) if cut else Replicate() for cut in cuts]))

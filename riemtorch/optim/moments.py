@@ -26,7 +26,7 @@ def next_moments(state: State, gradient: Tensor, betas: tuple[float, float]) -> 
 
 
 def denominator(first: Number, second: Number, eps: float) -> tuple[Number, Number]:
-    """(a, b) with both bias corrections folded in, so that Adam's direction is m/(a√v + b)."""
+    """Return (a, b) such that Adam's direction is m/(a√v + b), from the two bias corrections."""
     return first / second**0.5, first * eps
 
 
@@ -34,14 +34,14 @@ def adam_direction(
     mean: Tensor, square: Tensor, clock: Clock, betas: tuple[float, float], eps: float, lag: int = 0
 ) -> Tensor:
     scale, floor = denominator(clock.correction(betas[0], lag), clock.correction(betas[1], lag), eps)
-    if square.shape != mean.shape:  # one number a point, so an operation costs more than a temporary
+    if square.shape != mean.shape:  # v is small, so fewer operations beat fewer temporaries
         return mean / add_multiple(floor, scale, square.sqrt())
     spread = square.sqrt().mul_(scale).add_(floor)
     return torch.div(mean, spread, out=spread)
 
 
 def adam_update(state: State, inputs: Inputs, options: Options) -> tuple[Tensor, State]:
-    """For the parameters that a rule leaves to Adam, by its options `adam_…`."""
+    """Return Adam's direction and state, with the options `adam_…`, for the parameters that a rule leaves to Adam."""
     betas = options["adam_betas"]
     moments = next_moments(state, inputs.gradient, betas)
     update = adam_direction(moments[MEAN], moments[SQUARE], inputs.clock, betas, options["adam_eps"])

@@ -23,7 +23,7 @@ from riemtorch.optim.moments import adam_update, moment_slots
 from riemtorch.optim.spectral import newton_schulz, steepest_change
 
 MOMENTUM = "momentum_buffer"
-# A value of an existing option: torch.distributed.checkpoint refuses a checkpoint that lacks one of today's keys.
+# A value of `use_muon`, not an option of its own: torch.distributed.checkpoint refuses a checkpoint that lacks a key.
 STEEPEST = "steepest"
 _FINITE = number(math.isfinite, "a finite number")
 
@@ -67,7 +67,9 @@ class MuonRule(Rule):
             update = matrices.frame_of(steepest_change(matrices.slopes(update), matrices, layout, options))
         else:
             update = matrices.write(newton_schulz(matrices.read(update), options))
-        if (layout.batch_axes or 0) > 1:  # the iteration keeps a row of zeros, but not a part of one
+        if (
+            layout.batch_axes or 0
+        ) > 1:  # the iteration keeps zero rows at zero, but not zero points within a row
             update = geometry.without_idle_rows(update, mean)
         return update * _scale(layout, options), {MOMENTUM: mean}
 

@@ -28,7 +28,7 @@ class SGDRule(Rule):
         if not momentum:
             return gradient, {}
         buffer = (momentum * state["momentum_buffer"]).add_(
-            gradient, alpha=_intake(bool(options["dampening"]) and inputs.clock.fresh(), options)
+            gradient, alpha=_gradient_weight(bool(options["dampening"]) and inputs.clock.fresh(), options)
         )
         return gradient.add(buffer, alpha=momentum) if options["nesterov"] else buffer, {
             "momentum_buffer": buffer
@@ -39,10 +39,12 @@ class SGDRule(Rule):
         if not momentum:
             return RowRule(from_gradient=1.0)
         from_momentum, from_gradient = (momentum, 1.0) if options["nesterov"] else (1.0, 0.0)
-        return RowRule(("momentum_buffer",), momentum, _intake(fresh, options), from_momentum, from_gradient)
+        return RowRule(
+            ("momentum_buffer",), momentum, _gradient_weight(fresh, options), from_momentum, from_gradient
+        )
 
 
-def _intake(fresh: bool, options: Options) -> float:
+def _gradient_weight(fresh: bool, options: Options) -> float:
     return 1.0 if fresh else 1.0 - options["dampening"]
 
 

@@ -12,12 +12,12 @@ _FIRST_STEP, _LAST_STEP = 6.0, 1.6
 """ADMM's inverse penalty. Long steps find the weak directions, and short ones settle on the constraint."""
 _RELAXATION = 1.9
 _LATEST_SHARE = 0.25
-"""Of a moving average of the iterates, which circle the solution."""
+"""The weight of the latest iterate in their moving average. The iterates themselves circle the solution."""
 _CLIP_STEPS, _CLIP_FLOOR, _CLIP_SLOPE = 3, 0.23, 1.55
 
 
 def newton_schulz(matrices: Tensor, options: Options) -> Tensor:
-    """Muon's iteration, which takes all but the least singular values to about 1."""
+    """Run Muon's iteration, which takes all but the least singular values to about 1."""
     a, b, c = options["ns_coefficients"]
     tall = matrices.shape[1] > matrices.shape[2]
     x = _for_products(matrices, options)
@@ -30,7 +30,7 @@ def newton_schulz(matrices: Tensor, options: Options) -> Tensor:
 
 
 def steepest_change(slopes: Tensor, space: Matrices, layout: Layout, options: Options) -> Tensor:
-    """For each matrix G, the allowed change U of spectral norm 1 that maximises <G, U>.
+    """Return for each matrix G the allowed change U of spectral norm 1 that maximises <G, U>.
 
     Over-relaxed ADMM alternates between the allowed changes and the norm's unit ball,
     from Muon's direction. The number of iterations is fixed, so the host reads nothing.
@@ -64,7 +64,7 @@ def _for_products(matrices: Tensor, options: Options) -> Tensor:
 
 
 def _cubics(floor: float, steps: int) -> list[tuple[float, float]]:
-    """The maps x ↦ ax + bx³ that take [floor, 1] nearest to 1 and never past it."""
+    """Return the coefficients of successive maps x ↦ ax + bx³ that take [floor, 1] nearest to 1 and never past it."""
     coefficients = []
     for _ in range(steps):
         stretch = math.sqrt(3 / (1 + floor + floor**2))

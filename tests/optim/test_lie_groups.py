@@ -225,7 +225,7 @@ def test_a_long_factor_is_fitted_from_few_samples_by_the_same_update(with_probe)
 @pytest.mark.parametrize("scale", [0.5, 2.5, 100])
 @pytest.mark.parametrize("with_probe", [False, True])
 def test_a_bounded_fit_matches_its_equations_in_full_matrices(shape, scale, with_probe, monkeypatch):
-    monkeypatch.setattr(bounded, "turn_toward_symmetry", lambda q: q)
+    monkeypatch.setattr(bounded, "rotate_toward_symmetry", lambda q: q)
     factors, (a, b) = [positive(n) for n in shape], torch.randn(2, *shape, dtype=DOUBLE)
     a, step, bounds = scale * a, Step(0.4, 0.9, Randomness()), [torch.zeros(1, dtype=DOUBLE)] * len(shape)
     fitted = bounded.fit_factors(

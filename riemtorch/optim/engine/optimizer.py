@@ -136,7 +136,7 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
             self.rule.check_combination(group.options)
             for name, message in self.rule.unused_options(group.options).items():
                 if group.options[name] != self.defaults[name]:  # a default may be meant for another group
-                    raise ValueError(f"{group.label}: {complaint}")
+                    raise ValueError(f"{group.label}: {message}")
         except BaseException:
             self.param_groups.pop()
             raise
@@ -193,7 +193,8 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
                 self._allocate(group)
         state_shards = StateDictShards(self._sharding, self.state)
         handle = self.register_state_dict_post_hook(
-            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, state_shards), prepend=True
+            lambda _, saved: checkpoint.complete(self.rule, saved, self.param_groups, state_shards),
+            prepend=True,
         )
         with handle:
             return super().state_dict()

@@ -1,4 +1,4 @@
-"""Find the foreign steps that move constrained parameters, and run each between our preparation and retraction."""
+"""Find foreign optimizers that hold constrained parameters, and wrap their `step` in a `ForeignStep`."""
 
 import functools
 from collections.abc import Callable
@@ -10,19 +10,23 @@ from torch.optim import Optimizer
 
 from riemtorch.optim.engine.distributed.replicas import processes_sharing
 from riemtorch.optim.foreign.step import ForeignStep, is_constrained
-from riemtorch.optim.foreign.traits import wraps_a_keeper
+from riemtorch.optim.foreign.traits import wraps_riemannian_optimizer
 from riemtorch.torch_private import before_foreign_steps, break_graph, wrap_inside_hooks
 
 Step = Callable[..., Any]
 
 
 def watch_foreign_optimizers() -> None:
+    """Register the global hook that runs before every foreign optimizer's step."""
     before_foreign_steps(_before_step)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    """Wrap the step. A post hook could not retract: none runs after an error, and users' hooks would come first."""
-    if not _holds_points(optimizer):
+    """Wrap the optimizer's step if it has constrained parameters.
+
+    A post hook could not do the retraction: none runs after an error, and users' hooks would run before it.
+    """
+    if not _needs_retraction(optimizer):
         return
     break_graph(
         "riemtorch retracts outside the graph: compile this step with fullgraph=False, "
@@ -32,14 +36,16 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _prepare(optimizer: Optimizer) -> None:
-    if wraps_a_keeper(optimizer):
-        ForeignStep(optimizer, type(optimizer).step).leave_to_the_wrapped()
+    if wraps_riemannian_optimizer(optimizer):
+        ForeignStep(optimizer, type(optimizer).step).delegate_to_inner()
     else:
         wrap_inside_hooks(type(optimizer), _riemannian)
 
 
-def _holds_points(optimizer: Optimizer) -> bool:
-    """It looks at every step, since a parameter can be added, constrained or unfrozen at any time."""
+def _needs_retraction(optimizer: Optimizer) -> bool:
+    """Return whether the step must be wrapped. This is asked at every step, since parameters can be constrained
+    later.
+    """
     if getattr(optimizer, "keeps_constraints", False):
         return False
     params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -52,34 +58,35 @@ def _holds_points(optimizer: Optimizer) -> bool:
 def _riemannian(step: Step) -> Step:
     @functools.wraps(step)
     def riemannian_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not _holds_points(optimizer) or wraps_a_keeper(optimizer):
+        if not _needs_retraction(optimizer) or wraps_riemannian_optimizer(optimizer):
             return step(optimizer, *args, **kwargs)
         compiles = torch.compiler.is_compiling()
-        take = torch.compiler.disable(_take, recursive=False) if compiles else _take
+        take = torch.compiler.disable(_run_step, recursive=False) if compiles else _run_step
         return take(step, optimizer, args, kwargs, compiles)
 
     return riemannian_step
 
 
-def _take(
+def _run_step(
     step: Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], compiles: bool
 ) -> Any:
-    """A caller's compiler sees the optimizer's own step, and nothing around it."""
-    ours = _uncompiled(ForeignStep, compiles)(optimizer, step)
+    """Run the optimizer's step between our phases. A caller's `torch.compile` sees only that step."""
+    wrapper = _uncompiled(ForeignStep, compiles)(optimizer, step)
     if callable(kwargs.get("closure")):
-        kwargs = kwargs | {"closure": _uncompiled(ours.adapt, compiles)(kwargs["closure"])}
+        kwargs = kwargs | {"closure": _uncompiled(wrapper.wrap_closure, compiles)(kwargs["closure"])}
     elif args and callable(args[0]):
-        args = (_uncompiled(ours.adapt, compiles)(args[0]), *args[1:])
+        args = (_uncompiled(wrapper.wrap_closure, compiles)(args[0]), *args[1:])
     try:
-        _uncompiled(ours.begin, compiles)()
+        _uncompiled(wrapper.begin, compiles)()
         result = step(optimizer, *args, **kwargs)
-        _uncompiled(ours.retract, compiles)()
+        _uncompiled(wrapper.retract, compiles)()
     finally:
-        _uncompiled(ours.end, compiles)()
-    _uncompiled(ours.report, compiles)()
+        _uncompiled(wrapper.end, compiles)()
+    _uncompiled(wrapper.report, compiles)()
     return result
 
 
 def _uncompiled(function: Step, compiles: bool) -> Step:
+    """Return the function, hidden from `torch.compile` if the caller `compiles`."""
     # torch.compiler.disable imports the compiler, which takes seconds.
     return torch.compiler.disable(functools.partial(function)) if compiles else function

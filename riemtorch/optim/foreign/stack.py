@@ -1,4 +1,6 @@
-"""Equal constrained parameters during a foreign step: what the optimizer finds in them, and where they land."""
+"""Convert a stack of equal constrained parameters to frame coordinates for a foreign step, and retract them after
+it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,23 +16,26 @@ from riemtorch.optim.engine.backends.stacked.access import STACKER, RowSelector,
 from riemtorch.optim.engine.backends.stacked.points import MemberStack
 from riemtorch.optim.engine.distributed.stacks import DistributedStack
 from riemtorch.optim.engine.params.member import Member, as_real
-from riemtorch.optim.foreign.traits import Needs
+from riemtorch.optim.foreign.traits import StepNeeds
 from riemtorch.tensors import shards
 from riemtorch.tensors.table import Labels
 
 
 class PointStack:
-    """The optimizer finds the gradient's frame in `.grad`, and in the parameter a value v, to which it adds z.
+    """Constrained parameters of one geometry and shape, for the duration of one foreign step.
 
-    The new point is retr(x, from_frame(z)). So that weight decay and trust ratios keep their meaning, v is the
-    frame of -toward_origin(x), plus, where there is no origin, the part of x that no step follows. What the
-    optimizer does not need of that is left out, since the sum v + z loses digits of z.
+    The optimizer finds the gradient's frame coordinates in `.grad`, and in the parameter a value v, to which it
+    adds an update z. The new point is retr(x, from_frame(z)).
 
-    What is kept meanwhile is this process's part of each parameter. Points that a shard cuts go to one owner.
+    v is chosen so that weight decay and trust ratios keep their meaning. It is the frame array of
+    -toward_origin(x), plus, on a manifold with no origin, the part of x that is normal to the manifold. Terms that
+    the optimizer does not need are left out, since the sum v + z loses digits of z.
+
+    Each process saves only its own shard of the points. Points that span shards are gathered on one owner.
     """
 
-    def __init__(self, members: list[Member], needs: Needs, first: int) -> None:
-        """`first` counts the members of earlier stacks, so that owners take turns across them."""
+    def __init__(self, members: list[Member], needs: StepNeeds, first: int) -> None:
+        """Save the points. `first` counts the members of earlier stacks, so that owners are assigned round-robin."""
         self.members, self._lead, self._manifold = members, members[0], members[0].manifold
         self._params: list[Any] = [member.param for member in members]
         self._needs, self._labels = needs, Labels(self._params)
@@ -41,65 +46,67 @@ class PointStack:
             gradient = at_least_float32(self._gradients[0].detach()).coalesce()
             self._access = RowSelector(gradient.indices(), gradient.values())
         self._points = self._copy()
-        self._shown: Tensor | None = None
-        self._suspended: Tensor | None = None
-        self._sound: Tensor | None = None
-        """Which points have had usable gradients. None if it is known that all have."""
+        self._initial_value: Tensor | None = None
+        self._optimizer_values: Tensor | None = None
+        self._ok: Tensor | None = None
+        """A mask of the points whose gradients are usable, or None if it is known that all are."""
 
-    def show(self) -> None:
-        """Put v in the parameters and the frames in their gradients, and make them plain."""
+    def expose_frames(self) -> None:
+        """Write v to the parameters and frame coordinates to their gradients, and hide their manifolds."""
         if self._is_idle():
             return
         with self._lead.precise():
-            x = self._whole(self._points)
-            self._show_gradients(x)
-            self._shown = self._value(x)
+            x = self._full_points(self._points)
+            self._convert_gradients(x)
+            self._initial_value = self._value_for_optimizer(x)
         self._write(
-            self._points.new_zeros(()).expand_as(self._points) if self._shown is None else self._shown
+            self._points.new_zeros(()).expand_as(self._points)
+            if self._initial_value is None
+            else self._initial_value
         )
         self._labels.hide()
 
-    def landing(self) -> Tensor:
-        """The points that the optimizer's change leads to so far."""
-        return self._land()[0]
+    def trial_points(self) -> Tensor:
+        """Return the points to which the optimizer's update so far would lead."""
+        return self._retracted_points()[0]
 
     def retract(self) -> Tensor | None:
-        """Make the landing final. Return which members had points skipped, unless it is known that none had."""
-        self._points, ok = self._land()
+        """Compute the final points. Return which members had points skipped, or None if it is known that none had."""
+        self._points, ok = self._retracted_points()
         skipped = None if ok is None else STACKER.any(~ok)
         return skipped if self._distributed is None else self._distributed.spread(skipped, self._lead.device)
 
     def restore(self) -> None:
-        """Give the parameters their points and labels, and the user's gradients."""
-        self._put(self._points)
+        """Give the parameters back their points, their manifolds and the user's gradients."""
+        self._install_points(self._points)
 
-    def visit(self, points: Tensor) -> None:
-        """Put these points in the parameters, for a closure."""
+    def enter_closure(self, points: Tensor) -> None:
+        """Save the optimizer's values, and put these points in the parameters for the user's closure."""
         if self._is_idle():
             return
-        self._suspended = self._copy()
+        self._optimizer_values = self._copy()
         if self._lead.learnable:
-            points = self._by_owners(self._manifold.refit, self._whole(points))
-        self._put(points)
+            points = self._apply_on_owners(self._manifold.refit, self._full_points(points))
+        self._install_points(points)
 
-    def resume(self) -> None:
-        """Undo `visit`, with the closure's gradients."""
+    def exit_closure(self) -> None:
+        """Undo `enter_closure`, and convert the gradients that the closure left."""
         self._gradients = [param.grad for param in self._params]
-        if self._suspended is not None:
+        if self._optimizer_values is not None:
             with self._lead.precise():
-                self._sound = None
-                self._show_gradients(self._whole(self._copy()))
-            self._write(self._suspended)
+                self._ok = None
+                self._convert_gradients(self._full_points(self._copy()))
+            self._write(self._optimizer_values)
             self._labels.hide()
 
-    def _put(self, points: Tensor) -> None:
+    def _install_points(self, points: Tensor) -> None:
         self._write(points)
         self._labels.show()
         for param, gradient in zip(self._params, self._gradients, strict=True):
             param.grad = gradient
 
-    def _value(self, x: Tensor) -> Tensor | None:
-        """v, or None for zero."""
+    def _value_for_optimizer(self, x: Tensor) -> Tensor | None:
+        """Return v, or None if it is zero."""
         manifold, needs = self._manifold, self._needs
         outward = (needs.decay or needs.norm) and not manifold.compact
         across = needs.norm and not manifold._has_origin
@@ -111,12 +118,12 @@ class PointStack:
                 terms.append(entries - MemberStack(self._lead, x, None, True).project_direction(x, entries))
             return store_frame(manifold, sum(terms[1:], terms[0]), x)
 
-        return self._by_owners(value, x) if outward or across else None
+        return self._apply_on_owners(value, x) if outward or across else None
 
-    def _show_gradients(self, x: Tensor) -> None:
+    def _convert_gradients(self, x: Tensor) -> None:
         if all(gradient is None for gradient in self._gradients):
             return
-        self._set_gradients(self._by_owners(self._frames, x, self._euclidean_gradients()))
+        self._set_gradients(self._apply_on_owners(self._frames, x, self._euclidean_gradients()))
 
     def _frames(self, x: Tensor, egrad: Tensor) -> Tensor:
         manifold, part = self._manifold, MemberStack(self._lead, x, None, True)
@@ -126,7 +133,7 @@ class PointStack:
         if self._lead.has_master:  # half precision may overflow
             frames = frames.to(self._points.dtype.to_real()).to(x.dtype)
         frames = store_frame(manifold, faults.zero_bad_gradients(part, frames, in_frames=True), x)
-        self._sound = part.ok
+        self._ok = part.ok
         return frames
 
     def _euclidean_gradients(self) -> Tensor:
@@ -136,7 +143,7 @@ class PointStack:
             torch.zeros_like(param) if g is None else at_least_float32(g).to_dense() if g.is_sparse else g
             for param, g in zip(self._params, self._gradients, strict=True)
         ]
-        return self._whole(STACKER.read(self._local(dense)))
+        return self._full_points(STACKER.read(self._local(dense)))
 
     def _set_gradients(self, frames: Tensor) -> None:
         if isinstance(self._access, RowSelector):
@@ -155,19 +162,22 @@ class PointStack:
         shape = self._params[0].shape
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
 
-    def _land(self) -> tuple[Tensor, Tensor | None]:
+    def _retracted_points(self) -> tuple[Tensor, Tensor | None]:
+        """Return the points after the update so far, and the mask of those that were not skipped."""
         if self._is_idle():
             return self._points, None
         manifold, change = self._manifold, at_least_float32(self._access.read(self._local(self._params)))
         with self._lead.precise():
             stored = self._gathered(self._points)
-            change = self._gathered(change if self._shown is None else change - self._shown)
+            change = self._gathered(change if self._initial_value is None else change - self._initial_value)
             if not len(stored):
-                return self._own(stored), None
+                return self._local_part(stored), None
             x = at_least_float32(stored)
             part = MemberStack(self._lead, x, None, True)
-            part.ok = self._sound
-            z = faults.zero_bad_gradients(part, read_frame(manifold, change, self._frame_like(x)), in_frames=True)
+            part.ok = self._ok
+            z = faults.zero_bad_gradients(
+                part, read_frame(manifold, change, self._frame_like(x)), in_frames=True
+            )
             y = manifold.retr(x, manifold.from_frame(x, z))
             faults.skip_overflowed_steps(part, y, [])
             # A retraction rounds, and a point that was not stepped must stay exactly where it is.
@@ -177,7 +187,7 @@ class PointStack:
                 y = manifold.cast(faults.restore_skipped(part, y), stored.dtype)
             if not (can_branch_on(moves) and moves.all()):
                 y = torch.where(moves.view(*moves.shape, *[1] * manifold.ndim), y, stored)
-        return self._own(y), part.ok
+        return self._local_part(y), part.ok
 
     def _frame_like(self, x: Tensor) -> Tensor:
         lead = self._lead
@@ -185,11 +195,11 @@ class PointStack:
         return x.new_zeros(()).expand(shape)
 
     def _is_idle(self) -> bool:
-        """Whether this process has nothing to do. With an empty shard it must still help to gather."""
+        """Return whether this process has nothing to do. With an empty shard it must still take part in gathering."""
         return self._points.is_meta or not (self._points.numel() or self._lead.placement.gathered)
 
     def _local(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """This process's part of tensors that are laid out like the parameters."""
+        """Return this process's shards of tensors that are sharded like the parameters."""
         sharded = shards.is_sharded(self._params[0])
         return list(map(shards.own_part, tensors, self._params)) if sharded else tensors
 
@@ -201,19 +211,23 @@ class PointStack:
         self._access.write(self._local(self._params), values)
 
     def _gathered(self, own: Tensor) -> Tensor:
-        """Whole points with real entries, from this process's part of them."""
+        """Gather the full points that this process owns from everyone's shards, with complex entries as real pairs."""
         return as_real(own if self._distributed is None else self._distributed.gather(own))
 
-    def _by_owners(self, function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
-        """This process's part of a function of whole points. One that owns none only takes its part."""
-        return self._own(function(x, *others) if len(x) else x)
+    def _apply_on_owners(self, function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+        """Apply a function to the full points that this process owns, if any, and return its shard of all results."""
+        return self._local_part(function(x, *others) if len(x) else x)
 
-    def _whole(self, own: Tensor) -> Tensor:
+    def _full_points(self, own: Tensor) -> Tensor:
         return at_least_float32(self._gathered(own))
 
-    def _own(self, whole: Tensor) -> Tensor:
-        """The inverse of `_whole`."""
+    def _local_part(self, whole: Tensor) -> Tensor:
+        """Undo `_full_points`: scatter full points, and return this process's shard in the stored dtype."""
         if self._points.is_complex():
             whole = torch.view_as_complex(whole.contiguous())
         whole = whole.to(self._points.dtype)
-        return whole if self._distributed is None else self._distributed.scatter(whole, torch.empty_like(self._points))
+        return (
+            whole
+            if self._distributed is None
+            else self._distributed.scatter(whole, torch.empty_like(self._points))
+        )

@@ -20,7 +20,7 @@ from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.step.skips import Skips
 from riemtorch.optim.foreign.stack import PointStack
-from riemtorch.optim.foreign.traits import Needs, Traits
+from riemtorch.optim.foreign.traits import OptimizerTraits, StepNeeds
 from riemtorch.tensors import manifold_of
 from riemtorch.torch_private import plain_attributes
 
@@ -28,11 +28,12 @@ _CPU_STACK_SIZE, _ACCELERATOR_STACK_SIZE = 2**18, 2**26  # entries of points tha
 
 
 def is_constrained(param: Tensor) -> bool:
+    """Return whether the parameter is trained, and lies on a manifold that is not flat."""
     manifold = manifold_of(param)
     return manifold is not None and not manifold._is_flat and (param.requires_grad or param.grad is not None)
 
 
-class _Record:
+class _OptimizerCache:
     """What is kept between an optimizer's steps. None of it affects a result, so a checkpoint needs none."""
 
     def __init__(self, params: list[Tensor], names: list[str], skips: Skips) -> None:
@@ -43,20 +44,24 @@ class _Record:
             (member.manifold._stacking_key, member.shape, param.dtype, param.device, member.placement.spread)
             for member, param in zip(self.members, params, strict=True)
         ]
-        """Equal for members that can be stacked."""
+        """A key for each member, which is equal for those that can be stacked."""
         self.curvatures = list({own: None for m in self.members for own in m.manifold.parameters()})
         self.has_stepped = False
 
 
-_RECORDS: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+_CACHES: weakref.WeakKeyDictionary[Optimizer, _OptimizerCache] = weakref.WeakKeyDictionary()
 
 
 class ForeignStep:
-    """`begin`, the optimizer's own step, `retract`, and `end`, which after an error restores the points."""
+    """The work around one step of a foreign optimizer.
+
+    The order is `begin`, the optimizer's own step, `retract`, `end` and `report`. `end` always runs, so that
+    after an error the parameters hold their old points.
+    """
 
     def __init__(self, optimizer: Optimizer, step: Callable[..., Any]) -> None:
         """Raise if this optimizer cannot step these parameters."""
-        self._optimizer, self._traits = optimizer, Traits(optimizer, step)
+        self._optimizer, self._traits = optimizer, OptimizerTraits(optimizer, step)
         places = {
             param: (group, index, position)
             for index, group in enumerate(optimizer.param_groups)
@@ -64,28 +69,30 @@ class ForeignStep:
             if is_constrained(param)
         }
         self._groups = [group for group, _, _ in places.values()]
-        params, record = list(places), _RECORDS.get(optimizer)
+        params, cache = list(places), _CACHES.get(optimizer)
         with plain_attributes():
-            if record is None or not record.signature.matches(params):
+            if cache is None or not cache.signature.matches(params):
                 names = [parameter_name(*place) for place in places.values()]
-                record = _RECORDS[optimizer] = _Record(params, names, record.skips if record else Skips())
-            record.watch.flag_foreign_writes()
-        self._record, self._stacks = record, list[PointStack]()
+                cache = _CACHES[optimizer] = _OptimizerCache(params, names, cache.skips if cache else Skips())
+            cache.watch.flag_foreign_writes()
+        self._cache, self._stacks = cache, list[PointStack]()
         self._old_curvatures: list[Tensor] = []
         self._outer_refusal: Refusal = None
         if params and (obstacle := self._traits.obstacle()):
-            raise self._refusal(record.members[0], obstacle)
-        if not record.has_stepped:
-            for member in record.members:
+            raise self._refusal(cache.members[0], obstacle)
+        if not cache.has_stepped:
+            for member in cache.members:
                 refuse_copies(member, optimizer.state.get(member.param, {}))
 
-    def leave_to_the_wrapped(self) -> None:
-        """In place of `begin`: the optimizer was not refused, and one inside it takes the Riemannian step."""
-        self._record.has_stepped = True
+    def delegate_to_inner(self) -> None:
+        """Record a step of a wrapper whose inner optimizer is Riemannian already. It is called in place of `begin`."""
+        self._cache.has_stepped = True
 
-    def adapt(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """The closure to give the optimizer. The user's own must see points, and give Euclidean gradients."""
-        if self._traits.is_torch:  # it is called once, before anything else
+    def wrap_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a closure for the optimizer, which runs the user's at points on the manifolds and converts its
+        gradients.
+        """
+        if self._traits.is_torch:  # torch's optimizers call it once, before anything else
             with torch.enable_grad():
                 loss = closure()
             return lambda: loss
@@ -94,35 +101,37 @@ class ForeignStep:
         def at_trial_points(*args: Any, **kwargs: Any) -> Any:
             with torch.no_grad():
                 with self._old_geometry():
-                    trials = [stack.landing() for stack in self._stacks]
+                    trials = [stack.trial_points() for stack in self._stacks]
                 for stack, trial in zip(self._stacks, trials, strict=True):
-                    stack.visit(trial)
+                    stack.enter_closure(trial)
             loss = closure(*args, **kwargs)
             with torch.no_grad():
                 self._check_gradients()
                 for stack in self._stacks:
-                    stack.resume()
+                    stack.exit_closure()
             return loss
 
         return at_trial_points
 
     @torch.no_grad()
     def begin(self) -> None:
-        record, self._outer_refusal = self._record, refuse_operations(None)
+        """Check the parameters, and put them and their gradients in frame coordinates."""
+        cache, self._outer_refusal = self._cache, refuse_operations(None)
         self._check_gradients()
         stacks = list(self._stacked())
         settle_on_manifolds([m for members, _ in stacks for m in members if m.needs_point_check])
-        self._old_curvatures = [own.clone() for own in record.curvatures]
+        self._old_curvatures = [own.clone() for own in cache.curvatures]
         # All are read before any is written, since parameters may share memory.
         firsts = itertools.accumulate((len(members) for members, _ in stacks), initial=0)
         self._stacks = [PointStack(*stack, first) for stack, first in zip(stacks, firsts, strict=False)]
         for stack in self._stacks:
-            stack.show()
+            stack.expose_frames()
         if self._stacks and not self._traits.is_torch:
-            refuse_operations(self._own_geometry)
+            refuse_operations(self._double_geometry_error)
 
     @torch.no_grad()
     def retract(self) -> None:
+        """Turn the optimizer's updates into new points, and count those that were skipped."""
         refuse_operations(None)
         # A fused step under GradScaler is given gradients that have overflowed, and does nothing by itself.
         overflow = getattr(self._optimizer, "found_inf", None)
@@ -131,24 +140,26 @@ class ForeignStep:
                 skipped = stack.retract()
                 if skipped is not None:
                     counted = skipped if overflow is None else skipped & (overflow.to(skipped.device) == 0)
-                    self._record.skips.add_where(stack.members, counted)
-        self._record.has_stepped = True
+                    self._cache.skips.add_where(stack.members, counted)
+        self._cache.has_stepped = True
 
     @torch.no_grad()
     def end(self) -> None:
+        """Write the points back: the new ones after `retract`, and otherwise the old."""
         refuse_operations(None)
         for stack in self._stacks:
             stack.restore()
-        self._record.watch.note_own_writes()
+        self._cache.watch.note_own_writes()
         refuse_operations(self._outer_refusal)
 
     def report(self) -> None:
-        if self._record.skips.has_pending:
-            for warning in self._record.skips.collect_warnings():
+        """Warn of skipped points."""
+        if self._cache.skips.has_pending:
+            for warning in self._cache.skips.collect_warnings():
                 warnings.warn(warning, stacklevel=2)
 
     def _check_gradients(self) -> None:
-        for member in self._record.members:
+        for member in self._cache.members:
             if (gradient := member.param.grad) is None:
                 continue
             if gradient.layout is not torch.strided:
@@ -164,7 +175,7 @@ class ForeignStep:
                 if not param.ndim and param.grad is not None:  # such as a curvature that FSDP ignores
                     average_(param.grad, processes_sharing(param))
 
-    def _own_geometry(self) -> TypeError:
+    def _double_geometry_error(self) -> TypeError:
         return self._refusal(
             self._stacks[0].members[0],
             "its step calls a manifold, so the geometry would be applied twice. Set keeps_constraints = True on "
@@ -174,10 +185,10 @@ class ForeignStep:
     def _refusal(self, member: Member, reason: str) -> TypeError:
         return TypeError(f"{self._traits.name} cannot keep {member.label} on {member.manifold!r}: {reason}")
 
-    def _stacked(self) -> Iterator[tuple[list[Member], Needs]]:
-        """Yield members that share their operations."""
-        traits, alike = self._traits, defaultdict[tuple[Hashable, Needs], list[Member]](list)
-        for member, kind, group in zip(self._record.members, self._record.kinds, self._groups, strict=True):
+    def _stacked(self) -> Iterator[tuple[list[Member], StepNeeds]]:
+        """Yield the members of each stack, with what the optimizer needs of them."""
+        traits, alike = self._traits, defaultdict[tuple[Hashable, StepNeeds], list[Member]](list)
+        for member, kind, group in zip(self._cache.members, self._cache.kinds, self._groups, strict=True):
             gradient = member.param.grad
             if gradient is not None or not traits.is_torch:
                 needs = traits.needs(group, gradient is not None and gradient.is_sparse)
@@ -192,8 +203,8 @@ class ForeignStep:
 
     @contextmanager
     def _old_geometry(self) -> Iterator[None]:
-        """Points step in the geometry that their gradients were taken in, although a learned curvature has moved."""
-        curvatures = self._record.curvatures
+        """Put back for a while the learned curvatures from before the step, at which the gradients were taken."""
+        curvatures = self._cache.curvatures
         new = [own.clone() for own in curvatures]
         try:
             list(map(Tensor.copy_, curvatures, self._old_curvatures))

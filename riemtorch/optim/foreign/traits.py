@@ -1,4 +1,4 @@
-"""What is known of a foreign optimizer: what can be spared it, and what cannot be made right."""
+"""What is known of particular foreign optimizers: which work they do not need, and which must be refused."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from torch import optim
 Group = dict[str, Any]
 
 
-class Needs(NamedTuple):
-    """What a step does with a parameter."""
+class StepNeeds(NamedTuple):
+    """How an optimizer's step uses a parameter, which decides what `PointStack` must prepare."""
 
     decay: bool
     """Whether it may shrink the parameter's value."""
@@ -21,8 +21,8 @@ class Needs(NamedTuple):
     """Whether the update is a sum of gradients, which descends in any coordinates."""
 
 
-def wraps_a_keeper(optimizer: optim.Optimizer) -> bool:
-    """Whether it is a wrapper, such as ZeroRedundancyOptimizer, around an optimizer that keeps constraints."""
+def wraps_riemannian_optimizer(optimizer: optim.Optimizer) -> bool:
+    """Return whether it wraps an optimizer that keeps constraints itself, as ZeroRedundancyOptimizer may."""
     held = [
         item for value in vars(optimizer).values() for item in (value if type(value) is list else [value])
     ]
@@ -31,18 +31,21 @@ def wraps_a_keeper(optimizer: optim.Optimizer) -> bool:
     )
 
 
-class Traits:
-    """Of torch's own steps much is known. Any other may read and write anything, and call its closure at any time."""
+class OptimizerTraits:
+    """What may be assumed of an optimizer's step.
+
+    torch's own steps are known. Any other may read and write anything, and call its closure at any time.
+    """
 
     def __init__(self, optimizer: optim.Optimizer, step: Callable[..., Any]) -> None:
         self._optimizer, self.name = optimizer, type(optimizer).__name__
         self.is_torch = step.__module__.startswith("torch.optim.")
 
-    def needs(self, group: Group, sparse: bool) -> Needs:
-        """For a parameter of this group, whose gradient may be sparse."""
+    def needs(self, group: Group, sparse: bool) -> StepNeeds:
+        """Return how the step uses a parameter of this group, whose gradient may be sparse."""
         if not self.is_torch:
-            return Needs(decay=True, norm=True)
-        return Needs(
+            return StepNeeds(decay=True, norm=True)
+        return StepNeeds(
             decay=bool(group.get("weight_decay") or group.get("lambd")),
             norm=isinstance(self._optimizer, optim.Adafactor),
             by_rows=sparse and not group.get("momentum"),
@@ -50,7 +53,7 @@ class Traits:
         )
 
     def obstacle(self) -> str | None:
-        """Why its steps cannot be made Riemannian, and what to take in its place."""
+        """Return why its steps cannot be made Riemannian and what to use instead, or None if they can."""
         optimizer = self._optimizer
         if isinstance(optimizer, optim.LBFGS):
             return "it takes many steps in one call. Use riemtorch.optim.RiemannianLBFGS"

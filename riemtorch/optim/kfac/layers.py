@@ -11,7 +11,9 @@ Layer = nn.Linear | nn.Conv2d
 
 
 def covered_layers(model: nn.Module, exclude: Iterable[nn.Module]) -> dict[Tensor, Layer]:
-    """By weight. Layers are left out where their output may not be weight·input + bias alone."""
+    """Return the layers that KFAC handles, keyed by weight. Any whose output may not be weight·input + bias is
+    left out.
+    """
     modules, excluded = list(model.modules()), list(exclude)
     if not all(module in modules for module in excluded):
         raise ValueError("exclude must list modules of the model")
@@ -43,7 +45,7 @@ def batch_size(layer: Layer, inputs: Tensor) -> int:
 
 
 def input_rows(layer: Layer, inputs: Tensor) -> Tensor:
-    """(groups, samples, inputs of a filter), with a sample for each position of each item."""
+    """Return the inputs as (groups, samples, inputs of a filter), with a sample for each position of each item."""
     if isinstance(layer, nn.Linear):
         return inputs.reshape(1, -1, inputs.shape[-1])
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
@@ -52,7 +54,7 @@ def input_rows(layer: Layer, inputs: Tensor) -> Tensor:
 
 
 def output_rows(layer: Layer, gradient: Tensor) -> Tensor:
-    """(groups, samples, outputs)."""
+    """Return the output's gradient as (groups, samples, outputs)."""
     if isinstance(layer, nn.Linear):
         return gradient.reshape(1, -1, gradient.shape[-1])
     return _by_group(gradient.reshape(-1, *gradient.shape[-3:]).flatten(2), layer)
@@ -63,7 +65,7 @@ def _by_group(columns: Tensor, layer: nn.Conv2d) -> Tensor:
 
 
 def _padding(layer: nn.Conv2d) -> list[int]:
-    """Before and after, from the last axis."""
+    """Return the layer's padding in the order that `torch.nn.functional.pad` takes."""
     if isinstance(layer.padding, str):
         reaches = zip(layer.dilation, layer.kernel_size, strict=True)
         totals = [dilation * (size - 1) if layer.padding == "same" else 0 for dilation, size in reaches]

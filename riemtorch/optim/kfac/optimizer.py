@@ -202,7 +202,7 @@ class KFAC(RuleOptimizer):
 
     @torch.no_grad()
     def _gather_observations(self) -> None:
-        """For all layers at once, since they share the loss's unit."""
+        """Collect the recorded factors of all layers at once, since they share the loss's unit."""
         used = [
             weight
             for weight, layer in self._layers.items()

@@ -21,7 +21,7 @@ _PROBES = 4
 
 
 class Request(NamedTuple):
-    """What the next step wants recorded."""
+    """What the optimizer wants recorded of a layer, for its next step."""
 
     params: list[Tensor]
     """The weight, and the bias if it is joined."""
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 @dataclass
-class _Use:
+class _LayerCall:
     """One call of the layer. With `retain_graph`, several backward passes add to its output's gradient."""
 
     layer: Layer
@@ -69,25 +69,27 @@ class Recorder:
         self._sums: list[Tensor] = []
         self._peak: Tensor | None = None
         """The largest output gradient, by which all are divided: a scaled loss's squares could overflow."""
-        self._left: Tensor | None = None
+        self._last_sketch: Tensor | None = None
         """A sketch of the weight's gradient, as the last backward pass left it."""
-        self._kept: Tensor | None = None
+        self._was_not_zeroed: Tensor | None = None
         """Whether that gradient was not zeroed in place before the present pass."""
-        self._pending: list[tuple[_Use, Tensor]] = []
+        self._pending: list[tuple[_LayerCall, Tensor]] = []
         self._pass, self._zeroed, self._epoch = -1, False, self._epoch + 1
 
     def factors(self, weight: Tensor, processes: Sequence[Any], shapes: Sequence[Tensor]) -> State:
-        """A and G over all passes as one batch, and a weight of 0 if none of them was finite.
+        """Return A and G over all passes as one batch, with a weight of 1, or of 0 if no pass was finite.
 
-        G is scaled as the weight's gradient has been since, by a `GradScaler` or by clipping. The batch spans
-        each of these process groups, whose gradients are averaged. `shapes` stand for the four sums, in case
-        only other processes used the layer.
+        G is rescaled as the weight's gradient has been since the backward pass, by a `GradScaler` or by clipping.
+        The batch spans each of these process groups, whose gradients are averaged. `shapes` are shaped like the
+        four sums, in case only other processes used the layer.
         """
         sums = list(self._sums or (map(torch.zeros_like, shapes) if processes else []))
         if not sums:
             return {}
         now = self._sketch(weight)
-        sketches = torch.stack([now, torch.zeros_like(now) if self._left is None else self._left])
+        sketches = torch.stack(
+            [now, torch.zeros_like(now) if self._last_sketch is None else self._last_sketch]
+        )
         for group in processes:
             (sketches,) = summed([sketches], group)
         after, before = sketches.abs().amax((1, 2))
@@ -103,28 +105,30 @@ class Recorder:
         return {name: torch.where(finite, value, 0) for name, value in found.items()}
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
-        watch = torch.compiler.disable(self._watch) if torch.compiler.is_compiling() else self._watch
+        watch = (
+            torch.compiler.disable(self._on_forward) if torch.compiler.is_compiling() else self._on_forward
+        )
         return watch(layer, args[0] if args else kwargs["input"], output)
 
-    def _watch(self, layer: Layer, inputs: Tensor, output: Tensor) -> Tensor | None:
+    def _on_forward(self, layer: Layer, inputs: Tensor, output: Tensor) -> Tensor | None:
         ask = None if self._request is None else self._request()
         if ask is None or not output.requires_grad or not output.numel() or (request := ask(layer)) is None:
             return None
         for param in request.params:
             if param.requires_grad and id(param) not in self._handles:
                 self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._after_accumulation)
-        use = _Use(layer, request, inputs.detach())
+        use = _LayerCall(layer, request, inputs.detach())
         if is_view(output):  # changing a view in place would drop its hooks
             output = output.clone()
-        output.register_hook(lambda gradient: self._note(use, gradient))
+        output.register_hook(lambda gradient: self._on_output_gradient(use, gradient))
         return output
 
-    def _note(self, use: _Use, gradient: Tensor | None) -> None:
+    def _on_output_gradient(self, use: _LayerCall, gradient: Tensor | None) -> None:
         if self._pass != (current := backward_pass_id()):
             self._pass, self._pending = current, []
             self._zeroed = all(param.grad is None for param in use.request.params)
-            if self._left is not None and not self._zeroed:
-                self._kept = self._sketch(use.request.params[0]).any() | ~self._left.any()
+            if self._last_sketch is not None and not self._zeroed:
+                self._was_not_zeroed = self._sketch(use.request.params[0]).any() | ~self._last_sketch.any()
         if gradient is not None:
             self._pending.append((use, gradient))
 
@@ -136,16 +140,17 @@ class Recorder:
                 self.clear()
             if pending := [(use, gradient) for use, gradient in pending if use.inputs is not None]:
                 with without_autocast(param.device):
-                    self._count(pending, _working_dtype(param))
+                    self._accumulate(pending, _working_dtype(param))
         if param.ndim > 1 and self._sums:  # the weight
-            self._left = self._sketch(param)
+            self._last_sketch = self._sketch(param)
 
-    def _count(self, pending: list[tuple[_Use, Tensor]], dtype: torch.dtype) -> None:
+    def _accumulate(self, pending: list[tuple[_LayerCall, Tensor]], dtype: torch.dtype) -> None:
+        """Add a backward pass to the four sums: input products, output-gradient products, batch items and samples."""
         peaks = [gradient.abs().amax().to(dtype) for _, gradient in pending]
         peak = torch.stack(peaks).amax().nan_to_num(0, 0).clamp_min(torch.finfo(dtype).tiny)
         earlier = self._sums
         if self._peak is not None:
-            kept = 1 if self._kept is None else self._kept
+            kept = 1 if self._was_not_zeroed is None else self._was_not_zeroed
             earlier, old_peak = [value * kept for value in earlier], self._peak * kept
             peak = torch.maximum(peak, old_peak)
             earlier[1] = earlier[1] * (old_peak / peak).square()
@@ -160,7 +165,9 @@ class Recorder:
 
     @torch.no_grad()
     def _sketch(self, weight: Tensor) -> Tensor:
-        """A few numbers that are linear in this process's gradient, so that they can be averaged as it is."""
+        """Return a small linear sketch of this process's gradient, by which a later rescaling or zeroing of it is
+        detected.
+        """
         gradient: Any = torch.zeros_like(weight) if weight.grad is None else weight.grad
         matrix = (gradient.to_local() if is_sharded(gradient) else gradient).flatten(1)
         matrix = matrix.to(_working_dtype(weight))
@@ -196,6 +203,6 @@ def _working_dtype(weight: Tensor) -> torch.dtype:
 
 
 def _probes(size: int, like: Tensor) -> Tensor:
-    """Rows with no pattern that a gradient would share. Plain sums vanish under a softmax or a normalisation."""
+    """Return fixed pseudo-random rows for the sketch. Plain sums would vanish under a softmax or a normalisation."""
     angles = torch.arange(1, _PROBES * size + 1, dtype=like.dtype, device=like.device).square()
     return angles.cos().view(_PROBES, size) / max(size, 1)

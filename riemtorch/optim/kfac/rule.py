@@ -28,7 +28,7 @@ _SIDES = ("outputs", "inputs")
 
 
 class Sizes(NamedTuple):
-    """A layer's [W | b], as a matrix for each group of a convolution."""
+    """The shape of a layer's [W | b]: one outputs × inputs matrix for each group of a convolution."""
 
     groups: int
     outputs: int
@@ -36,7 +36,9 @@ class Sizes(NamedTuple):
 
 
 def _is_layer(entry: Any) -> bool:
-    """Its sizes, the weight's position in the parameter group, and the bias's if that is joined."""
+    """Check an entry of the option `layers`: the three `Sizes`, the weight's position in its group, and a joined
+    bias's.
+    """
     return (
         isinstance(entry, tuple | list) and len(entry) in (4, 5) and all(map(whole_number(0).accepts, entry))
     )
@@ -116,7 +118,7 @@ class KFACRule(Rule):
 
 
 def _averaged_factors(state: State, observed: State, decay: float) -> State:
-    """Moving sums, which `factor_weight` turns into averages."""
+    """Return the updated moving sums of the factors. Dividing by `factor_weight` turns them into averages."""
     if "weight" not in observed:
         return {}
     intake = (1 - decay) * observed["weight"]
@@ -176,7 +178,7 @@ def _inverse(a: Tensor) -> Tensor:
 
 
 def _kronecker(outputs: Tensor, inputs: Tensor, frame: Tensor, geometry: Geometry) -> Tensor:
-    """The frame array as [W | b], multiplied by a factor on each side, and back."""
+    """Multiply the frame array, viewed as [W | b], by a factor on each side, and return it as a frame array."""
     arrays = geometry.lift(frame)
     outputs, inputs = outputs.flatten(0, 1), inputs.flatten(0, 1)
     columns = [array.reshape(*outputs.shape[:2], -1) for array in arrays]
@@ -212,7 +214,9 @@ def _conjugate_gradients(
         solution = solution + geometry.scale(search, length)
         if remaining:
             residual = residual - geometry.scale(image, length)
-            turned = precondition(residual)
-            alignment, previous = _dots(residual, turned), alignment
-            search = turned + geometry.scale(search, torch.where(previous <= noise, 0, alignment / previous))
+            preconditioned = precondition(residual)
+            alignment, previous = _dots(residual, preconditioned), alignment
+            search = preconditioned + geometry.scale(
+                search, torch.where(previous <= noise, 0, alignment / previous)
+            )
     return geometry.scale(solution, scale)

@@ -9,15 +9,15 @@ from riemtorch.optim.engine import State
 
 
 def summary(state: State, like: Tensor) -> Tensor:
-    """The trace of a layer's output factor, and its weight. They are zero if another process keeps them."""
+    """Return the trace of a layer's output factor and its `factor_weight`, or zeros if another process keeps them."""
     if "outputs_factor" not in state:
         return like.new_zeros(2)
     return torch.stack([_trace(state["outputs_factor"]), state["factor_weight"]]).to(like)
 
 
 def first_unit(observations: Sequence[State], summaries: Tensor) -> float | None:
-    """The size of the output gradients at the last layer that has any. It waits for the device."""
-    # Factors that were gathered with no unit are from a checkpoint that took the loss as it came.
+    """Return the norm of the output gradients at the last layer that has any. It waits for the device."""
+    # Factors that exist with no unit come from a checkpoint of format 1, in which the loss was not rescaled.
     if summaries[:, 0].any():
         return 1.0
     for observed in reversed(observations):
@@ -27,7 +27,9 @@ def first_unit(observations: Sequence[State], summaries: Tensor) -> float | None
 
 
 def growth(summaries: Tensor, unit: float) -> Tensor:
-    """How many units that size is now, on average. A run that began with tiny gradients must not stall later."""
+    """Return the moving average of that norm, in units. It lets the unit grow, so that tiny first gradients do no
+    harm.
+    """
     square = summaries.new_zeros(())
     for own in summaries[:, 0] / summaries[:, 1]:
         square = own.where(own > 0, square)

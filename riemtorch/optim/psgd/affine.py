@@ -57,7 +57,7 @@ def as_pairs(pairs: Iterable[Any]) -> list[tuple[Any, Any]]:
 
 
 def positions_of(pair: tuple[Any, Any], params: Sequence[Tensor]) -> tuple[int, int] | None:
-    """Where a pair stands among a group's parameters, or None if it is not among them."""
+    """Return the pair's positions among a group's parameters, or None if it is not among them."""
     if not any(isinstance(item, Tensor) for item in pair):
         return pair
     weight, bias = (next((i for i, param in enumerate(params) if param is item), None) for item in pair)

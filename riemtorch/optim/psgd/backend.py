@@ -15,7 +15,7 @@ from riemtorch.optim.psgd.learning import GAIN, MOMENTUM
 
 
 class KroneckerBackend(PlainBackend):
-    """Takes whitening with the bounded update."""
+    """Takes plain parameters under PSGD's defaults: Kronecker factors, whitening and the bounded update."""
 
     def covers(self, options: Options) -> bool:
         return options["fit"] == "whiten" and update_of(options) == "bounded" and super().covers(options)
@@ -79,7 +79,7 @@ class _KroneckerUpdate(PlainUpdate):
             rule.whitens_now(clock, options),
             rule.option("whiten", options) == "momentum",
             clock.when(lambda step: Randomness(options["seed"], step, 0).coin(kron.BALANCE_PROBABILITY)),
-            self._longest if bounded.turns_long(clock) else bounded.LONG,
+            self._longest if bounded.rotates_long_factors(clock) else bounded.LONG,
             symmetry.POWER_STEPS,
             options["preconditioner_lr"],
             options["bound_decay"],

@@ -6,17 +6,19 @@ from torch import Tensor
 from riemtorch.linalg.modes import fibres, per_array
 from riemtorch.optim.engine import Clock, Randomness
 from riemtorch.optim.psgd.group import Step
-from riemtorch.optim.psgd.symmetry import turn_toward_symmetry
+from riemtorch.optim.psgd.symmetry import rotate_toward_symmetry
 
-# A whitened sample has a mean square of 1, give or take the more, the fewer its entries.
+# A whitened sample has a mean square near 1. The allowance covers the larger spread of a sample with few entries.
 LARGEST_MEAN_SQUARE, ALLOWANCE = 3, 16
 MOST_SHRINKING = 0.5  # in one fit, so that a single outlier undoes little
-LONG, _TURN_PROBABILITY = 128, 0.1  # a rotation costs n³
+LONG, _ROTATION_PROBABILITY = 128, 0.1  # a rotation costs n³
 
 
-def turns_long(clock: Clock) -> bool:
-    """Whether long factors are rotated at this step. It is the same for all parameters, however they are stacked."""
-    return clock.when(lambda step: Randomness(step).coin(_TURN_PROBABILITY))
+def rotates_long_factors(clock: Clock) -> bool:
+    """Return whether long factors are rotated at this step. It is the same for all parameters, however they are
+    stacked.
+    """
+    return clock.when(lambda step: Randomness(step).coin(_ROTATION_PROBABILITY))
 
 
 def fit_factors(
@@ -34,7 +36,9 @@ def fit_factors(
     shrink = ((LARGEST_MEAN_SQUARE * count + ALLOWANCE) ** 0.5 / length).clamp_(MOST_SHRINKING, 1)
     of_a, of_b = _Grams(a * per_array(shrink, a.ndim)), None if b is None else _Grams(b)
     scale = shrink ** (0.5 / len(factors))
-    rotates_long = any(q.ndim == 3 and q.shape[1] > LONG for q in factors) and turns_long(step.clock)
+    rotates_long = any(q.ndim == 3 and q.shape[1] > LONG for q in factors) and rotates_long_factors(
+        step.clock
+    )
     fitted = []
     for axis, (q, bound) in enumerate(zip(factors, bounds, strict=True)):
         samples = count // q.shape[1]
@@ -49,7 +53,7 @@ def fit_factors(
         of_a.add_product_(new, axis, q, size.view(-1, 1, 1), -1)
         if of_b is not None:
             of_b.add_product_(new, axis, q, size.view(-1, 1, 1), 1)
-        fitted.append((turn_toward_symmetry(new) if rotates_long or q.shape[1] <= LONG else new, bound))
+        fitted.append((rotate_toward_symmetry(new) if rotates_long or q.shape[1] <= LONG else new, bound))
     return fitted
 
 
@@ -77,12 +81,14 @@ class _Grams:
             total.baddbmm_(self._small_gram(axis)[0] * size, q, alpha=sign)
 
     def _source(self, axis: int) -> int:
-        """Both Gram matrices of a matrix have the same norm, so the smaller one serves for both."""
+        """Return the axis whose Gram matrix gives this axis's norm. A matrix's two have the same norm, so the
+        smaller serves.
+        """
         shape = self._array.shape
         return int(shape[2] <= shape[1]) if len(shape) == 3 else axis
 
     def _small_gram(self, axis: int) -> tuple[Tensor, Tensor]:
-        """That of the vectors along the axis, or of their inner products if there are few. Also its norm."""
+        """Return the smaller of X'X and XX', for X the vectors along the axis, and a bound on its spectral norm."""
         if (axis := self._source(axis)) not in self._small:
             rows = fibres(self._array, axis)
             gram = rows.bmm(rows.mT) if rows.shape[1] < rows.shape[2] else rows.mT.bmm(rows)
@@ -91,7 +97,7 @@ class _Grams:
 
 
 def _spectral_norm_from_above(gram: Tensor) -> Tensor:
-    """(Σ λ⁸)^(1/8) for a batch of positive semidefinite matrices."""
+    """Return (Σ λ⁸)^(1/8), an upper bound on the spectral norm, for a batch of positive semidefinite matrices."""
     if gram.shape[1] == 1:
         return gram.view(-1)
     largest = gram.amax((1, 2), keepdim=True).clamp_min_(torch.finfo(gram.dtype).tiny)

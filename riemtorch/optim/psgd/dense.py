@@ -8,7 +8,7 @@ from torch import Tensor
 from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
-from riemtorch.optim.psgd.symmetry import turn_toward_symmetry
+from riemtorch.optim.psgd.symmetry import rotate_toward_symmetry
 
 
 @register_group("dense")
@@ -57,7 +57,7 @@ class Dense(LieGroup):
         if triangular:
             return {"q": q - size * (_upper_product(a, q) - _upper_product(b, q)), "bound": bound}
         q = torch.baddbmm(q, size * torch.cat([-a, b], 2), torch.cat([a, b], 2).mT @ q)
-        return {"q": turn_toward_symmetry(q, step.randomness), "bound": bound}
+        return {"q": rotate_toward_symmetry(q, step.randomness), "bound": bound}
 
 
 def _upper_product(a: Tensor, q: Tensor) -> Tensor:

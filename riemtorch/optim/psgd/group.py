@@ -173,7 +173,7 @@ def make_group(layout: Layout, options: Options) -> LieGroup:
 
 
 def unused_settings(options: Options) -> dict[str, str]:
-    """The settings that were changed though the group does not read them, each with the complaint."""
+    """Return an error message for each setting that was changed although the group does not read it."""
     name = options["preconditioner"]
     return {
         field: f"preconditioner={name!r} has no use for {field}={options[field]!r}: leave it out"

@@ -12,7 +12,7 @@ from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Layout, Randomness, State
 from riemtorch.optim.psgd import bounded
 from riemtorch.optim.psgd.group import LieGroup, Settings, Step, register_group
-from riemtorch.optim.psgd.symmetry import spectral_norm_from_below, turn_toward_symmetry
+from riemtorch.optim.psgd.symmetry import rotate_toward_symmetry, spectral_norm_from_below
 
 BALANCE_PROBABILITY = 0.01
 # A longer factor is fitted without forming n×n Gram matrices where that is cheaper, and rotated only sometimes.
@@ -94,7 +94,7 @@ class Kronecker(LieGroup):
             fit_factor = self._fit_dense if self.dense[axis] else _fit_diagonal
             q, bound = fit_factor(q, bound, fibres(a, axis), None if b is None else fibres(b, axis), step)
             rotates = self.dense[axis] and not self.triangular and (rotates_long or q.shape[1] <= _LONG)
-            yield turn_toward_symmetry(q, step.randomness) if rotates else q, bound
+            yield rotate_toward_symmetry(q, step.randomness) if rotates else q, bound
 
     def _fit_dense(
         self, q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
@@ -118,7 +118,7 @@ class Kronecker(LieGroup):
 def _fit_from_few_samples(
     q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: Step
 ) -> tuple[Tensor, Tensor]:
-    """The inverse-free update in O(n²·samples): A and B have low rank, or B is a multiple of the identity."""
+    """Take the inverse-free update in O(n²·samples), where A and B have low rank or B is a multiple of the identity."""
     rows, of_identity = (a, a.shape[1]) if b is None else (torch.cat([a, b], 1), 0)
     size, bound = step.size(bound, spectral_norm_from_below(rows @ rows.mT, step.randomness) + of_identity)
     size = size[:, None, None]
@@ -133,7 +133,7 @@ def _fit_diagonal(q: Tensor, bound: Tensor, a: Tensor, b: Tensor | None, step: S
 
 
 def _balanced(factors: State) -> State:
-    """The same product from factors of one magnitude, so that none drifts toward overflow."""
+    """Rescale the factors to one magnitude with the same product, so that none drifts toward overflow."""
     if len(factors) < 2:
         return {}
     peaks = torch.stack([q.abs().flatten(1).amax(1) for q in factors.values()])

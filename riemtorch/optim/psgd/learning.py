@@ -52,10 +52,12 @@ def fit(
     randomness: Randomness,
     project: Callable[[Tensor], Tensor] | None = None,
 ) -> State:
-    """One step on (v, h), or with v=None toward whitening h. `project` confines noise to where h can lie."""
+    """Return the state after one step on (v, h), or with v=None toward whitening h. `project` makes the noise
+    tangent.
+    """
     is_probe = v is None and (group.needs_probe or project is not None)
     only_damps = not is_probe and group.settings.update == "bounded"
-    noise = _waves(h, clock) if only_damps else randomness.normal(h)
+    noise = _cheap_noise(h, clock) if only_damps else randomness.normal(h)
     noise = noise if project is None else project(noise)
     if is_probe:
         v = noise  # whitening against the identity would blow P up where h is always zero
@@ -70,7 +72,7 @@ def fit(
     damped = torch.addcmul(h, noise, magnitude.mul_(torch.finfo(h.dtype).eps).add_(options["damping"]))
     step = Step(options["preconditioner_lr"], options["bound_decay"], randomness, clock)
     fitted = group.fit(state, v, damped.mul_(per_array(gain, h.ndim)), step)  # type: ignore[arg-type]
-    # An exploding h overflows the fit's squares. Then the factors stay, and the gain makes room.
+    # An exploding h overflows the fit's squares. Then the factors are kept, and the gain shrinks for the next fit.
     finite = torch.stack([new.reshape(len(h), -1).sum(1) for new in fitted.values()]).isfinite().all(0)
     accepted = finite & informative
     if can_branch_on(accepted) and accepted.all():
@@ -82,13 +84,16 @@ def fit(
 
 
 def phases(clock: Clock) -> tuple[Any, Any]:
-    """Two angles for each step. Over the steps they cover all pairs evenly."""
+    """Return the step's two angles for `_cheap_noise`. Over the steps they cover all pairs evenly."""
     first, second = (clock.number(lambda step, turn=turn: step * turn % 1 * math.tau) for turn in _TURNS)  # type: ignore[misc]
     return first, second
 
 
-def _waves(like: Tensor, clock: Clock) -> Tensor:
-    """Damping needs only entries that are uncorrelated over the steps, and a draw would cost a tenth of the fit."""
+def _cheap_noise(like: Tensor, clock: Clock) -> Tensor:
+    """Return a product of cosines in place of random noise.
+
+    Damping needs only entries that are uncorrelated over the steps, and a random draw would cost a tenth of the fit.
+    """
     sizes = like.shape[1:2].numel(), like.shape[2:].numel()
     rows, columns = (
         (torch.arange(1, size + 1, dtype=like.dtype, device=like.device) * phase).cos()
@@ -98,7 +103,7 @@ def _waves(like: Tensor, clock: Clock) -> Tensor:
 
 
 def _starting_gain(v: Tensor | None, h: Tensor, peak: Tensor, damping: float) -> Tensor:
-    """mean(v²)^(1/2)·(mean(h⁴) + damping⁴)^(-1/4)."""
+    """Return the first gain, mean(v²)^(1/2)·(mean(h⁴) + damping⁴)^(-1/4)."""
     h = h.reshape(len(h), -1)
     unit = peak.clamp_min(damping)  # fourth powers would overflow or vanish without it
     spread = ((h / unit[:, None]).square_().square_().mean(1) + (damping / unit) ** 4) ** 0.25 * unit

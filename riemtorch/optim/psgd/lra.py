@@ -47,16 +47,24 @@ class LowRank(LieGroup):
 
     def apply(self, state: State, g: Tensor) -> Tensor:
         left, right, d = state["u"], state["v"], state["d"]
-        return (d * _widen(right, left, _widen(left, right, d * g.reshape(d.shape)))).reshape(g.shape)
+        return (
+            d
+            * _identity_plus_low_rank(
+                right, left, _identity_plus_low_rank(left, right, d * g.reshape(d.shape))
+            )
+        ).reshape(g.shape)
 
     def fit(self, state: State, v: Tensor, h: Tensor, step: Step) -> State:
         d, (left, right) = state["d"], _balanced(state["u"], state["v"])
         v, h = v.reshape(d.shape), h.reshape(d.shape)
         core = right.mT @ left + identity_like(left)
         core_inverse = inverse(core)  # for Woodbury's identity
-        a, b = _widen(left, right, d * h), v / d
+        a, b = _identity_plus_low_rank(left, right, d * h), v / d
         b = b - right @ (core_inverse.mT @ (left.mT @ b))
-        of_h, of_v = h * d * _widen(right, left, a), v / d * (b - left @ (core_inverse @ (right.mT @ b)))
+        of_h, of_v = (
+            h * d * _identity_plus_low_rank(right, left, a),
+            v / d * (b - left @ (core_inverse @ (right.mT @ b))),
+        )
         size, bound = step.size(state["bound_d"], of_h.abs().amax((1, 2)) + of_v.abs().amax((1, 2)))
         fitted = {"d": d * (1 - size[:, None, None] * (of_h - of_v)), "bound_d": bound, "u": left, "v": right}
 
@@ -65,7 +73,9 @@ class LowRank(LieGroup):
         bound = _norm(a) * _norm(other @ along_a) + _norm(b) * _norm(other @ along_b)
         size, fitted[f"bound_{name}"] = step.size(state[f"bound_{name}"], bound.flatten())
         change = size[:, None, None] * (a * along_a.mT - b * along_b.mT)
-        fitted[name] = fitted[name] - (change @ core if name == "u" else _widen(right, left, change))
+        fitted[name] = fitted[name] - (
+            change @ core if name == "u" else _identity_plus_low_rank(right, left, change)
+        )
         return state | fitted
 
 
@@ -73,13 +83,13 @@ def _norm(matrix: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrix, dim=(1, 2), keepdim=True)
 
 
-def _widen(left: Tensor, right: Tensor, x: Tensor) -> Tensor:
-    """(I + left·right')·x."""
+def _identity_plus_low_rank(left: Tensor, right: Tensor, x: Tensor) -> Tensor:
+    """Return (I + left·right')·x."""
     return torch.baddbmm(x, left, right.mT @ x)
 
 
 def _balanced(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Nearly the same UV', with U'U nearer to V'V, so that neither drifts toward overflow."""
+    """Return U and V with nearly the same UV' but with U'U nearer to V'V, so that neither drifts toward overflow."""
     tiny = torch.finfo(left.dtype).tiny
     gain = (_norm(right).clamp_min(tiny) / _norm(left).clamp_min(tiny)).sqrt()
     left, right = left * gain, right / gain

@@ -64,8 +64,8 @@ class Preconditioner:
             "seed": seed,
         }
         self._checked_options(0.0)
-        for complaint in unused_settings(self._options).values():
-            raise ValueError(complaint)
+        for message in unused_settings(self._options).values():
+            raise ValueError(message)
         self.group = make_group(Layout(self.shape, self._like.dtype), self._options)
         self.state = learning.initialize(self.group, self._like, self._options, Randomness(seed))
         self.steps = 0

@@ -128,7 +128,9 @@ def whitens_now(clock: Clock, options: Options) -> bool:
 
 
 def step_factor(options: Options) -> float:
-    """Averaging shrinks noise by this much. Whitening the momentum undoes that, so its step is scaled by it."""
+    """Return the factor by which momentum shrinks noise. Whitening the momentum undoes that, so its step is
+    scaled by it.
+    """
     momentum = options["momentum"] if option("whiten", options) == "momentum" else 0
     return math.sqrt((1 - momentum) / (1 + momentum))
 
@@ -144,6 +146,7 @@ def _fits_at(step: int, options: Options) -> bool:
 
 
 def option(name: str, options: Options) -> Any:
+    """Return an option's value, or if that is None its default for the group's `fit`."""
     return DEFAULTS_BY_FIT[options["fit"]][name] if options[name] is None else options[name]
 
 
@@ -153,7 +156,9 @@ def _preconditioner_slots(layout: Layout, *settings: Any) -> dict[str, Slot]:
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of_group(kind: type, layout: Layout, settings: tuple[Any, ...]) -> dict[str, Slot]:
-    """`kind` is only part of the key: a name can be registered again."""
+    """Return the slots of a Lie group's state. `kind` is only part of the cache's key, since a name can be
+    registered again.
+    """
     options = dict(zip(SETTING_CHECKS, settings, strict=True), initial_scale=None)
     group = make_group(layout, options)
     state = learning.initialize(

@@ -11,7 +11,7 @@ LONGEST_TURN = 1 / 8
 
 
 def spectral_norm_from_below(matrix: Tensor, randomness: Randomness) -> Tensor:
-    """A close lower bound for a batch of symmetric or skew matrices, by subspace iteration."""
+    """Return a close lower bound on the spectral norm of symmetric or skew matrices, by subspace iteration."""
     tiny = torch.finfo(matrix.dtype).tiny
     shortest = torch.finfo(matrix.dtype).eps ** 2  # the norm of a shorter row may underflow
     largest = matrix.abs().amax((1, 2))
@@ -29,7 +29,7 @@ def spectral_norm_from_below(matrix: Tensor, randomness: Randomness) -> Tensor:
 
 
 def _norm_by_power_method(skew: Tensor) -> Tensor:
-    """A looser lower bound, from the longest row. It draws no random numbers."""
+    """Return a looser lower bound on the spectral norm, from the longest row. It draws no random numbers."""
     index = torch.linalg.vector_norm(skew, dim=2, keepdim=True).argmax(1, keepdim=True)
     row = skew.take_along_dim(index, 1)
     for _ in range(POWER_STEPS):
@@ -37,7 +37,7 @@ def _norm_by_power_method(skew: Tensor) -> Tensor:
     return torch.linalg.vector_norm(row, dim=(1, 2)).clamp_min(SHORTEST)
 
 
-def turn_toward_symmetry(q: Tensor, randomness: Randomness | None = None) -> Tensor:
+def rotate_toward_symmetry(q: Tensor, randomness: Randomness | None = None) -> Tensor:
     """Rotate Q so as to raise its trace, which leaves Q'Q all but unchanged.
 
     The inverse-free update is a descent direction only while Q is near its symmetric form.

@@ -35,7 +35,7 @@ def factor_slots(parts: Partition, layout: Layout, options: Options) -> dict[str
     return slots
 
 
-class Factors:
+class FactorUpdate:
     """One step's work on the factors of a stack. `changed` collects the new state."""
 
     def __init__(self, parts: Partition, inputs: Inputs, state: State, options: Options) -> None:
@@ -61,7 +61,7 @@ class Factors:
                 self._set(name, new + self.state[name] if beta == 1 else new.lerp(self.state[name], beta))
 
     def refresh_roots(self) -> None:
-        """Install the roots that are due, and submit the statistics that are."""
+        """Install new inverse roots if they are due, and with `async_delay` start computing the next ones."""
         delay, frequency = self.options["async_delay"], self.options["precondition_frequency"]
         start = self.options["start_preconditioning_step"]
         if self._every(frequency, start + delay):
@@ -76,7 +76,7 @@ class Factors:
                 self.inputs.services.start(key, self.root, self.state[f"submitted{key}"])
 
     def precondition(self) -> Tensor:
-        """The gradient times the roots. It is zero for a block that has no roots yet."""
+        """Return the gradient times the roots. It is zero for a block that has no roots yet."""
         results = []
         for index, blocks in enumerate(self.blocks):
             for axis, (_, dense) in enumerate(self.parts.axes):
@@ -90,7 +90,10 @@ class Factors:
         return self.parts.assemble(results, self.inputs.gradient)
 
     def _bounded(self, blocks: Tensor) -> Tensor:
-        """If Sᵢ ≥ gramᵢ(G)/c, Hölder's inequality gives |U|² ≤ c times the geometric mean of the grams' ranks."""
+        """Cut each preconditioned block U to the largest norm that fresh roots could give.
+
+        If Sᵢ ≥ gramᵢ(G)/c, Hölder's inequality gives |U|² ≤ c times the geometric mean of the grams' ranks.
+        """
         sizes, beta = blocks.shape[1:], self.options["statistics_beta"]
         ranks = [
             min(size, sizes.numel() // size) if axis.dense else size

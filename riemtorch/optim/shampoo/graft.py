@@ -50,12 +50,16 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
 
 
 def graft_history(direction: Tensor, changed: State, options: Options) -> Tensor:
-    """An array that is zero where the gradient has always been. Without momentum the accumulator remembers."""
+    """Return an array that is zero where the gradient has always been zero. Without momentum it is the
+    accumulator's root.
+    """
     if options["momentum"] or options["graft"] == "sgd" or options["initial_accumulator_value"]:
         return direction
     return changed[_names(options)[0]].sqrt()
 
 
 def _names(options: Options) -> tuple[str, str]:
-    """Each graft has its own, since it cannot take over another's state."""
+    """Return the names of the accumulator and the momentum. They differ by graft, since none can take over
+    another's state.
+    """
     return f"graft_{options['graft']}_accumulator", f"graft_{options['graft']}_momentum"

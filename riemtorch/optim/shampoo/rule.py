@@ -17,7 +17,7 @@ from riemtorch.optim.engine.options import (
     one_of,
     whole_number,
 )
-from riemtorch.optim.shampoo.factors import Factors, factor_slots
+from riemtorch.optim.shampoo.factors import FactorUpdate, factor_slots
 from riemtorch.optim.shampoo.graft import GRAFT_BETA, GRAFTS, graft_direction, graft_history, graft_slots
 from riemtorch.optim.shampoo.partition import partition
 
@@ -80,7 +80,7 @@ class ShampooRule(Rule):
         parts, geometry = partition(inputs.layout, options), inputs.geometry
         if not parts.batches:
             return diagonal, changed
-        factors = Factors(parts, inputs, state, options)
+        factors = FactorUpdate(parts, inputs, state, options)
         factors.accumulate()
         factors.refresh_roots()
         changed |= factors.changed
@@ -103,7 +103,7 @@ class ShampooRule(Rule):
 
 
 def _weight(step: int, options: Options) -> float:
-    """Shampoo's share of the direction."""
+    """Return Shampoo's share of the direction at this step. The rest is the graft's."""
     start = options["start_preconditioning_step"]
     warmup = start if options["warmup_steps"] is None else options["warmup_steps"]
     return min(max((step - start) / max(warmup, 1), 0.0), 1.0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.optim.engine import Options, Task, Update
 from riemtorch.optim.engine.backends.plain import PlainBackend, PlainUpdate
+from riemtorch.optim.engine.backends.stacked.compute import objective_derivative
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.engine.step.task import record_step
 from riemtorch.optim.moments import SQUARE, denominator
@@ -67,14 +68,12 @@ class _EigenbasisUpdate(PlainUpdate):
         )
 
     def _initialize(self, gradients: Gradients, options: Options) -> None:
-        """By torch's operations, since the eigenvectors of singular statistics depend on their last bit."""
-        decay = 0 if options["decoupled_weight_decay"] else options["weight_decay"]
+        """Take the first step in torch operations, since the eigenvectors of singular statistics depend on their
+        last bit.
+        """
         with torch.no_grad(), without_autocast(torch.device("cpu")):
             for task, position, (sizes, rotated) in zip(self.tasks, self.positions, self._plans, strict=True):
-                gradient: Any = gradients[position]
-                gradient = -gradient if options["maximize"] else gradient
-                if decay:
-                    gradient = gradient.add(task.block.lead.values, alpha=decay)
+                gradient = objective_derivative(gradients[position], task.block.lead.values, options)
                 state = {name: task.states[0][name][None] for name in task.block.slots}
                 for name, value in rule.initialize(
                     gradient.reshape(1, *sizes), state, rotated, options

@@ -50,14 +50,14 @@ class SOAPRule(Rule):
         statistics = _accumulated(gradient, state, rotated, options)
         changed = {f"statistics{axis}": value for axis, value in statistics.items()}
         bases = {axis: state[f"basis{axis}"] for axis in rotated}
-        turned, keeps_rotated = _rotate(gradient, bases), _keeps_mean_rotated(inputs.layout)
+        rotated_gradient, keeps_rotated = _rotate(gradient, bases), _keeps_mean_rotated(inputs.layout)
         if keeps_rotated:
-            mean = turned_mean = state[ROTATED_MEAN].reshape(shape).lerp_(turned, 1 - beta1)
+            mean = rotated_mean = state[ROTATED_MEAN].reshape(shape).lerp_(rotated_gradient, 1 - beta1)
         else:
             mean = state[MEAN].reshape(shape).lerp_(gradient, 1 - beta1)
-            turned_mean = _rotate(mean, bases)
-        square = averaged_square(state[SQUARE].reshape(shape), turned, beta2)
-        update = adam_direction(turned_mean, square, clock, (beta1, beta2), options["eps"], lag=1)
+            rotated_mean = _rotate(mean, bases)
+        square = averaged_square(state[SQUARE].reshape(shape), rotated_gradient, beta2)
+        update = adam_direction(rotated_mean, square, clock, (beta1, beta2), options["eps"], lag=1)
         update = _rotate(update, bases, back=True)
         if keeps_rotated and 0 in rotated:  # the rotated momentum no longer shows which rows are idle
             history = statistics[0].diagonal(dim1=1, dim2=2).sign()
@@ -81,7 +81,7 @@ class SOAPRule(Rule):
 
 
 def initialize(gradient: Tensor, state: State, rotated: list[int], options: Options) -> State:
-    """The first step, which sets the statistics and their eigenbases."""
+    """Return the state after the first step, which sets the statistics and their eigenbases."""
     statistics = _accumulated(gradient, state, rotated, options)
     return {f"statistics{axis}": value for axis, value in statistics.items()} | {
         f"basis{axis}": _eigenbasis(value) for axis, value in statistics.items()
@@ -102,7 +102,11 @@ def _accumulated(gradient: Tensor, state: State, rotated: list[int], options: Op
 
 
 def _keeps_mean_rotated(layout: Layout) -> bool:
-    """That saves a third of the rotations. But a manifold must project m, and sparse rows miss the refreshes."""
+    """Return whether m is stored in the eigenbasis, which saves a third of the rotations.
+
+    It cannot be on a manifold, which must project m, or with sparse gradients, whose absent rows would miss a
+    change of basis.
+    """
     return layout.batch_axes is None and not layout.sparse
 
 
@@ -118,7 +122,7 @@ def _reordered(array: Tensor, order: Tensor, dim: int) -> Tensor:
 
 
 def plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]:
-    """The sizes that the array is viewed with, and the axes that have a basis."""
+    """Return the sizes that the array is viewed with, and the axes that have a basis."""
     axes = plan_axes(layout, options)
     rotated = (
         [i for i, axis in enumerate(axes) if axis.dense] if has_dense_factor(layout, axes, options) else []
@@ -127,13 +131,15 @@ def plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]:
 
 
 def _eigenbasis(statistics: Tensor) -> Tensor:
-    """In rows, by descending eigenvalue. Where that fails it is the identity, which later refreshes improve."""
+    """Return the eigenvectors as rows, by descending eigenvalue. Where that fails it is the identity, which
+    refreshes improve.
+    """
     vectors = eigh_or_nan(statistics)[1].mT.flip(1)
     return torch.where(is_finite(vectors)[:, None, None], vectors, identity_like(vectors))
 
 
 def _refreshed(statistics: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The basis after one step of subspace iteration, and the old place of each of its vectors.
+    """Return the basis after one step of subspace iteration, and the old position of each of its vectors.
 
     Vectors are rows, which are cheap to permute and are the columns that LAPACK wants.
     """

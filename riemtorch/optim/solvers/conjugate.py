@@ -51,13 +51,13 @@ class ConjugateGradient(Method):
 
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:
         precondition = objective.preconditioner(point, options["precondition"])
-        turned, norm = point.gradient, point.grad_norm
+        preconditioned, norm = point.gradient, point.grad_norm
         if precondition:
-            turned = precondition(turned)
-            norm = math.sqrt(norm) * math.sqrt(max(point.inner(point.gradient / norm, turned), 0))
-        beta = _beta(point, turned, norm, memory, options) if memory else 0.0
+            preconditioned = precondition(preconditioned)
+            norm = math.sqrt(norm) * math.sqrt(max(point.inner(point.gradient / norm, preconditioned), 0))
+        beta = _beta(point, preconditioned, norm, memory, options) if memory else 0.0
         # If the conjugate direction leads nowhere, start again from the gradient.
-        for direction in [*([memory["direction"] * beta - turned] if beta else []), -turned]:
+        for direction in [*([memory["direction"] * beta - preconditioned] if beta else []), -preconditioned]:
             line = Line(objective, point, direction)
             if line.slope(0.0) < 0 and (alpha := _search(line, memory, options)):
                 break
@@ -65,7 +65,11 @@ class ConjugateGradient(Method):
             alpha = options["fallback_stepsize"]
             if not (options.get("force_step") and line.point(alpha).finite):
                 raise line.failure()
-        new, (direction, gradient), count = line.point(alpha), line.carried(alpha), memory.get("count", 0) + 1
+        new, (direction, gradient), count = (
+            line.point(alpha),
+            line.transported(alpha),
+            memory.get("count", 0) + 1,
+        )
         if options["stabilize"] and count % options["stabilize"] == 0:
             new = objective.at(
                 [member.manifold.projx(x) for member, x in zip(new.space.members, new.x, strict=True)]
@@ -76,6 +80,7 @@ class ConjugateGradient(Method):
 
 
 def conditions_of(options: Options) -> Conditions:
+    """Return the line search's checked constants, from `line_search_params` and the defaults."""
     given = options["line_search_params"]
     if unknown := sorted(given.keys() - set(Conditions._fields)):
         raise ValueError(f"line_search_params has no {unknown[0]}; it takes {', '.join(Conditions._fields)}")
@@ -102,17 +107,19 @@ def _search(line: Line, memory: Memory, options: Options) -> float | None:
         return float(alpha) if alpha and line.point(float(alpha)).finite else None
     guess = memory["step_size"] * memory["slope"] / line.slope(0.0) if memory else first_guess(line)
     if options["line_search_method"] == "armijo" and memory:
-        guess = 4 * min(guess, 100 * memory["step_size"])  # it cannot lengthen a step, but interpolates well
+        guess = 4 * min(guess, 100 * memory["step_size"])  # backtracking can only shorten it
     return SEARCHES[options["line_search_method"]](line, guess, conditions_of(options))
 
 
-def _beta(point: Iterate, turned: Tensor, norm: float, memory: Memory, options: Options) -> float:
-    """With P the preconditioner, `turned` is P·g and `norm` is √<g, P·g>."""
+def _beta(point: Iterate, preconditioned: Tensor, norm: float, memory: Memory, options: Options) -> float:
+    """Return the conjugate-gradient coefficient β. With P the preconditioner, `preconditioned` is P·g and `norm`
+    is √<g, P·g>.
+    """
     match options["cg_method"]:
         case "steepest":
             return 0.0
         case "fr" | "pr" as method:
-            square, overlap = norm**2, point.inner(turned, memory["gradient"])
+            square, overlap = norm**2, point.inner(preconditioned, memory["gradient"])
             if method == "pr":
                 return max(square - overlap, 0.0) / memory["grad_norm"] ** 2
             # Powell's restart: without it, one poor direction is followed by ever shorter steps.

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from riemtorch.linalg.precision import widest_float
 from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
-from riemtorch.optim.solvers.objective import Iterate, Objective, Responder, as_stored, double_backward
+from riemtorch.optim.solvers.objective import EuclideanHessian, Iterate, Objective, as_stored, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 from riemtorch.tensors import manifold_of
 from riemtorch.tensors.protocol import require_manifold
 
 
 class FunctionObjective(Objective):
-    """The arguments are those of `minimize`. The function sees points of the kind of x0, and may change them."""
+    """The cost that `minimize` is given, with the same arguments.
+
+    The user's functions get copies of the points, as tensors or arrays like x0, and so may change them.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class FunctionObjective(Objective):
         args: Any = (),
         jac: Callable[..., Any] | bool | None = None,
         hessp: Callable[..., Any] | None = None,
-        most_evaluations: float = math.inf,
+        max_evaluations: float = math.inf,
     ) -> None:
         if not (
             callable(fun)
@@ -50,7 +53,7 @@ class FunctionObjective(Objective):
             )
         names = [f"x0[{i}]" for i in range(len(given))] if self._several else ["x0"]
         members = list(map(_member, given, manifolds, names))
-        super().__init__(Space(members), most_evaluations)
+        super().__init__(Space(members), max_evaluations)
         self._params = [member.param for member in members]
         self._fun, self._jac, self._hessp = fun, jac, hessp
         self._args = args if isinstance(args, tuple) else (args,)
@@ -58,11 +61,11 @@ class FunctionObjective(Objective):
     def start(self) -> Iterate:
         members = self.space.members
         settle_on_manifolds([member for member in members if member.needs_point_check])
-        return self.at(list(map(_off_the_faces, members)))
+        return self.at(list(map(_interior_start, members)))
 
     @contextmanager
     def threads(self) -> Iterator[None]:
-        """NumPy's idle threads spin on the cores that torch's would need, so beside it torch takes one."""
+        """Limit torch to one thread if the cost uses NumPy, whose idle threads spin on the same cores."""
         usual = torch.get_num_threads()
         if not self._numpy or usual == 1:
             yield
@@ -74,6 +77,7 @@ class FunctionObjective(Objective):
             torch.set_num_threads(usual)
 
     def for_user(self, x: Points) -> Any:
+        """Return a copy of the points in the form of x0."""
         parts = list(map(_as_array if self._numpy else _as_tensor, x, self._params))
         return parts if self._several else parts[0]
 
@@ -94,7 +98,7 @@ class FunctionObjective(Objective):
     def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
         return self._from_user(function(self.for_user(x), self.for_user(tangents), *self._args), name)
 
-    def exact_responder(self, x: Points) -> Responder | None:
+    def exact_hessian(self, x: Points) -> EuclideanHessian | None:
         if (hessp := self._hessp) is not None:
             return lambda u: self.call(hessp, x, u, "hessp")
         if self._jac:
@@ -124,7 +128,7 @@ class FunctionObjective(Objective):
 
 
 def read_arrays(given: Any, params: list[Tensor], source: str) -> Points:
-    """Real copies of what a user's function gave, which must match the parameters in number and shape."""
+    """Return real copies of a user's function's results, which must match the parameters in number and shape."""
     parts = list(given) if np.iterable(given) else [given]
     if len(parts) != len(params):
         raise ValueError(f"{source} gave {len(parts)} arrays, and x has {len(params)}")
@@ -175,7 +179,10 @@ def _number(cost: Any) -> float:
     return float(number)
 
 
-def _off_the_faces(member: Member) -> Tensor:
-    """A start such as a simplex's vertex passes the point check, but a cost that clamps it has no slope there."""
+def _interior_start(member: Member) -> Tensor:
+    """Return the starting point, projected into the interior if it has an entry of 0.
+
+    A start such as a simplex's vertex passes the point check, but a cost that clamps it has no slope there.
+    """
     x = member.point()
     return x if member.flat or member.manifold.compact or x.all() else member.manifold.projx(x)

@@ -1,7 +1,7 @@
 """A Kronecker preconditioner for the solvers, fitted to a few Hessian products.
 
-It minimises PSGD's criterion Σ h'Ph + v'P⁻¹v, for h = Hess·v, over P = left ⊗ right. With one side held,
-the other has a closed form, so a fixed Hessian needs a handful of products where PSGD takes hundreds of steps.
+It minimises PSGD's criterion Σ h'Ph + v'P⁻¹v, for h = Hess·v, over P = left ⊗ right. With one factor fixed, the
+other has a closed form, so a fixed Hessian needs a handful of products where PSGD takes hundreds of steps.
 """
 
 import math
@@ -18,14 +18,17 @@ from riemtorch.optim.solvers.objective import Iterate
 from riemtorch.optim.solvers.space import Space
 
 _LEAST_PROBES = 16
-_MOST_NUMBERS = 2**24  # in the probes together, unless the least number of them has more
+_MOST_NUMBERS = 2**24  # entries of all probes together, unless `_LEAST_PROBES` of them already have more
 _SAMPLES = 2  # for each row of a dense factor
 _LARGEST_DENSE = 512
 _RIDGE = 1e-12
 
 
 def probe_count(space: Space, most: int) -> int:
-    """Enough for the dense factors that `most` allows. 0 without a frame, where the metric is the preconditioner."""
+    """Return the number of Hessian products that a fit needs, for the dense factors that `most` products allow.
+
+    It is 0, for no fit, if a manifold has no frame: there the metric is the preconditioner.
+    """
     if not (space.all_framed and all(space.sizes)):
         return 0
     most = min(most, _MOST_NUMBERS // sum(space.sizes))
@@ -35,7 +38,7 @@ def probe_count(space: Space, most: int) -> int:
 
 
 def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], count: int, seed: int) -> list[Tensor] | None:
-    """Each member's left and right factor, as a matrix or a diagonal's column. None if they are not finite."""
+    """Return each member's left and right factor, or None if they are not finite. A diagonal one is a column."""
     space = point.space
     probes = space.project(point.x, Randomness(seed).normal(point.gradient, (count, len(point.gradient))))
     responses = torch.stack(list(map(hessian, probes)))
@@ -50,6 +53,7 @@ def fit(point: Iterate, hessian: Callable[[Tensor], Tensor], count: int, seed: i
 
 
 def apply(point: Iterate, factors: list[Tensor], vectors: Tensor) -> Tensor:
+    """Return the preconditioned vectors, projected onto the tangent space."""
     stack = vectors.shape[:-1]
     pieces = [
         _times(right, _times(left, piece.reshape(*stack, len(left), len(right))).mT).mT
@@ -75,7 +79,7 @@ def _times(factor: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _fit_sides(v: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-    """The shorter side, the longer, and the shorter again."""
+    """Return the left and right factor, by fitting the shorter side, the longer, and the shorter again."""
     if v.shape[1] < v.shape[2]:
         return _fit_sides(v.mT, h.mT)[::-1]
     right, right_inverse = _fit_rows(v.mT, v.mT, h.mT, h.mT)
@@ -84,7 +88,7 @@ def _fit_sides(v: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fit_rows(v: Tensor, weighted_v: Tensor, h: Tensor, weighted_h: Tensor) -> tuple[Tensor, Tensor]:
-    """P with P·B·P = A for A = Σ v·weighted_v' and B = Σ h·weighted_h', and its inverse."""
+    """Return the P with P·B·P = A, for A = Σ v·weighted_v' and B = Σ h·weighted_h', and its inverse."""
     if not _is_dense(*v.shape):
         a, b = ((x * y).sum((0, 2))[:, None] for x, y in ((v, weighted_v), (h, weighted_h)))
         diagonal = ((a + _RIDGE * a.mean()) / (b + _RIDGE * b.mean())).sqrt()

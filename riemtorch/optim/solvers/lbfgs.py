@@ -21,7 +21,7 @@ from riemtorch.optim.solvers.solver import Solver
 _FIRST_FIT = 50  # iterations, in which most easy problems are solved
 _ITERATIONS_A_PROBE = 3
 _DAMPING = 0.01  # of the least curvature seen, so that a flat direction gets no endless step
-_GAIN = 0.7  # a change of preconditioner must shrink the mismatch to this share
+_GAIN = 0.7  # a new preconditioner must shrink the mismatch by this factor
 
 
 class LBFGS(Method):
@@ -37,13 +37,15 @@ class LBFGS(Method):
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:
         search = armijo if options["line_search_fn"] == "armijo" else strong_wolfe
         own = objective.preconditioner(point, options["precondition"])
-        learned = _learned(objective, point, memory) if options["preconditioner"] and not own else {}
+        learned = (
+            _update_preconditioner(objective, point, memory) if options["preconditioner"] and not own else {}
+        )
         precondition: Operator | None = None  # of a stack of vectors
         if own:
             precondition = lambda vectors: torch.stack(list(map(own, vectors)))  # noqa: E731
         elif factors := learned.get("factors"):
             precondition = functools.partial(kronecker.apply, point, factors)
-        # Rows s₁, y₁, s₂, y₂, …, from the oldest. If they mislead, the gradient alone gets a try.
+        # The history's rows are s₁, y₁, s₂, y₂, …, from the oldest. If its direction fails, try the gradient's.
         for history in (memory.get("history"), None):
             direction = None if history is None else _direction(point, history, precondition)
             if history is not None and (excess := history.shape[0] + 2 - 2 * options["history_size"]) > 0:
@@ -63,10 +65,11 @@ class LBFGS(Method):
         raise line.failure()
 
 
-def _learned(objective: Objective, point: Iterate, memory: Memory) -> Memory:
-    """The iteration's count, the count at which the next fit is due, and the Kronecker factors if any serve.
+def _update_preconditioner(objective: Objective, point: Iterate, memory: Memory) -> Memory:
+    """Refit the Kronecker preconditioner if that is due. Return the iteration count, the next due count and the
+    factors.
 
-    The history is no part of a fit, so it can judge one. After a fit that gains little, the wait doubles.
+    The history is not used in a fit, so it can test one. After a fit that gains little, the wait doubles.
     """
     count, due, factors = memory.get("count", 0) + 1, memory.get("due", _FIRST_FIT), memory.get("factors")
     if count >= due and (probes := kronecker.probe_count(point.space, count // _ITERATIONS_A_PROBE)):
@@ -82,16 +85,21 @@ def _learned(objective: Objective, point: Iterate, memory: Memory) -> Memory:
 
 
 def _mismatch(point: Iterate, factors: list[Tensor] | None, s: Tensor, y: Tensor) -> float:
-    """The mean logarithm of <s, P⁻¹s>·<y, Py>/<s, y>², which is 0 if P turns each y into a multiple of its s."""
-    turned_s = kronecker.apply(point, kronecker.inverse(factors), s) if factors else s
-    turned_y = kronecker.apply(point, factors, y) if factors else y
-    logs = vecdot(s, turned_s).log() + vecdot(y, turned_y).log() - 2 * vecdot(s, y).abs().log()
+    """Return the mean logarithm of <s, P⁻¹s>·<y, Py>/<s, y>², which is 0 if P maps each y to a multiple of its s."""
+    preconditioned_s = kronecker.apply(point, kronecker.inverse(factors), s) if factors else s
+    preconditioned_y = kronecker.apply(point, factors, y) if factors else y
+    logs = (
+        vecdot(s, preconditioned_s).log() + vecdot(y, preconditioned_y).log() - 2 * vecdot(s, y).abs().log()
+    )
     return logs.mean().nan_to_num(math.inf, math.inf, math.inf).item()
 
 
 def _with_new_pair(line: Line, alpha: float) -> Tensor:
-    """The transported direction and gradient become s and y where they lie, which saves copying the history."""
-    history = line.carried(alpha)
+    """Return the transported history with the new pair (s, y).
+
+    Its last two rows, the transported direction and gradient, become s and y in place, which saves a copy.
+    """
+    history = line.transported(alpha)
     if alpha != 1:
         history[-2].mul_(alpha)
     change = history[-1]
@@ -100,9 +108,12 @@ def _with_new_pair(line: Line, alpha: float) -> Tensor:
 
 
 def _direction(point: Iterate, history: Tensor, precondition: Operator | None) -> Tensor | None:
-    """The two-loop recursion, on the coefficients of the stored vectors. None if no pair shows positive curvature."""
+    """Return -H·g by the two-loop recursion, or None if no pair shows positive curvature.
+
+    The recursion runs on the coefficients of the stored vectors, from their Gram matrix.
+    """
     basis = torch.cat([history, point.gradient.unsqueeze(0)])
-    # Anew each time, since a transport need not keep inner products.
+    # The Gram matrix is computed at every iteration, since a transport need not keep inner products.
     lowered = point.space.lower(point.x, basis)
     gram, least = lowered.mm(basis.T).tolist(), point.space.eps
     steps = [
@@ -123,8 +134,8 @@ def _direction(point: Iterate, history: Tensor, precondition: Operator | None) -
         weights, middle, overlaps = [scale * weight for weight in weights], None, [0.0] * len(gram)
     else:
         change = basis[last + 1]
-        middle, turned = precondition(torch.stack([basis.T.mv(basis.new_tensor(weights)), change]))
-        if not (square := point.inner(change, turned)) > 0:
+        middle, preconditioned = precondition(torch.stack([basis.T.mv(basis.new_tensor(weights)), change]))
+        if not (square := point.inner(change, preconditioned)) > 0:
             return None
         middle = middle * (gram[last][last + 1] / square)
         weights, overlaps = [0.0] * len(gram), lowered.mv(middle).tolist()

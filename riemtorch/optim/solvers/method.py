@@ -1,24 +1,27 @@
-"""What a solver's method is, and the one loop that runs it."""
+"""The base class of the solvers' algorithms, with the loop that runs them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from riemtorch.optim.engine.options import NON_NEGATIVE, Check, check_values, whole_number
-from riemtorch.optim.solvers.objective import BudgetSpent, Halt, Iterate, Objective
-from riemtorch.optim.solvers.rim import pulled_in, stranded
+from riemtorch.optim.solvers.boundary import moved_inward, stuck_at_boundary
+from riemtorch.optim.solvers.objective import BudgetExhausted, Iterate, Objective, SolverStop
 
 Options = Mapping[str, Any]
 Memory = dict[str, Any]
 """What a method keeps between iterations: numbers, and tensors that are replaced and never changed in place."""
 _CHECKS = {"max_iter": whole_number(1), "tolerance_grad": NON_NEGATIVE}
 _FUNCTION = Check(callable, "a function of a point and a tangent").or_none()
-# A long way in frees a point soonest. A short one stays in the basin, and loses little that must be regained.
+# How far toward the origin a restart from the boundary begins, in the order tried. A long move frees a stuck point
+# soonest. A short one stays in the same basin, and gives up little progress.
 _FRACTIONS = (0.4, 1.0, 1e-2, 1e-4)
-_FIRST_REVIEW, _TRIAL_ITERATIONS = 50, 200
+_FIRST_BOUNDARY_CHECK, _TRIAL_ITERATIONS = 50, 200
 
 
 class Method(ABC):
+    """A solver's algorithm. It has no state of its own: what it keeps between iterations is in a `Memory`."""
+
     name: ClassVar[str]
     """Identifies it in checkpoints."""
     format_version: ClassVar[int] = 1
@@ -27,7 +30,10 @@ class Method(ABC):
     """The options that stay out of the groups, and so out of checkpoints, with their defaults."""
 
     def prepare(self, given: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A user's options as plain data, and apart from them the functions and the unsaved. It runs with both."""
+        """Split a user's options into plain data for the groups, and the functions and other unsaved options.
+
+        The method runs with the union of the two.
+        """
         options = dict(given)
         return options, {name: options.pop(name) for name in self.unsaved}
 
@@ -36,47 +42,49 @@ class Method(ABC):
 
     @abstractmethod
     def advance(self, objective: Objective, point: Iterate, memory: Memory, options: Options) -> Iterate:
-        """The next iterate. `memory` changes only once that is found; otherwise it raises `Halt`."""
+        """Return the next iterate and update `memory`, or raise `SolverStop` and leave `memory` as it was."""
 
     def iterates(
         self, objective: Objective, point: Iterate, memory: Memory, options: Options
     ) -> Iterator[Iterate]:
-        """Until the gradient's norm is at most the option `tolerance_grad`, and `escape` finds nothing lower."""
+        """Yield iterates until the gradient's norm is at most `tolerance_grad` and `escape_boundary` finds
+        nothing lower.
+        """
         if not point.finite:
-            raise Halt("the cost or its gradient is NaN or infinite at the start")
-        count, review = 0, _FIRST_REVIEW
+            raise SolverStop("the cost or its gradient is NaN or infinite at the start")
+        count, next_check = 0, _FIRST_BOUNDARY_CHECK
         while True:
-            halt = None
+            stop = None
             try:
                 while not point.grad_norm <= options["tolerance_grad"]:
                     lower, count = None, count + 1
-                    if count == review:  # a run can crawl along a rim without ever stopping
-                        lower = self._from_inside(
+                    if count == next_check:  # a run can crawl along the boundary without ever stopping
+                        lower = self._restart_inside(
                             objective, point, memory, options, _FRACTIONS[:2], count // 5
                         )
-                        review = count + (_FIRST_REVIEW if lower else count)
+                        next_check = count + (_FIRST_BOUNDARY_CHECK if lower else count)
                     point = lower or self.advance(objective, point, memory, options)
                     yield point
-            except Halt as reason:
-                halt = reason
-            if (lower := self.escape(objective, point, memory, options)) is None:
-                if halt:
-                    raise halt
+            except SolverStop as reason:
+                stop = reason
+            if (lower := self.escape_boundary(objective, point, memory, options)) is None:
+                if stop:
+                    raise stop
                 return
             point = lower
             yield point
 
-    def escape(
+    def escape_boundary(
         self, objective: Objective, point: Iterate, memory: Memory, options: Options
     ) -> Iterate | None:
-        """A clearly lower iterate, if the point where a run would end is only stranded at a rim."""
-        if objective.vetted == point.value:
+        """Return a clearly lower iterate if this point is only stuck at the manifold's boundary, and otherwise None."""
+        if objective.confirmed_minimum == point.value:
             return None
-        lower = self._from_inside(objective, point, memory, options, _FRACTIONS, _TRIAL_ITERATIONS)
-        objective.vetted = None if lower else point.value
+        lower = self._restart_inside(objective, point, memory, options, _FRACTIONS, _TRIAL_ITERATIONS)
+        objective.confirmed_minimum = None if lower else point.value
         return lower
 
-    def _from_inside(
+    def _restart_inside(
         self,
         objective: Objective,
         point: Iterate,
@@ -85,39 +93,43 @@ class Method(ABC):
         fractions: Sequence[float],
         iterations: int,
     ) -> Iterate | None:
-        """Run from starts that are these fractions of the way to the origin, until one gets clearly lower."""
+        """Restart from each of these fractions of the way to the origin. Return the first clearly lower iterate,
+        or None.
+        """
         tolerance = options["tolerance_grad"]
-        if (masks := stranded(objective, point, tolerance)) is None:
+        if (masks := stuck_at_boundary(objective, point, tolerance)) is None:
             return None
-        # Toward a minimum on the rim, the cost has about as much left to fall as the gradient's norm.
+        # Toward a minimum on the boundary, the cost has about as much left to fall as the gradient's norm.
         margin = max(objective.noise(point), tolerance)
         goal = point.value - max(margin, point.grad_norm)
         for fraction in fractions:
-            trial = start = pulled_in(objective, point, masks, fraction)
+            trial = start = moved_inward(objective, point, masks, fraction)
             own: Memory = {}
             try:
                 for _ in range(iterations):
                     if not (trial.value >= goal and trial.grad_norm > tolerance):
                         break
                     trial = self.advance(objective, trial, own, options)
-            except BudgetSpent:
+            except BudgetExhausted:
                 raise
-            except Halt:
+            except SolverStop:
                 pass
             if trial.finite and trial.value < goal:
                 memory.clear()
                 memory.update(own)
                 return trial
             if abs(trial.value - point.value) <= margin < (start.value - point.value) / 100:
-                objective.regained = point.value
+                objective.boundary_minimum = point.value
         return None
 
 
 def has_converged(objective: Objective, point: Iterate, tolerance: float) -> bool:
-    """For the last iterate of a run, which may have been cut short before it could try to escape."""
+    """Return whether a run's last iterate is a minimum. A run that was cut short may have left it stuck at a
+    boundary.
+    """
     try:
         return point.grad_norm <= tolerance and (
-            objective.vetted == point.value or not stranded(objective, point, tolerance)
+            objective.confirmed_minimum == point.value or not stuck_at_boundary(objective, point, tolerance)
         )
-    except BudgetSpent:
+    except BudgetExhausted:
         return False

@@ -14,8 +14,8 @@ from riemtorch.optim.solvers.conjugate import RiemannianLineSearch
 from riemtorch.optim.solvers.functions import FunctionObjective
 from riemtorch.optim.solvers.lbfgs import RiemannianLBFGS
 from riemtorch.optim.solvers.method import has_converged
-from riemtorch.optim.solvers.objective import Halt, Iterate
-from riemtorch.optim.solvers.stopping import AtRoundingLevel, default_tolerance, watched
+from riemtorch.optim.solvers.objective import Iterate, SolverStop
+from riemtorch.optim.solvers.stopping import AtRoundingLevel, default_tolerance, iterate_until_stalled
 from riemtorch.optim.solvers.trust_regions import RiemannianTrustRegions
 
 _METHODS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -34,6 +34,8 @@ _CHECKS = {
 
 
 class Progress(NamedTuple):
+    """An entry of the `history` that `minimize` returns."""
+
     fun: float
     grad_norm: float
     nfev: int
@@ -119,7 +121,9 @@ def minimize(
         history = [Progress(point.value, point.grad_norm, objective.evaluations)]
         tolerance, rounded = default_tolerance(point) if tol is None else tol, False
         try:
-            iterates = watched(algorithm, objective, point, {**settings, "tolerance_grad": tolerance})
+            iterates = iterate_until_stalled(
+                algorithm, objective, point, {**settings, "tolerance_grad": tolerance}
+            )
             for _, point in zip(range(maxiter), iterates, strict=False):
                 history.append(Progress(point.value, point.grad_norm, objective.evaluations))
                 if callback is not None:
@@ -127,10 +131,10 @@ def minimize(
                         callback(intermediate_result=summary(point)) if wants_result else callback(
                             summary(point).x
                         )
-        except AtRoundingLevel as halt:
-            rounded, message = True, f"converged: {halt}" if tol is None else f"{halt}, above tol"
-        except Halt as halt:
-            message = str(halt)
+        except AtRoundingLevel as stop:
+            rounded, message = True, f"converged: {stop}" if tol is None else f"{stop}, above tol"
+        except SolverStop as stop:
+            message = str(stop)
         except StopIteration:
             message = "the callback stopped it"
         within, best = has_converged(objective, point, tolerance), objective.best or point
@@ -143,6 +147,7 @@ def minimize(
 
 
 def _configured(method: str, given: Mapping[str, Any], precondition: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return the method and its checked options."""
     kind, usual = _METHODS[method]
     defaults = _defaults(kind)
     if "precondition" in given:

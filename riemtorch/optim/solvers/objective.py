@@ -12,22 +12,24 @@ from torch import Tensor
 from riemtorch.optim.engine.params.member import as_real
 from riemtorch.optim.solvers.space import Points, Space
 
-Responder = Callable[[Points], Points]
-"""From velocities to the derivative of the Euclidean gradient along them."""
+EuclideanHessian = Callable[[Points], Points]
+"""A function from velocities of the points to the derivative of the Euclidean gradient along them."""
 Operator = Callable[[Tensor], Tensor]
 """A linear map of the vectors at one point."""
-NOISE = 100  # values that differ by fewer roundings than this say nothing
+NOISE = 100  # values that differ by less than this many times eps, relatively, count as equal
 
 
-class Halt(Exception):
-    """A method cannot go on. The message says why."""
+class SolverStop(Exception):
+    """Raised when a method cannot go on. The message says why."""
 
 
-class BudgetSpent(Halt):
-    """Nothing more may be evaluated."""
+class BudgetExhausted(SolverStop):
+    """Raised when the limit on evaluations is reached."""
 
 
 class Iterate:
+    """A point with the cost and Euclidean gradient there. `gradient` is the Riemannian one, as a flat vector."""
+
     def __init__(self, space: Space, x: Points, value: float, egrad: Points) -> None:
         self.space, self.x, self.value, self.egrad = space, x, value, egrad
         self.finite = math.isfinite(value) and all(math.isfinite(g.sum().item()) for g in egrad)
@@ -43,7 +45,7 @@ class Iterate:
     def norm(self, vector: Tensor) -> float:
         if 1e-30 < (square := self.inner(vector, vector)) < math.inf:
             return math.sqrt(square)
-        # The squares may have overflowed, or have vanished and so feign a critical point.
+        # The squares may have overflowed, or have underflowed so that the point would look critical.
         largest = vector.abs().max().item() if len(vector) else 0.0
         return largest and largest * math.sqrt(max(self.inner(vector / largest, vector / largest), 0))
 
@@ -52,36 +54,38 @@ class Iterate:
 
 
 class Objective(ABC):
-    def __init__(self, space: Space, most_evaluations: float = math.inf) -> None:
-        self.space, self._most_evaluations = space, most_evaluations
+    """A cost on a `Space`. It counts evaluations, and remembers the lowest point seen."""
+
+    def __init__(self, space: Space, max_evaluations: float = math.inf) -> None:
+        self.space, self._max_evaluations = space, max_evaluations
         self.evaluations = self.hessian_products = 0
         self.best: Iterate | None = None
         self.measured_noise = 0.0
-        self.vetted: float | None = None
-        """The value at the last point from which no escape to a lower one was found."""
-        self.regained: float | None = None
-        """The value at the last point on a rim to which a run from further inside came back."""
+        self.confirmed_minimum: float | None = None
+        """The cost at the last point from which restarts further inside found nothing lower."""
+        self.boundary_minimum: float | None = None
+        """The cost at the last point on the boundary to which a restart from further inside came back."""
 
     @abstractmethod
     def compute(self, x: Points) -> tuple[float, Points]:
-        """The value and the Euclidean gradient."""
+        """Return the cost and its Euclidean gradient."""
 
-    def exact_responder(self, x: Points) -> Responder | None:
-        """None where only differences of gradients are to be had."""
+    def exact_hessian(self, x: Points) -> EuclideanHessian | None:
+        """Return the exact Euclidean Hessian's product at x, or None if only differences of gradients are available."""
         return None
 
     @abstractmethod
     def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
-        """A user's function of a point and a tangent, with the shapes of its result checked."""
+        """Call a user's function of a point and a tangent, and check the shapes of its result."""
 
     def preconditioner(self, point: Iterate, function: Callable[..., Any] | None) -> Operator | None:
-        """A user's `precondition` as a map of vectors, which checks every result."""
+        """Wrap a user's `precondition` as a map of flat vectors, which checks every result."""
         if function is None:
             return None
         space, x = self.space, point.x
 
         def product(vector: Tensor) -> Tensor:
-            # The test of the sign must see neither underflow nor the normal part that rounding leaves.
+            # Project and normalise first, so that neither a normal part nor underflow spoils the test of the sign.
             vector = space.project(x, vector)
             if not 0 < (length := point.norm(vector)) < math.inf:
                 return vector
@@ -101,32 +105,35 @@ class Objective(ABC):
         return product
 
     def noise(self, point: Iterate) -> float:
-        """The least difference from its value that is not put down to rounding."""
+        """Return the least change in the cost at this point that is not put down to rounding."""
         return max(NOISE * self.space.eps * abs(point.value), self.measured_noise)
 
     def at(self, x: Points) -> Iterate:
+        """Evaluate the cost and its gradient at x."""
         self.count_evaluation()
         point = Iterate(self.space, x, *self.compute(x))
         if point.finite and (self.best is None or point.value < self.best.value):
             self.best = point
         return point
 
-    def after(self, point: Iterate, step: Tensor, luggage: Tensor | None = None) -> tuple[Iterate, Any]:
-        """The iterate there, and the transported luggage. The cost never sees a point that has overflowed."""
-        y, carried = self.space.move(point.x, step, luggage)
+    def after(self, point: Iterate, step: Tensor, to_transport: Tensor | None = None) -> tuple[Iterate, Any]:
+        """Return the iterate after this step, and the vectors transported to it. A point that overflows is not
+        evaluated.
+        """
+        y, transported = self.space.move(point.x, step, to_transport)
         finite = all(math.isfinite(part.sum().item()) for part in y)
-        return self.at(y) if finite else Iterate(self.space, y, math.nan, y), carried
+        return self.at(y) if finite else Iterate(self.space, y, math.nan, y), transported
 
     def count_evaluation(self) -> None:
-        if self.evaluations >= self._most_evaluations:
-            raise BudgetSpent(f"the budget of {self.evaluations:,} evaluations is spent")
+        if self.evaluations >= self._max_evaluations:
+            raise BudgetExhausted(f"the budget of {self.evaluations:,} evaluations is spent")
         self.evaluations += 1
 
     def hessian(self, point: Iterate) -> Callable[[Tensor], Tensor]:
-        """The product with the Riemannian Hessian. It holds until the next evaluation elsewhere."""
+        """Return the product with the Riemannian Hessian. It is valid until the cost is evaluated at another point."""
         space, x = self.space, point.x
         try:
-            respond = self.exact_responder(x)
+            respond = self.exact_hessian(x)
         except NotImplementedError:  # a sparse gradient has no graph
             respond = None
         multiply = space.hessian(x, point.egrad)
@@ -140,10 +147,10 @@ class Objective(ABC):
         return product
 
     def secant(self, point: Iterate, vector: Tensor) -> Tensor:
-        """The change of the gradient over a short step, per unit of the vector. It needs only a transport."""
+        """Approximate the Hessian's product by the gradient's change over a short step. It needs only a transport."""
         length = self._short_step(point, vector)
-        near, carried = self.after(point, vector * length, point.gradient.unsqueeze(0))
-        return (near.gradient - carried[0]) / length if near.finite else torch.full_like(vector, math.nan)
+        near, transported = self.after(point, vector * length, point.gradient.unsqueeze(0))
+        return (near.gradient - transported[0]) / length if near.finite else torch.full_like(vector, math.nan)
 
     def _short_step(self, point: Iterate, vector: Tensor) -> float:
         # Flat coordinates may be so large that a step of the usual length would round away.
@@ -158,8 +165,10 @@ class Objective(ABC):
         return [(after - before) / length for after, before in zip(moved, point.egrad, strict=True)]
 
 
-def double_backward(leaves: list[Tensor], gradients: list[Tensor]) -> Responder | None:
-    """From gradients that have their graph. None if the cost has no second derivative, or a NaN for one."""
+def double_backward(leaves: list[Tensor], gradients: list[Tensor]) -> EuclideanHessian | None:
+    """Return the Hessian's product, from gradients that have their graph, or None if double backward fails or
+    gives NaN.
+    """
     curved = [i for i, gradient in enumerate(gradients) if gradient.requires_grad]
     with torch.enable_grad():
         outputs = [as_real(gradients[i]) for i in curved]
@@ -181,5 +190,5 @@ def double_backward(leaves: list[Tensor], gradients: list[Tensor]) -> Responder 
 
 
 def as_stored(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `as_real`."""
+    """Undo `as_real`: view pairs of real numbers as complex ones, if `like` is complex."""
     return torch.view_as_complex(x.contiguous()) if like.is_complex() else x

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from riemtorch.optim.solvers.objective import Halt, Iterate, Objective
+from riemtorch.optim.solvers.objective import Iterate, Objective, SolverStop
 
 _MOST_TRIALS = 50
 _SHORTEST_GUESS, _LONGEST_GUESS = 0.01, 30.0
@@ -14,9 +14,10 @@ _LONG_STEP, _LONG_STEP_C1 = 2.0, 0.25
 
 
 class Line:
-    """φ(α) = f(retr(x, α·direction)), with φ'(α) = <gradient there, the transported direction>.
+    """The cost along a search direction, with its evaluations cached.
 
-    The `history`, a stack of vectors, is transported with the direction and the first gradient.
+    φ(α) = f(retr(x, α·direction)), and φ'(α) = <the gradient there, the transported direction>.
+    The `history`, a stack of vectors, is transported along with the direction and the starting gradient.
     """
 
     def __init__(
@@ -27,16 +28,18 @@ class Line:
         self._stack = pair if history is None else torch.cat([history, pair])
         self._points, self._slopes = {0.0: start}, {0.0: start.inner(start.gradient, direction)}
         self._noise = objective.noise(start)
-        self._carried: dict[float, Tensor] = {}
+        self._transported: dict[float, Tensor] = {}
 
     def point(self, alpha: float) -> Iterate:
         if alpha not in self._points:
-            self._points[alpha], carried = self.objective.after(self.start, self._step(alpha), self._stack)
-            self._carried = {alpha: carried}  # for one trial only, since a history is large
+            self._points[alpha], transported = self.objective.after(
+                self.start, self._step(alpha), self._stack
+            )
+            self._transported = {alpha: transported}  # for one trial only, since a history is large
         return self._points[alpha]
 
     def value(self, alpha: float) -> float:
-        """Infinite where the cost or its gradient is not finite."""
+        """Return φ(α), or inf where the cost or its gradient is not finite."""
         point = self.point(alpha)
         return point.value if point.finite else math.inf
 
@@ -44,19 +47,23 @@ class Line:
         if alpha not in self._slopes:
             point = self.point(alpha)
             self._slopes[alpha] = (
-                point.inner(point.gradient, self.carried(alpha)[-2]) if point.finite else math.nan
+                point.inner(point.gradient, self.transported(alpha)[-2]) if point.finite else math.nan
             )
         return self._slopes[alpha]
 
-    def carried(self, alpha: float) -> Tensor:
-        """The history, the direction, and the first gradient."""
+    def transported(self, alpha: float) -> Tensor:
+        """Return the history, the direction and the starting gradient, stacked and transported to the point at α."""
         self.point(alpha)
-        if alpha not in self._carried:
-            self._carried = {alpha: self.start.space.move(self.start.x, self._step(alpha), self._stack)[1]}
-        return self._carried[alpha]
+        if alpha not in self._transported:
+            self._transported = {
+                alpha: self.start.space.move(self.start.x, self._step(alpha), self._stack)[1]
+            }
+        return self._transported[alpha]
 
-    def rise(self, low: float, high: float) -> float:
-        """φ(high) - φ(low). Where rounding would drown that, it comes from the slopes (Hager and Zhang 2005)."""
+    def change_between(self, low: float, high: float) -> float:
+        """Return φ(high) - φ(low). Where rounding would swamp that, it is estimated from the slopes (Hager and
+        Zhang 2005).
+        """
         difference = self.value(high) - self.value(low)
         if abs(difference) <= self._noise:
             estimate = (high - low) * (self.slope(low) + self.slope(high)) / 2
@@ -64,22 +71,28 @@ class Line:
         return difference
 
     def decreases(self, alpha: float, c1: float) -> bool:
-        """Toward the rim of a ball or a cone, gradients vanish. A step that overshot to there would end the search."""
+        """Return whether α meets Armijo's condition of sufficient decrease.
+
+        A long step must decrease more if the manifold has a boundary. Gradients vanish there, so a step that
+        overshot to it would end the run.
+        """
         predicted = alpha * self.slope(0.0)
-        if self.start.space.may_have_rim and -predicted > _LONG_STEP * self.start.grad_norm:
+        if self.start.space.may_have_boundary and -predicted > _LONG_STEP * self.start.grad_norm:
             c1 = max(c1, _LONG_STEP_C1)
-        return self.rise(0.0, alpha) <= c1 * predicted
+        return self.change_between(0.0, alpha) <= c1 * predicted
 
     def is_progress(self, alpha: float) -> bool:
-        """Not if neither value nor slope has changed: any step is accepted once it is short enough for that."""
+        """Return whether the value or the slope has changed. A step too short for that meets Armijo's condition
+        trivially.
+        """
         return self.start.value - self.value(alpha) > self._noise or self.slope(alpha) > 0.99 * self.slope(
             0.0
         )
 
-    def failure(self) -> Halt:
+    def failure(self) -> SolverStop:
         if not all(point.finite for point in self._points.values()):
-            return Halt("the line search failed: the cost or its gradient turned NaN or infinite")
-        return Halt(
+            return SolverStop("the line search failed: the cost or its gradient turned NaN or infinite")
+        return SolverStop(
             "the line search failed: the gradient is wrong, the cost is not smooth or has no minimum, "
             "or rounding allows no more progress"
         )
@@ -89,6 +102,8 @@ class Line:
 
 
 class Conditions(NamedTuple):
+    """The constants of the line searches, which `RiemannianLineSearch` describes as `line_search_params`."""
+
     c1: float = 1e-4
     c2: float = 0.9
     amin: float = 0.0
@@ -97,32 +112,37 @@ class Conditions(NamedTuple):
 
 
 def first_guess(line: Line) -> float:
-    """For a step with no history. A positive cost is taken for a parabola that ends at 0."""
+    """Return the α to try first when no earlier step suggests one. A positive cost is modelled as a parabola with
+    minimum 0.
+    """
     point = line.start
     length = 2 * point.value / point.grad_norm if point.value > 0 and not point.space.compact else 1.0
     return min(max(length, _SHORTEST_GUESS), _LONGEST_GUESS) / point.norm(line.direction)
 
 
 def armijo(line: Line, alpha: float, conditions: Conditions) -> float | None:
-    """Backtrack until φ(α) ≤ φ(0) + c₁·α·φ'(0)."""
+    """Backtrack until φ(α) ≤ φ(0) + c₁·α·φ'(0). Return that α, or None if there is none."""
     alpha = min(alpha, conditions.amax or math.inf)
     for _ in range(_MOST_TRIALS):
         if alpha < conditions.amin:
             break
         if line.decreases(alpha, conditions.c1):
             return alpha if line.is_progress(alpha) else None
-        alpha = _between(line, 0.0, alpha, 0.5)
+        alpha = _interpolate(line, 0.0, alpha, 0.5)
     return None
 
 
 def strong_wolfe(line: Line, alpha: float, conditions: Conditions) -> float | None:
-    """Also |φ'(α)| ≤ c₂·|φ'(0)|. If no trial has that, as at a boundary or at `amax`, the lowest will do."""
+    """Return an α that meets Armijo's condition and |φ'(α)| ≤ c₂·|φ'(0)|, or None if there is no progress.
+
+    If no trial meets the second condition, as at a boundary or at `amax`, it returns the lowest one.
+    """
     c1, c2, amin, amax, xtol = conditions
     low, high, alpha = 0.0, math.inf, min(alpha, amax or math.inf)
     for _ in range(_MOST_TRIALS):
         if alpha < amin or alpha in (low, high):
             break
-        if not line.decreases(alpha, c1) or not line.rise(low, alpha) < 0:
+        if not line.decreases(alpha, c1) or not line.change_between(low, alpha) < 0:
             high = alpha
         elif abs(line.slope(alpha)) <= c2 * -line.slope(0.0):
             return alpha
@@ -135,14 +155,14 @@ def strong_wolfe(line: Line, alpha: float, conditions: Conditions) -> float | No
         elif low and abs(high - low) < xtol * low:
             break  # a transported slope need not vanish where the values are least
         else:
-            alpha = _between(line, low, high, 0.9)
+            alpha = _interpolate(line, low, high, 0.9)
     return low if line.is_progress(low) else None
 
 
-def _between(line: Line, low: float, high: float, farthest: float) -> float:
-    """The vertex of the parabola through φ(low), φ'(low) and φ(high), kept away from both ends."""
+def _interpolate(line: Line, low: float, high: float, farthest: float) -> float:
+    """Return the vertex of the parabola through φ(low), φ'(low) and φ(high), kept away from both ends."""
     tangent = line.slope(low) * (high - low)
-    bend = line.rise(low, high) - tangent
+    bend = line.change_between(low, high) - tangent
     return low + (high - low) * min(max(-tangent / (2 * bend) if bend > 0 else 0.5, 0.1), farthest)
 
 

@@ -1,4 +1,4 @@
-"""A method as a closure-style optimizer."""
+"""`Solver`, which runs a `Method` as a torch optimizer with a closure."""
 
 import copy
 import itertools
@@ -18,14 +18,21 @@ from riemtorch.optim.engine.options import check_names, plain
 from riemtorch.optim.engine.params.member import Member, as_real, parameter_name, settle_on_manifolds
 from riemtorch.optim.solvers.functions import read_arrays
 from riemtorch.optim.solvers.method import Memory, Method, Options, has_converged
-from riemtorch.optim.solvers.objective import Halt, Iterate, Objective, Responder, as_stored, double_backward
+from riemtorch.optim.solvers.objective import (
+    EuclideanHessian,
+    Iterate,
+    Objective,
+    SolverStop,
+    as_stored,
+    double_backward,
+)
 from riemtorch.optim.solvers.space import Points, Space
 
 _POINT = "point"
 
 
 class LineSearchWarning(RuntimeWarning):
-    """A solver found no lower point than its start."""
+    """Warns that a solver found no lower point than its start."""
 
 
 class Solver(Stabilizing, torch.optim.Optimizer):
@@ -59,12 +66,12 @@ class Solver(Stabilizing, torch.optim.Optimizer):
     keeps_constraints = True
     method: Method
     message: str | None
-    _vetted: float | None
+    _confirmed_minimum: float | None
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         defaults, self._functions = self.method.prepare(defaults)
         self.method.check(defaults | self._functions, type(self).__name__)
-        self._start()
+        self._reset()
         super().__init__(params, defaults)
         self._current_space()
 
@@ -75,7 +82,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and it is no option here
         self._functions = self.method.unsaved | self._functions  # a pickle may be older than an option
-        self._start()
+        self._reset()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. It is refused if its options differ from those of the others."""
@@ -123,7 +130,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         if not start.finite:
             raise FloatingPointError(f"{type(self).__name__}: the loss or its gradient is NaN or infinite")
         memory, self.message = self._memory_at(start), None
-        objective.vetted = self._vetted
+        objective.confirmed_minimum = self._confirmed_minimum
         try:
             with full_precision(lead.device):
                 iterates = self.method.iterates(objective, start, memory, options)
@@ -131,15 +138,17 @@ class Solver(Stabilizing, torch.optim.Optimizer):
                     self._steps += 1
                 if has_converged(objective, point, options["tolerance_grad"]):
                     self.message = "the gradient's norm is within the tolerance"
-        except Halt as halt:
-            self.message = str(halt)
-            if not (self._steps or memory):  # later it is the usual end, where rounding allows no more
-                warnings.warn(f"{type(self).__name__} took no step: {halt}", LineSearchWarning, stacklevel=4)
+        except SolverStop as stop:
+            self.message = str(stop)
+            if not (
+                self._steps or memory
+            ):  # after some progress, a stall is the usual end and needs no warning
+                warnings.warn(f"{type(self).__name__} took no step: {stop}", LineSearchWarning, stacklevel=4)
         finally:
-            objective.show(point if moves else start)
+            objective.write_back(point if moves else start)
             space.watch.note_own_writes()
             if moves:
-                self._vetted = objective.vetted
+                self._confirmed_minimum = objective.confirmed_minimum
                 self.state.clear()
                 self.state[self.param_groups[0]["params"][0]] = memory | {_POINT: _joined(point.x)}
         self.note_step(memory if point is not start else None)
@@ -176,19 +185,19 @@ class Solver(Stabilizing, torch.optim.Optimizer):
             key: _moved(value, members[0].device) for key, value in memory.items()
         }
 
-    def _start(self) -> None:
+    def _reset(self) -> None:
         self.message = None
         self._space: Space | None = None
         self._steps = 0
-        self._vetted = None
+        self._confirmed_minimum = None
 
     def _memory_at(self, start: Iterate) -> Memory:
-        """Its vectors are tangent at the last iterate, so they are of no use once the parameters have been set."""
+        """Return the method's stored state, or none if the parameters have changed, since its vectors are tangents."""
         memory, here = dict(self.state.get(self.param_groups[0]["params"][0], {})), _joined(start.x)
         last = memory.pop(_POINT, here[:0])
         if (last.dtype, last.device) == (here.dtype, here.device) and last.equal(here):
             return memory
-        self._vetted = None
+        self._confirmed_minimum = None
         return {}
 
     def _current_space(self) -> Space:
@@ -224,7 +233,7 @@ class _ClosureObjective(Objective):
         gradients = self._gradients(x, keep_graph=False)
         return float(self.loss), [as_real(gradient).clone() for gradient in gradients]
 
-    def exact_responder(self, x: Points) -> Responder | None:
+    def exact_hessian(self, x: Points) -> EuclideanHessian | None:
         return (
             double_backward(self._params, self._gradients(x, keep_graph=True))
             if self._differentiates
@@ -245,8 +254,8 @@ class _ClosureObjective(Objective):
             )
         return read_arrays(found, self._params, name)
 
-    def show(self, point: Iterate) -> None:
-        """Leave the parameters there, with their gradients."""
+    def write_back(self, point: Iterate) -> None:
+        """Set the parameters and their gradients to those of the iterate."""
         self._set(point.x)
         for param, gradient in zip(self._params, point.egrad, strict=True):
             param.grad = torch.empty_like(param)

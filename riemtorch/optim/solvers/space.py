@@ -19,10 +19,12 @@ from riemtorch.optim.engine.params.member import Member
 from riemtorch.optim.engine.params.watch import PointWatch
 
 Points = Sequence[Tensor]
-"""One real tensor for each member. So are Euclidean gradients and velocities."""
+"""One real tensor for each member: the points themselves, their Euclidean gradients, or their velocities."""
 
 
 class Space:
+    """The manifold on which a solver works: the product of those of its members."""
+
     def __init__(self, members: Sequence[Member]) -> None:
         for member in members:
             if member.has_master or member.placement.gathered or member.device != members[0].device:
@@ -32,16 +34,17 @@ class Space:
         self.members, self.watch = members, PointWatch(members)
         self.framed = [member.manifold._has_frame or member.flat for member in members]
         self.shapes: list[torch.Size] = []
-        """Of each member's piece of a vector. The first gradient shows them, at no cost."""
+        """The shape of each member's piece of a vector. They are read off the first gradient."""
         self.sizes: list[int] = []
         self.compact = all(member.manifold.compact for member in members)
-        self.may_have_rim = not all(member.flat or member.manifold.compact for member in members)
+        self.may_have_boundary = not all(member.flat or member.manifold.compact for member in members)
         self.has_normals = not all(member.flat for member in members)
         self.all_framed = all(self.framed)
         self._steps = list(map(_step_for, members))
         self.eps = max(torch.finfo(member.dtype).eps for member in members)
 
     def split(self, vectors: Tensor) -> list[Tensor]:
+        """Split flat vectors into each member's piece."""
         stack = vectors.shape[:-1]
         if len(self.members) == 1:
             return [vectors.view((*stack, *self.shapes[0]))]
@@ -56,6 +59,7 @@ class Space:
         )
 
     def gradient(self, x: Points, egrad: Points) -> Tensor:
+        """Return the Riemannian gradient as a flat vector."""
         pieces = [
             member.manifold._egrad2frame(p, g) if framed else member.manifold.egrad2rgrad(p, g)
             for member, framed, p, g in self._with(x, egrad)
@@ -64,10 +68,11 @@ class Space:
         return self.join(pieces)
 
     def tangents(self, x: Points, vectors: Tensor) -> list[Tensor]:
+        """Return each member's tangents, from flat vectors."""
         return [member.manifold._tangent_of(p, z) for member, _, p, z in self._with(x, self.split(vectors))]
 
     def vector(self, x: Points, arrays: Points) -> Tensor:
-        """The inverse of `tangents`. It removes what is no tangent."""
+        """Undo `tangents`, after projecting the arrays onto the tangent spaces."""
         return self.join(
             [
                 m.manifold.to_frame(p, m.manifold.proju(p, u)) if framed else m.manifold.proju(p, u)
@@ -76,26 +81,26 @@ class Space:
         )
 
     def velocities(self, x: Points, frames: Points) -> Points:
-        """The rate at which the stored entries change along the pieces of a vector."""
+        """Return the rate at which the stored entries change along the pieces of a vector."""
         return [m.manifold._velocity(p, m.manifold._tangent_of(p, z)) for m, _, p, z in self._with(x, frames)]
 
     def project(self, x: Points, vectors: Tensor) -> Tensor:
-        """Remove what is no tangent."""
+        """Project flat vectors onto the tangent space."""
         pieces = [
             member.manifold._project_frame(p, z) if framed else member.manifold.proju(p, z)
             for member, framed, p, z in self._with(x, self.split(vectors))
         ]
         return self.join(pieces, vectors.shape[:-1])
 
-    def move(self, x: Points, vector: Tensor, luggage: Tensor | None = None) -> tuple[Points, Any]:
-        """The new points, and a stack of vectors transported there."""
-        stacks: Any = [None] * len(x) if luggage is None else self.split(luggage)
+    def move(self, x: Points, vector: Tensor, to_transport: Tensor | None = None) -> tuple[Points, Any]:
+        """Return the points after a step along the vector, and a stack of vectors transported there."""
+        stacks: Any = [None] * len(x) if to_transport is None else self.split(to_transport)
         pieces = zip(self._steps, x, self.split(vector), stacks, strict=True)
-        y, carried = zip(*(step(p, z, stack) for step, p, z, stack in pieces), strict=True)
-        return y, None if luggage is None else self.join(carried, luggage.shape[:-1])
+        y, transported = zip(*(step(p, z, stack) for step, p, z, stack in pieces), strict=True)
+        return y, None if to_transport is None else self.join(transported, to_transport.shape[:-1])
 
     def lower(self, x: Points, vectors: Tensor) -> Tensor:
-        """What to take dot products with, for the inner products with these."""
+        """Apply the metric, so that a dot product with the result is the inner product with these vectors."""
         if self.all_framed:
             return vectors
         pieces = [
@@ -107,7 +112,9 @@ class Space:
         return self.lower(x, a).dot(b).item()
 
     def hessian(self, x: Points, egrad: Points) -> Callable[[Points, Points], Tensor]:
-        """The Riemannian Hessian's product, from a vector's pieces and the Euclidean gradient's derivative along it."""
+        """Return the Riemannian Hessian's product, as a function of a vector's pieces and their Euclidean Hessian
+        products.
+        """
         products = list(map(_hessian_of, self.members, self.framed, x, egrad))
         return lambda frames, responses: self.join(list(map(operator.call, products, frames, responses)))
 
@@ -121,7 +128,11 @@ def _hessian_of(member: Member, framed: bool, x: Tensor, egrad: Tensor) -> Hessi
 
 
 def _step_for(member: Member) -> Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]:
-    """A first-order retraction can reach a ball's rim in a step of length 1, and no gradient leads back from there."""
+    """Return the function that moves this member's points and transports its vectors.
+
+    On an unbounded manifold it prefers the exponential map to a first-order retraction. That can reach a ball's
+    boundary in a step of length 1, and no gradient leads back from there.
+    """
     manifold = member.manifold
     if member.flat or manifold.compact or manifold.retraction_order > 1 or manifold._defines("frame_step"):
         return manifold.frame_step
@@ -134,12 +145,12 @@ def _step_for(member: Member) -> Callable[[Tensor, Tensor, Tensor | None], tuple
 
 
 def _geodesic_step(
-    manifold: Manifold, x: Tensor, z: Tensor, carried: Tensor | None
+    manifold: Manifold, x: Tensor, z: Tensor, transported: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     u = manifold.from_frame(x, z)
-    if carried is None:
+    if transported is None:
         return manifold.expmap(x, u), None
-    y, tangents = manifold.expmap_transp(x, u, manifold._tangent_of(x, carried))
+    y, tangents = manifold.expmap_transp(x, u, manifold._tangent_of(x, transported))
     y = y[0] if y.ndim > x.ndim else y
     return y, manifold.to_frame(y, tangents)
 

@@ -12,19 +12,18 @@ from riemtorch.optim.engine import Randomness
 from riemtorch.optim.solvers.functions import FunctionObjective
 from riemtorch.optim.solvers.objective import NOISE, Iterate
 
-_WINDOW = 5  # a decade
+_WINDOW = 5  # the step lengths over which a slope is fitted, which span a decade
 _DIRECTIONS = 3
-_LEAST_SIGNAL = (
-    1e6  # the cost's change over its noise, below which a derivative that is off by a tenth can pass
-)
+# If the cost changes by less than this many times its noise, a derivative that is off by a tenth can pass.
+_LEAST_SIGNAL = 1e6
 
 
 class TaylorCheck(NamedTuple):
-    """True if it passed."""
+    """The result of `check_gradient` or `check_hessian`. As a bool it is `passed`."""
 
     passed: bool
     slope: float
-    """Of log error against log step, at the shortest steps that rounding spares; inf if it spares no error."""
+    """The slope of log error against log step, at the shortest steps whose error exceeds rounding; inf if none does."""
     expected: int
     steps: np.ndarray
     errors: np.ndarray
@@ -144,17 +143,21 @@ def _check_along(
         noise.append(abs(point.value) + abs(moved.value) + sum(map(_absolute_dot, moved.egrad, moved.x)))
     found = np.array(errors)
     floor = np.fmax(
-        NOISE * space.eps * np.array(noise), NOISE * _scatter(objective, point, 1e3 * steps[0] * u)
+        NOISE * space.eps * np.array(noise), NOISE * _cost_noise(objective, point, 1e3 * steps[0] * u)
     )
-    is_drowned = max(changes) < _LEAST_SIGNAL * floor[0]
-    if order == 2 and objective.exact_responder(point.x) is None:
+    is_too_noisy = max(changes) < _LEAST_SIGNAL * floor[0]
+    if order == 2 and objective.exact_hessian(point.x) is None:
         floor += 1e-6 * abs(second) * steps**2  # a difference of gradients has half the digits
     if np.count_nonzero(np.isfinite(found)) < 2 * _WINDOW:
         raise ValueError("the cost is NaN or infinite too near x")
-    telling = np.flatnonzero(found > floor)[:_WINDOW]
-    slope = np.polyfit(np.log(steps[telling]), np.log(found[telling]), 1)[0] if len(telling) > 1 else math.inf
+    above_noise = np.flatnonzero(found > floor)[:_WINDOW]
+    slope = (
+        np.polyfit(np.log(steps[above_noise]), np.log(found[above_noise]), 1)[0]
+        if len(above_noise) > 1
+        else math.inf
+    )
     passed = bool(symmetric and slope > order + 0.7)
-    if passed and is_drowned:
+    if passed and is_too_noisy:
         raise ValueError(
             "the cost changes too little beside its rounding error for a check: leave out its constant terms"
         )
@@ -162,15 +165,15 @@ def _check_along(
 
 
 def _steps(point: Iterate) -> np.ndarray:
-    """Four a decade from 1e-9 to 1, and beyond that to suit flat coordinates that are far from 1."""
+    """Return step lengths, four a decade from 1e-9 to 1. The range widens for flat coordinates that are far from 1."""
     flat = [x for x, member in zip(point.x, point.space.members, strict=True) if member.flat and x.numel()]
     decades = [round(math.log10(x.abs().max().item() or 1)) for x in flat]
     low, high = max(min([0, *decades]), -30) - 9, max([0, *decades]) if not point.space.has_normals else 0
     return np.logspace(low, high, 4 * (high - low) + 1)
 
 
-def _scatter(objective: FunctionObjective, point: Iterate, step: Tensor) -> float:
-    """The noise of the cost, which cancelling terms can make far more than its ulp. Differences remove the trend."""
+def _cost_noise(objective: FunctionObjective, point: Iterate, step: Tensor) -> float:
+    """Estimate the cost's noise from fourth differences along a line. Cancellation can make it far more than an ulp."""
     values = [objective.after(point, k * step)[0].value for k in range(16)]
     return float(np.median(abs(np.diff(values, 4)))) / 6 if math.isfinite(sum(values)) else 0.0
 
@@ -185,7 +188,7 @@ def _absolute_dot(a: Tensor, b: Tensor) -> float:
 
 
 def _off_geodesic(point: Iterate, moved: Iterate, u: Tensor, t: float) -> float:
-    """What the cost gains, to second order, from the retraction's leaving the geodesic."""
+    """Return the cost's second-order change that is due to the retraction's departure from the geodesic."""
     space, gain = point.space, 0.0
     for member, x, y, g, tangent in zip(
         space.members, point.x, moved.x, point.egrad, space.tangents(point.x, u), strict=True

@@ -20,18 +20,20 @@ from riemtorch.optim.engine.options import (
 )
 from riemtorch.optim.solvers import kronecker
 from riemtorch.optim.solvers.method import Memory, Method, Options
-from riemtorch.optim.solvers.objective import NOISE, Halt, Iterate, Objective
+from riemtorch.optim.solvers.objective import NOISE, Iterate, Objective, SolverStop
 from riemtorch.optim.solvers.solver import Solver
 
 _MOST_REJECTIONS = 30
 _MOST_PROBES = 128
-_PRODUCTS_A_PROBE = 3  # since the last fit, before another is worth its price
+_PRODUCTS_A_PROBE = 3  # refit once the Hessian products since the last fit are this many times a fit's own
 
 
 class Proposal(NamedTuple):
+    """A step that conjugate gradients found within the trust region."""
+
     step: Tensor
     decrease: float
-    """Of the quadratic model."""
+    """The decrease of the quadratic model along the step."""
     length: float
     at_boundary: bool
 
@@ -69,7 +71,7 @@ class TrustRegions(Method):
             finite &= new.finite
             agreement = (point.value - new.value) / decrease if new.finite and decrease > 0 else -1.0
             if new.finite and max(decrease, abs(point.value - new.value)) <= noise:
-                # The values say nothing any more, so the gradient must show the progress.
+                # The change in the cost is within rounding, so the gradient must show the progress.
                 agreement = 1.0 if new.grad_norm < 0.9 * point.grad_norm else -1.0
             if agreement < 0.25:
                 radius = length / 4
@@ -84,7 +86,7 @@ class TrustRegions(Method):
             if decrease <= noise or not radius:
                 break
             hessian = objective.hessian(point)
-        raise Halt(
+        raise SolverStop(
             "the trust region shrank to nothing: "
             + (
                 "the derivatives are wrong, the cost is not smooth, or rounding allows no more progress"
@@ -101,7 +103,7 @@ def _truncated_cg(
     radius: float,
     options: Options,
 ) -> Proposal:
-    """Steihaug's method. The radius is in the manifold's metric, whatever the preconditioner.
+    """Lower the model by Steihaug's method. The radius is in the manifold's metric, whatever the preconditioner.
 
     It solves for the step divided by the gradient's norm, since the cube of a cost's scale can leave float32's range.
     """
@@ -119,7 +121,7 @@ def _truncated_cg(
         curvature = inner(search, image)
         if not (math.isfinite(curvature) and alignment > 0):
             if not length and not math.isfinite(curvature):
-                raise Halt("the Hessian's product is NaN or infinite")
+                raise SolverStop("the Hessian's product is NaN or infinite")
             break
         alpha = alignment / curvature if curvature > 0 else math.inf
         trial = step.add(search, alpha=alpha * norm) if alpha * norm < largest else None
@@ -132,14 +134,14 @@ def _truncated_cg(
         residual = residual.add(image, alpha=-alpha)
         if (remainder := inner(residual, residual)) <= enough:
             break
-        turned = precondition(residual) if precondition else residual
-        alignment, previous = inner(residual, turned) if precondition else remainder, alignment
-        search = turned.add(search, alpha=alignment / previous)
+        preconditioned = precondition(residual) if precondition else residual
+        alignment, previous = inner(residual, preconditioned) if precondition else remainder, alignment
+        search = preconditioned.add(search, alpha=alignment / previous)
     return Proposal(step, decrease, length, False)
 
 
 def _to_boundary(point: Iterate, step: Tensor, length: float, search: Tensor, radius: float) -> float:
-    """The t ≥ 0 at which step + t·search is as long as the radius."""
+    """Return the t ≥ 0 at which step + t·search is as long as the radius."""
     reach = point.norm(search)
     overlap = point.inner(step, search / reach) if length else 0.0
     return (math.sqrt(overlap * overlap + (radius - length) * (radius + length)) - overlap) / reach

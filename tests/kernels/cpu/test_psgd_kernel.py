@@ -40,7 +40,7 @@ def both(options, dtype, gradients):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-11), (torch.float32, 2e-5)])
 def test_the_kernel_takes_the_steps_of_torch_operations(options, dtype, tolerance):
     scales = [0, 1e-3, 1e-3, 1, 1, 0, 1, 0.1, 0.1, 0.1]
-    assert any(bounded.turns_long(Clock(step, False, 0)) for step in range(2, 11))
+    assert any(bounded.rotates_long_factors(Clock(step, False, 0)) for step in range(2, 11))
     gradients = [[scale * torch.randn(shape, dtype=dtype) for shape in SHAPES] for scale in scales]
     for own in gradients:
         own[4][3] = own[2][1] = 0  # rows that must stay put

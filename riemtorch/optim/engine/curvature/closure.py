@@ -24,6 +24,7 @@ _PROBE_STREAM = -1  # keeps the probes' random numbers apart from those that rul
 
 class Evaluation(NamedTuple):
     """What a closure gave: its result, and any gradients and Hessian probes that were computed from it."""
+
     loss: Any
     gradients: Gradients | None = None
     """None if they are in `.grad`."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from riemtorch.optim.engine.backends.base import Backend, Update
 from riemtorch.optim.engine.backends.stacked.backend import stacks
 from riemtorch.optim.engine.backends.stacked.bucket import Bucket
-from riemtorch.optim.engine.distributed.exchange import Transfer, ProcessGrid
+from riemtorch.optim.engine.distributed.exchange import ProcessGrid, Transfer
 from riemtorch.optim.engine.distributed.sharding import Owner
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.params.member import Member
@@ -101,7 +101,9 @@ class OwnedUpdate(Update):
         moving = [entry for entry in self._members if gradients[entry[1]] is not None]
         with torch.no_grad():
             transfers = {m.param: _transfer(m.param, m.param, owner) for m, _, owner in self._members}
-            gradient_transfers = [_transfer(gradients[position], m.param, owner) for m, position, owner in moving]
+            gradient_transfers = [
+                _transfer(gradients[position], m.param, owner) for m, position, owner in moving
+            ]
             wholes: list[Any] = self._grid.gather([*transfers.values(), *gradient_transfers])
         points, gradients = dict(zip(transfers, wholes, strict=False)), list(gradients)
         for _, position, _ in reversed(moving):
@@ -120,7 +122,7 @@ class OwnedUpdate(Update):
         moved: list[tuple[Member, Owner]],
         transfers: dict[Tensor, Transfer],
         points: dict[Tensor, Tensor],
-        skips: "_HeldSkips",
+        skips: "_DeferredSkips",
         context: StepContext,
     ) -> None:
         """Send the new points back, each with a flag for whether it was skipped, so that every process can count

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.optim.engine.distributed.exchange import Transfer, ProcessGrid
+from riemtorch.optim.engine.distributed.exchange import ProcessGrid, Transfer
 from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.tensors import shards
 

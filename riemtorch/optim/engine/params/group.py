@@ -59,7 +59,9 @@ class Group:
         options["lr"] = self._device_lr(group) if options["capturable"] else plain(group["lr"])
         if altered:
             self._check_changes(options, altered)
-        if members is not self.members or any(self._may_change_state(name, options[name]) for name in altered):
+        if members is not self.members or any(
+            self._may_change_state(name, options[name]) for name in altered
+        ):
             self._build_blocks(members, options, table)
         if altered or members is not self.members:
             self.graphs = None
@@ -110,7 +112,7 @@ class Group:
             self.rule.check_combination(options)
             for name, message in self.rule.unused_options(options).items():
                 if name in altered:
-                    raise ValueError(f"{self.label}: {complaint}")
+                    raise ValueError(f"{self.label}: {message}")
 
     def _may_change_state(self, name: str, value: Any) -> bool:
         """Return whether this new value of an option may need other slots of state."""

@@ -19,6 +19,7 @@ GraphCalls = Generator[tuple[Callable[..., Any], list[Tensor]], Any, Any]
 
 class Probe(NamedTuple):
     """A Euclidean Hessian-vector product for one parameter."""
+
     frame: Tensor
     """A random direction, in frame coordinates."""
     response: Tensor
@@ -28,6 +29,7 @@ class Probe(NamedTuple):
 @dataclass(slots=True)
 class StepContext:
     """What all updates of one step share."""
+
     worker: Worker
     skips: Skips
     observe: Callable[[Tensor], dict[str, Tensor]]

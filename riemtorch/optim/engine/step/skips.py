@@ -57,9 +57,9 @@ class Skips:
         due, self._to_warn, self.has_pending = self._to_warn, [], bool(self._on_device)
         if not due:
             return []
-        others = f", as have {len(news) - 1} more parameters" if len(due) > 1 else ""
+        others = f", as have {len(due) - 1} more parameters" if len(due) > 1 else ""
         message = (
-            f"{self._labels[news[0]]} has had points skipped at {self._counts[news[0]]} of its steps{others}. "
+            f"{self._labels[due[0]]} has had points skipped at {self._counts[due[0]]} of its steps{others}. "
             "Their gradient was not finite or was huge, or their step would have overflowed: check the loss, "
             'or lower lr. In riemtorch.optim, nonfinite="raise" stops at the first gradient that is not finite'
         )

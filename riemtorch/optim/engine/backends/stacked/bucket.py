@@ -140,7 +140,9 @@ class Bucket(Update):
     ) -> Graphs | None:
         """Return the bucket's compiled graphs, or None if this step runs eagerly."""
         group = self.group
-        if self.tasks[0].sparse or not ((options["compile"] or context.under_compile) and group.options_stable):
+        if self.tasks[0].sparse or not (
+            (options["compile"] or context.under_compile) and group.options_stable
+        ):
             return None
         if group.graphs is None:
             group.graphs = GraphCache(group.label, context)

@@ -13,7 +13,7 @@ from riemtorch.optim.engine.backends.stacked.records import (
     MemberOutputs,
 )
 from riemtorch.optim.engine.params.block import MASTER
-from riemtorch.optim.engine.rule import IN_FRAMES, Inputs, Kind, Options, Rule, State
+from riemtorch.optim.engine.rule import IN_FRAMES, Inputs, Kind, Options, State
 from riemtorch.optim.engine.step.clock import Clock
 from riemtorch.optim.engine.step.context import Services
 from riemtorch.optim.engine.step.randomness import Randomness
@@ -70,7 +70,7 @@ def _derivatives(
     if given.gradient is None:
         return (part.zero_frame(),) * (3 if probed else 1)
     rule, guarded, manifold, x = spec.rule, spec.block.guarded, part.manifold, part.x
-    egrad = objective_derivative(rule, given.gradient, x, options)
+    egrad = objective_derivative(given.gradient, x, options, rule.gradient_scale(options))
     if rule.uses_frames:
         gradient = manifold._egrad2frame(x, egrad)
     else:
@@ -80,18 +80,20 @@ def _derivatives(
     if given.probe is None:
         return (gradient,)
     v = given.probe.frame
-    response = objective_derivative(rule, given.probe.response, part.lift(v), options)
+    response = objective_derivative(given.probe.response, part.lift(v), options, rule.gradient_scale(options))
     product = hessian_at(part.member, x, egrad)(v, response)
     return gradient, v, faults.zero_bad_gradients(part, product, in_frames=True) if guarded else product
 
 
-def objective_derivative(rule: Rule, of_loss: Tensor, of_decay: Tensor, options: Options) -> Tensor:
-    """Return a derivative of what is minimised: ±loss, plus weight_decay·|x|²/2 if the decay is coupled.
+def objective_derivative(
+    of_loss: Tensor, of_decay: Tensor, options: Options, loss_scale: float = 1.0
+) -> Tensor:
+    """Return a derivative of what is minimised: ±loss_scale·loss, plus weight_decay·|x|²/2 if the decay is coupled.
 
     `of_loss` and `of_decay` are that derivative of the loss and of |x|²/2: for a gradient, `.grad` and x.
     """
     derivative = of_loss.to(of_decay.dtype)
-    if (scale := rule.gradient_scale(options) * (-1 if options["maximize"] else 1)) != 1:
+    if (scale := loss_scale * (-1 if options["maximize"] else 1)) != 1:
         derivative = scale * derivative
     if options["weight_decay"] and not options["decoupled_weight_decay"]:
         derivative = derivative.add(of_decay, alpha=options["weight_decay"])

@@ -47,7 +47,8 @@ def skip_overflowed_steps(part: MemberStack, y: Tensor, carried: list[Tensor]) -
         _skip_unless(part, size < _largest_storable(part))
     else:
         _skip_unless(
-            part, size < _largest(part, part.x).clamp(1, _largest_storable(part) / LARGEST_GROWTH) * LARGEST_GROWTH
+            part,
+            size < _largest(part, part.x).clamp(1, _largest_storable(part) / LARGEST_GROWTH) * LARGEST_GROWTH,
         )
 
 

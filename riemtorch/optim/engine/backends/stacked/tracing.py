@@ -72,6 +72,7 @@ class _QueryProxy(Clock, Randomness):
 
 class _Recording(_QueryProxy):
     """Answers from the real clock and random numbers, and records the queries."""
+
     def __init__(self, clock: Clock, randomness: Randomness) -> None:
         super().__init__()
         self.sources = clock, randomness
@@ -85,6 +86,7 @@ class _Recording(_QueryProxy):
 
 class _Playback(_QueryProxy):
     """Answers with the graph's inputs and the recorded booleans, during tracing."""
+
     def __init__(self, answers: Iterator[Any]) -> None:
         super().__init__()
         self.answers = answers
@@ -95,6 +97,7 @@ class _Playback(_QueryProxy):
 
 class _Branch(NamedTuple):
     """One way through the rule's code, with its graph."""
+
     queries: list[tuple[Query, bool | None]]
     """Each query with its answer if that is a bool, and otherwise with None."""
     graph: Callable[..., Any] | None = None
@@ -137,7 +140,10 @@ class Graphs:
         if branch.graph is None or branch.compiled is None:
             return compute(self.spec, given, options, clock, randomness(), services)
         inputs = _graph_inputs(given, numbers)
-        return _with_tensors(branch.outputs, iter((yield branch.graph, inputs) if caller_compiles else branch.compiled(*inputs)))
+        return _with_tensors(
+            branch.outputs,
+            iter((yield branch.graph, inputs) if caller_compiles else branch.compiled(*inputs)),
+        )
 
     def _numbers(
         self, queries: list[tuple[Query, bool | None]], clock: Clock, randomness: Randomness

@@ -68,7 +68,7 @@ def is_placeholder(value: Any) -> bool:
 class _PartialState(dict[str, Any]):
     """A parameter's state without the tensors, which another process has. Writing it to a file warns."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Counters":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_PartialState":
         return _PartialState(copy.deepcopy(dict(self), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

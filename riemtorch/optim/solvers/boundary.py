@@ -1,4 +1,7 @@
-"""Tell a minimum from a place where the metric hides the gradient, as at the rim of a ball, a simplex or a cone."""
+"""Detect points that are stuck at a manifold's boundary, such as that of a ball, a simplex or a cone.
+
+There the metric shrinks the Riemannian gradient toward 0, so that a point which is no minimum can look like one.
+"""
 
 from collections.abc import Sequence
 
@@ -10,18 +13,21 @@ from riemtorch.optim.engine.params.member import Member
 from riemtorch.optim.solvers.objective import Iterate, Objective
 from riemtorch.optim.solvers.space import Points
 
-_DISTORTION = 10  # a metric that shrinks the gradient by less hides nothing
+_DISTORTION = (
+    10  # the least factor by which the metric must shrink a gradient for its point to count as stuck
+)
 _PROBES = 2
 
 
-def stranded(objective: Objective, point: Iterate, tolerance: float) -> list[Tensor] | None:
-    """A mask for each member, of its points whose gradient is small only in the metric. None if there are none.
+def stuck_at_boundary(objective: Objective, point: Iterate, tolerance: float) -> list[Tensor] | None:
+    """Return for each member a mask of the points whose gradient is small only in the metric, or None if there
+    are none.
 
     Near a true critical point the gradient in stored coordinates may be large too, but a short move changes it by
-    as much. That is compared entry by entry, or a stiff direction would excuse a stranded one.
+    as much. That is compared entry by entry, so that a stiff direction does not hide a stuck one.
     """
     space = point.space
-    if not space.may_have_rim:
+    if not space.may_have_boundary:
         return None
     limit = _DISTORTION * max(tolerance, point.grad_norm)
     slopes = _slopes(space.members, point.x, point.egrad)
@@ -38,8 +44,12 @@ def stranded(objective: Objective, point: Iterate, tolerance: float) -> list[Ten
     return masks if any(mask.any() for mask in masks) else None
 
 
-def pulled_in(objective: Objective, point: Iterate, masks: list[Tensor], fraction: float) -> Iterate:
-    """The point, with the masked parts moved toward the origin. A chord leaves any rim, however far off that is."""
+def moved_inward(objective: Objective, point: Iterate, masks: list[Tensor], fraction: float) -> Iterate:
+    """Return the iterate with the masked points moved toward the origin.
+
+    They move along a straight line in the stored coordinates, since the geodesic from a boundary can be
+    infinitely long.
+    """
     x = [
         torch.where(mask, member.manifold.projx(part.lerp(_origin(member, part), fraction)), part)
         if mask.any()
@@ -55,7 +65,7 @@ def _slopes(members: Sequence[Member], x: Points, egrad: Points) -> list[Tensor]
 
 @torch.enable_grad()
 def _slope(member: Member, x: Tensor, egrad: Tensor) -> Tensor:
-    """The Euclidean gradient without the part that the constraints cancel, for a change as large as the point."""
+    """Return the Euclidean gradient without the part that the constraints cancel, scaled by the point's size."""
     manifold, x, change = member.manifold, x.detach(), torch.zeros_like(x)
     if member.flat or manifold.compact:
         return change
