@@ -29,5 +29,10 @@ def definite_inverse(a: Tensor) -> Tensor:
     """Return the inverse of a Hermitian positive definite matrix."""
     if can_branch_on(a):
         return lu_inverse(a)
-    half = solve_triangular(torch.linalg.cholesky_ex(a).L, identity_like(a), upper=False)
+    return inverse_from_cholesky(torch.linalg.cholesky_ex(a).L)
+
+
+def inverse_from_cholesky(lower: Tensor) -> Tensor:
+    """Return the inverse of LL* from its lower triangular factor L."""
+    half = solve_triangular(lower, identity_like(lower), upper=False)
     return half.mH @ half

@@ -69,7 +69,7 @@ def _view_of_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: in
 
 
 def layout_integer(name: str, value: Any) -> int:
-    """NumPy's integers become Python's, which a saved constraint can hold."""
+    """Check `axis` or `blocks`, and return it as a Python integer, which a saved constraint can hold."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be {'an' if name == 'axis' else 'a positive'} integer; got {value!r}")
     return int(value)
@@ -91,8 +91,8 @@ def _checked_axis(shape: torch.Size, axis: int, blocks: int) -> int:
     return axis % count
 
 
-def _stored(name: str) -> Any:
-    """The base's method, for one that takes and gives points and tangents."""
+def _on_base(name: str) -> Any:
+    """Make a method that calls the base's, for one that takes and returns points and tangents."""
 
     def method(self: "View", *args: Tensor, **named: Tensor) -> Tensor:
         viewed = {key: self._view(value) for key, value in named.items()}
@@ -101,8 +101,8 @@ def _stored(name: str) -> Any:
     return method
 
 
-def _reduced(name: str) -> Any:
-    """The same for one that gives a number for each point."""
+def _on_base_per_point(name: str) -> Any:
+    """Make a method that calls the base's, for one that returns a number for each point."""
 
     def method(self: "View", *args: Tensor, keepdim: bool = False, **named: Tensor) -> Tensor:
         viewed = {key: self._view(value) for key, value in named.items()}
@@ -113,7 +113,10 @@ def _reduced(name: str) -> Any:
 
 
 class View(Manifold):
-    """The set, metric and retraction of `base`."""
+    """A manifold with the set, metric and retraction of `base`, whose points are stored in another form.
+
+    `_view` converts a stored point or tangent to the form of `base`, and `_store` converts it back.
+    """
 
     def __init__(self, base: Manifold, ndim: int) -> None:
         super().__init__()
@@ -127,10 +130,10 @@ class View(Manifold):
 
     @abstractmethod
     def _store_components(self, value: Tensor) -> Tensor:
-        """The base's `component_inner`, shaped to broadcast against a stored point."""
+        """Return the base's `component_inner`, shaped to broadcast against a stored point."""
 
     def _total(self, value: Tensor) -> Tensor:
-        """One number for each stored point, from one for each point of the base."""
+        """Return one number for each stored point, from one for each point of the base."""
         return value
 
     def _view_frame(self, stored: Tensor) -> Tensor:
@@ -139,11 +142,11 @@ class View(Manifold):
     def _store_frame(self, viewed: Tensor) -> Tensor:
         return viewed
 
-    projx, proju, egrad2rgrad, refit = map(_stored, ("projx", "proju", "egrad2rgrad", "refit"))
-    retr, transp, expmap, logmap = map(_stored, ("retr", "transp", "expmap", "logmap"))
-    acc, _velocity, toward_origin = map(_stored, ("acc", "_velocity", "toward_origin"))
-    dist, dist2 = map(_reduced, ("dist", "dist2"))
-    _inner = _reduced("inner")
+    projx, proju, egrad2rgrad, refit = map(_on_base, ("projx", "proju", "egrad2rgrad", "refit"))
+    retr, transp, expmap, logmap = map(_on_base, ("retr", "transp", "expmap", "logmap"))
+    acc, _velocity, toward_origin = map(_on_base, ("acc", "_velocity", "toward_origin"))
+    dist, dist2 = map(_on_base_per_point, ("dist", "dist2"))
+    _inner = _on_base_per_point("inner")
 
     _has_frame = property(lambda self: self.base._has_frame)
     _has_origin = property(lambda self: self.base._has_origin)
@@ -263,7 +266,7 @@ class Reshaped(View):
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._store(self.base.cast(self._view(x), dtype))
 
-    _widen = _stored("_widen")
+    _widen = _on_base("_widen")
 
     def _as_blocks(self, x: Tensor) -> tuple[Manifold, Tensor]:
         return (self.base, self._view(x)) if self.stack else (self, x)

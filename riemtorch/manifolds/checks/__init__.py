@@ -16,10 +16,19 @@ ROUNDING = 4 * torch.finfo(torch.bfloat16).eps
 
 
 class Checks(ABC):
-    """Each check has a form that answers (with the reason, if `explain`) and a form that raises.
+    """The checks of points and tangents that every manifold has.
+
+    Each `check_…` returns a bool, or with `explain=True` a bool and the reason for a failure. Each
+    `assert_check_…` raises a `ValueError` with that reason.
 
     `atol` and `rtol` default to eps^(2/3) of the dtype: 2.4e-5 in float32, 3.7e-11 in float64.
     A subclass may replace geoopt's three `_check_…` methods, whose tolerances then default to 1e-5 at least.
+
+    Examples:
+        >>> rt.Sphere().check_point_on_manifold(torch.tensor([0.6, 0.8]))
+        True
+        >>> rt.Sphere().check_vector_on_tangent(torch.tensor([0.6, 0.8]), torch.tensor([1.0, 0.0]))
+        False
     """
 
     allows_real = True
@@ -33,29 +42,39 @@ class Checks(ABC):
     proju: Callable[..., Tensor]
 
     def check_point(self, x: Tensor, *, explain: bool = False) -> Verdict:
-        """Whether the shape and dtype of x can hold points."""
+        """Return whether the shape and dtype of x can hold points."""
         return _verdict(self._form_problem(x), explain)
 
     def assert_check_point(self, x: Tensor) -> None:
+        """Raise unless the shape and dtype of x can hold points. A wrong dtype is a `TypeError`."""
         _raise(self._dtype_problem(x), TypeError)
         _raise(self._form_problem(x))
 
     def check_vector(self, u: Tensor, *, explain: bool = False) -> Verdict:
-        """Whether the shape and dtype of u can hold tangent vectors."""
+        """Return whether the shape and dtype of u can hold tangent vectors."""
         return self.check_point(u, explain=explain)
 
     def assert_check_vector(self, u: Tensor) -> None:
+        """Raise unless the shape and dtype of u can hold tangent vectors."""
         self.assert_check_point(u)
 
     def check_point_on_manifold(
         self, x: Tensor, *, explain: bool = False, atol: float | None = None, rtol: float | None = None
     ) -> Verdict:
-        """Whether every point of x is finite and on the manifold."""
+        """Return whether every point of x is finite and on the manifold.
+
+        Args:
+            x: The points.
+            explain: Whether to return the reason for a failure too.
+            atol: The absolute tolerance.
+            rtol: The tolerance relative to the size of the entries.
+        """
         return _verdict(self._point_problem(x, atol, rtol), explain)
 
     def assert_check_point_on_manifold(
         self, x: Tensor, *, atol: float | None = None, rtol: float | None = None
     ) -> None:
+        """Raise unless `check_point_on_manifold` passes."""
         _raise(self._point_problem(x, atol, rtol))
 
     def check_vector_on_tangent(
@@ -68,7 +87,16 @@ class Checks(ABC):
         atol: float | None = None,
         rtol: float | None = None,
     ) -> Verdict:
-        """Whether u is tangent at x. `ok_point` skips the check of x."""
+        """Return whether u is tangent at x.
+
+        Args:
+            x: The points.
+            u: The vectors.
+            ok_point: Whether to skip the check that x is on the manifold.
+            explain: Whether to return the reason for a failure too.
+            atol: The absolute tolerance.
+            rtol: The tolerance relative to the size of the entries.
+        """
         return _verdict(self._tangent_problem(x, u, ok_point, atol, rtol), explain)
 
     def assert_check_vector_on_tangent(
@@ -80,6 +108,7 @@ class Checks(ABC):
         atol: float | None = None,
         rtol: float | None = None,
     ) -> None:
+        """Raise unless `check_vector_on_tangent` passes."""
         _raise(self._tangent_problem(x, u, ok_point, atol, rtol))
 
     def _shape_problem(self, shape: torch.Size) -> str | None:
@@ -131,6 +160,7 @@ class Checks(ABC):
         return f"{self!r} cannot hold {x.dtype} values: use {wanted}"
 
     def _form_problem(self, x: Tensor) -> str | None:
+        """Return why the shape or dtype of x cannot hold points, or None."""
         if problem := _problem(self._check_shape(x.shape, "x")):
             return f"{self!r} cannot hold shape {tuple(x.shape)}: {problem}"
         return self._dtype_problem(x)

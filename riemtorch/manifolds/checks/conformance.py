@@ -110,7 +110,7 @@ class _Sample:
         return self._drawn[name].clone()
 
     def _bending(self, u: Tensor) -> float:
-        """How sharply paths along u curve. Tangents are cut to its inverse, to stay within a geodesic's reach."""
+        """Return how sharply paths along u curve. Tangents are cut to its inverse, so that geodesics reach."""
         t, move = self.eps**0.25, self.manifold.expmap
         try:
             ahead, behind = move(self.x, t * u), move(self.x, -t * u)
@@ -137,7 +137,7 @@ class _Sample:
         return None if verdict[0] else f"for {what}, {verdict[1]}"
 
     def pairing(self, a: Tensor, b: Tensor) -> Tensor:
-        """The ambient inner product at each point. Frames too have the points' batch axes."""
+        """Return the ambient inner product at each point. Frames too have the points' batch axes."""
         batch = self._drawn["x"].shape[: self._drawn["x"].ndim - self.manifold.ndim]
         return (a.conj() * b).real.reshape(*batch, -1).sum(-1)
 
@@ -149,7 +149,7 @@ class _Sample:
         return True
 
     def calls(self) -> dict[str, tuple[Tensor, ...]]:
-        """Each operation with arguments for it."""
+        """Return arguments for each operation, by its name."""
         x, a, u, v = self.x, self.a, self.u / 4, self.v
         y = self.manifold.retr(self.x, self.u / 4)
         calls = {"projx": (x + a / 8,), "proju": (x, a), "egrad2rgrad": (x, a), "inner": (x, u, v)}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def geodesic_acceleration(manifold: Any, x: Tensor, u: Tensor) -> Tensor:
-    """γ''(0) for the geodesic with γ(0) = x and γ'(0) = u.
+    """Return γ''(0) for the geodesic with γ(0) = x and γ'(0) = u.
 
     Extend u to the field U(y) = proju(y, u). Its integral curve has acceleration DU[u], and the
     geodesic's differs from that by ∇ᵤU, which Koszul's formula gives against every field W:

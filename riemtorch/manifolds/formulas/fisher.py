@@ -24,7 +24,7 @@ class Fisher(Manifold):
 
     @abstractmethod
     def _floor(self, x: Tensor) -> float:
-        """For points of at least single precision."""
+        """Return the least value that an entry is read as, for points of at least single precision."""
 
     @abstractmethod
     def _restore_sums(self, rows: Tensor) -> Tensor:
@@ -88,5 +88,5 @@ class Fisher(Manifold):
 
 
 def _at_least(x: Tensor, floor: float) -> Tensor:
-    """Entries come to rest on the floor, where `clamp_min` has no gradient in newer releases of torch."""
+    """Clamp from below, and keep the gradient of entries on the floor, which newer releases of `clamp_min` drop."""
     return x.masked_fill(x < floor, floor)

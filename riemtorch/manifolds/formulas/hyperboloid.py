@@ -27,16 +27,17 @@ def tangent(k: Number, xs: Tensor, us: Tensor) -> Tensor:
 
 
 def spatial_gradient(k: Number, xs: Tensor, egrad: Tensor) -> Tensor:
-    """The chain rule through x₀ = √(k + |x|²)."""
+    """Return the gradient in xs alone, by the chain rule through x₀ = √(k + |x|²)."""
     return egrad[..., 1:] + egrad[..., :1] / time(k, xs) * xs
 
 
 def boost(k: Number, xs: Tensor, z: Tensor) -> Tensor:
-    """Parallel transport from the origin: a symmetric map."""
+    """Transport z in parallel from the origin to x. The map is symmetric."""
     return z + dot(xs, z) / (k + k**0.5 * time(k, xs)) * xs
 
 
 def unboost(k: Number, xs: Tensor, us: Tensor) -> Tensor:
+    """Undo `boost`."""
     x0 = time(k, xs)
     return us - dot(xs, us) / (x0 * (k**0.5 + x0)) * xs
 
@@ -49,7 +50,7 @@ def riemannian_gradient(k: Number, xs: Tensor, egrad: Tensor) -> Tensor:
 
 
 def inner(k: Number, xs: Tensor, us: Tensor, vs: Tensor) -> Tensor:
-    """(k u·v + (x∧u)·(x∧v))/x₀²."""
+    """Return the metric, as (k u·v + (x∧u)·(x∧v))/x₀²."""
     metric = _Metric(k, xs)
     u = metric.split(us)
     return metric.inner(u, u if vs is us else metric.split(vs))
@@ -63,7 +64,10 @@ class _Metric:
         self.time_square = k + self.xx
 
     def split(self, us: Tensor) -> tuple[Tensor, ...]:
-        """A wedge with x ignores any multiple of x. Removing most of it prevents cancellation."""
+        """Return u, u less most of its part along x, and the product of that with x.
+
+        A wedge with x ignores any multiple of x, and removing it prevents cancellation.
+        """
         across = torch.addcmul(us, dot(self.xs, us) / self.time_square, self.xs, value=-1)
         return us, across, dot(self.xs, across)
 
@@ -84,7 +88,7 @@ class _Metric:
 
 
 def gap(k: Number, xs: Tensor, ys: Tensor) -> Tensor:
-    """cosh(d/√k) - 1."""
+    """Return cosh(d/√k) - 1."""
     xx, yy, xy, e = dot(xs, xs), dot(ys, ys), dot(xs, ys), ys - xs
     times = (k + xx).sqrt() * (k + yy).sqrt() + k
     # x∧e = y∧e, and the point nearer the origin gives it with the smaller error.
@@ -102,7 +106,7 @@ def geodesic_end(k: Number, xs: Tensor, us: Tensor) -> Tensor:
 
 
 def geodesic_transport(k: Number, xs: Tensor, us: Tensor, vs: Tensor) -> tuple[Tensor, Tensor]:
-    """The geodesic's end and v carried there, both with their time coordinates. All follows from half its length."""
+    """Return the geodesic's end and v carried there, with time coordinates, from functions of half its length."""
     square, along = _Metric(k, xs).square_and_inner(us, vs)
     quarter = square / (4 * k)
     ratio, cosh = series.sinh_ratio_and_cosh(quarter)

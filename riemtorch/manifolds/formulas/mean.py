@@ -55,7 +55,7 @@ def frechet_mean(
     manifold.assert_check_point(points)
     if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 0):
         raise ValueError(f"steps must be a whole number from 0 up, or None; got {steps!r}")
-    wide = _usable(manifold, points) if steps is None else manifold.refit(at_least_float32(points))
+    wide = _checked_points(manifold, points) if steps is None else manifold.refit(at_least_float32(points))
     batch_axes = points.ndim - manifold.ndim
     if not -points.ndim <= dim < points.ndim or dim % points.ndim >= batch_axes or not points.shape[dim]:
         raise ValueError(
@@ -76,17 +76,17 @@ def _converged_mean(manifold: Manifold, points: Tensor, shares: Tensor, max_iter
     is_spd = chart_type(manifold) is AffineInvariantChart and points.numel()
     if is_spd and (mean := newton_mean(manifold, points, shares, max_iter)) is not None:
         return mean
-    cloud = _Cloud(manifold, points, shares)
+    problem = _MeanProblem(manifold, points, shares)
     with torch.no_grad():
-        mean = cloud.descend(max_iter)
-    if torch.is_grad_enabled() and (pull := cloud.pull(mean)[0]).requires_grad:
-        shift = Shift.apply(_in_frame(manifold, mean, pull), cloud.solver(mean))
+        mean = problem.descend(max_iter)
+    if torch.is_grad_enabled() and (pull := problem.pull(mean)[0]).requires_grad:
+        shift = Shift.apply(_in_frame(manifold, mean, pull), problem.solver(mean))
         mean = mean + manifold._velocity(mean, manifold.from_frame(mean, shift))
     return mean
 
 
-def _usable(manifold: Manifold, points: Tensor) -> Tensor:
-    """The points in float32 at least. Raises unless they are on the manifold but for rounding."""
+def _checked_points(manifold: Manifold, points: Tensor) -> Tensor:
+    """Return the points in float32 at least. Raise unless they are on the manifold but for rounding."""
     wide = at_least_float32(points)
     if wide is not points and wide.isfinite().all():
         # Half precision may have rounded them out of an open set, for which the check has no tolerance.
@@ -102,7 +102,7 @@ def _usable(manifold: Manifold, points: Tensor) -> Tensor:
 
 
 def _shares(weights: Tensor | None, points: Tensor, batch_axes: int, dim: int, check: bool) -> Tensor:
-    """Weights that sum to 1 along the first axis, shaped to broadcast against the points."""
+    """Return weights that sum to 1 along the first axis, shaped to broadcast against the points."""
     batch = points.shape[:batch_axes]
     kept = [1] * (points.ndim - batch_axes)
     if weights is None:
@@ -123,26 +123,26 @@ def _shares(weights: Tensor | None, points: Tensor, batch_axes: int, dim: int, c
 
 
 def _in_frame(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
-    """The adjoint of `from_frame`, which makes the Hessian symmetric."""
+    """Apply the adjoint of `from_frame` to u. In these coordinates the Hessian is symmetric."""
     if manifold._has_frame:
         return manifold.to_frame(x, manifold.proju(x, u))
     zero = torch.zeros_like(manifold.to_frame(x, u))
     return torch.func.grad(lambda z: manifold.inner(x, manifold.from_frame(x, z), u).sum())(zero)
 
 
-class _Cloud:
-    """Weighted points along the first axis."""
+class _MeanProblem:
+    """The cost Σ shares·dist² to points that lie along the first axis."""
 
     def __init__(self, manifold: Manifold, points: Tensor, shares: Tensor) -> None:
         self.manifold, self.points, self.shares = manifold, points, shares
 
     def pull(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Minus half the cost's gradient, and the cost."""
+        """Return the mean logarithm, which is minus half the cost's gradient, and the cost."""
         logs = self.manifold.logmap(x, self.points)
         return (self.shares * logs).sum(0), (self.shares * self._square(x, logs)).sum(0)
 
     def descend(self, max_iter: int) -> Tensor:
-        """Gradient descent, with each step's length from the curvature that the last one met."""
+        """Run gradient descent, with each step's length from the curvature that the last one met."""
         manifold, eps = self.manifold, torch.finfo(self.points.dtype).eps
         x = starting_point(manifold, self.points, self.shares)
         u, cost = self.pull(x)
@@ -177,8 +177,11 @@ class _Cloud:
         return x
 
     def solver(self, mean: Tensor) -> Operator:
-        """Multiplies frame arrays by the inverse of half the cost's Hessian, by conjugate gradients."""
-        manifold, fixed = self.manifold, _Cloud(self.manifold, self.points.detach(), self.shares.detach())
+        """Return a function that multiplies frames by the inverse of half the cost's Hessian."""
+        manifold, fixed = (
+            self.manifold,
+            _MeanProblem(self.manifold, self.points.detach(), self.shares.detach()),
+        )
         batch = self.shares.shape[1 : self.points.ndim - manifold.ndim]
 
         def dots(a: Tensor, b: Tensor) -> Tensor:

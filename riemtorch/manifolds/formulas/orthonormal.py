@@ -36,7 +36,7 @@ def point_defect(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def largest_defect(x: Tensor) -> Tensor:
-    """The largest entry of |X*X - I|, as (…, 1, 1)."""
+    """Return the largest entry of |X*X - I|, as (…, 1, 1)."""
     x = x.detach()
     return (x.mH @ x - identity_like(x)).abs().amax((-2, -1), keepdim=True)
 
@@ -47,7 +47,7 @@ def either_is_outside(x: Tensor, y: Tensor) -> Tensor:
 
 
 def is_reflection(x: Tensor) -> Tensor:
-    """For each real square matrix, as (…, 1, 1)."""
+    """Return whether each real square matrix has a negative determinant, as (…, 1, 1)."""
     return determinant_sign(x)[..., None, None] < 0
 
 
@@ -61,7 +61,7 @@ def project_tangent(x: Tensor, u: Tensor) -> Tensor:
 
 
 def scale_rotation(x: Tensor, u: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The tangent part of U with its A multiplied by `scale`, and X*U less its adjoint, which is twice the old A."""
+    """Return the tangent part of U with its A multiplied by `scale`, and twice the old A."""
     overlap = x.mH @ u
     twice = overlap - adjoint_for_sums(overlap)
     return add_product(u, x, torch.add(overlap, twice, alpha=-scale / 2), alpha=-1), twice
@@ -74,7 +74,7 @@ def per_point(value: Tensor, x: Tensor, keepdim: bool) -> Tensor:
 
 
 def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
-    """By "qr", "polar" or "cayley"."""
+    """Retract by "qr", "polar" or "cayley"."""
     if retraction == "cayley":
         return cholesky_qr(_cayley_rotation(x, u)(x))
     moved = torch.addcmul(x, u, _shortening(u, _longest_retraction(x)))
@@ -82,26 +82,26 @@ def retract(retraction: str, x: Tensor, u: Tensor) -> Tensor:
 
 
 def cayley_transport(x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The Cayley retraction, and v turned by the same rotation, which keeps its length."""
+    """Return the Cayley retraction, and v turned by the same rotation, which keeps its length."""
     rotate = _cayley_rotation(x, u)
     return cholesky_qr(rotate(x)), rotate(v)
 
 
 def geodesic_end(x: Tensor, u: Tensor, weight: float) -> Tensor:
-    """The exponential map for β = `weight`."""
+    """Return the exponential map for β = `weight`."""
     u = u * _shortening(u, _longest_geodesic(u))
     return cholesky_qr(x + geodesic_chord(x, u, weight))
 
 
 def geodesic_end_tangent(x: Tensor, u: Tensor, y: Tensor, weight: float) -> Tensor:
-    """The derivative at its end Y of the geodesic exp(tW) X exp(t(1 - 2β)A), W = 2βXAX* + KX* - XK*."""
+    """Return the derivative at its end Y of the geodesic exp(tW) X exp(t(1 - 2β)A), W = 2βXAX* + KX* - XK*."""
     a, k = _split(x, u)
     overlap = x.mH @ y
     return x @ (2 * weight * a @ overlap - k.mH @ y) + k @ overlap + (1 - 2 * weight) * y @ a
 
 
 def geodesic_chord(x: Tensor, u: Tensor, weight: float) -> Tensor:
-    """expmap(x, u) - x, to full relative accuracy. For any factors K = QR, the end of the geodesic is
+    """Return expmap(x, u) - x, to full relative accuracy. For any factors K = QR, the end of the geodesic is
 
     [X Q] exp([[2βA, -K*Q], [R, 0]]) [I; 0] exp((1 - 2β)A).
     """
@@ -120,13 +120,16 @@ def geodesic_chord(x: Tensor, u: Tensor, weight: float) -> Tensor:
 
 
 def geodesic_bend(x: Tensor, u: Tensor, v: Tensor, weight: float) -> Tensor:
-    """The tangent part of a geodesic's acceleration, as a symmetric bilinear form."""
+    """Return the tangent part of a geodesic's acceleration, as a symmetric bilinear form."""
     (a, k), (other_a, other_k) = _split(x, u), _split(x, v)
     return (1 - weight) * (k @ other_a + other_k @ a)
 
 
 def bending(x: Tensor, egrad: Tensor, weight: float) -> Callable[[Tensor, Tensor], Tensor]:
-    """(u, base) ↦ base + half the gradient of <egrad, the geodesic's acceleration> in u, up to a normal part."""
+    """Return a function of (u, base) that adds the connection's term of a Hessian product to `base`.
+
+    That is half the gradient in u of <egrad, the geodesic's acceleration>, up to a normal part.
+    """
     overlap = x.mH @ egrad
     twice_normal = overlap + overlap.mH
     if weight == 1:
@@ -142,12 +145,13 @@ def bending(x: Tensor, egrad: Tensor, weight: float) -> Callable[[Tensor, Tensor
 
 
 def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    """Return A and K of the tangent U = XA + K."""
     overlap = x.mH @ u
     return skew_hermitian(overlap), u - x @ overlap
 
 
 def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
-    """V ↦ (I - W/2)⁻¹(I + W/2)V for W = XAX* + KX* - XK*, by one p×p inverse.
+    """Return the map V ↦ (I - W/2)⁻¹(I + W/2)V for W = XAX* + KX* - XK*, made with one p×p inverse.
 
     This W has WX = U. The better known UX* - XU* would turn twice as fast within the span of X.
     """
@@ -162,14 +166,15 @@ def _cayley_rotation(x: Tensor, u: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _longest_retraction(like: Tensor) -> float:
-    """Past this length I + U*U is singular to rounding, and a retraction has all but reached its limit."""
+    """Return the length past which I + U*U is singular to rounding, and a retraction is all but at its limit."""
     return 0.5 * torch.finfo(like.dtype).eps ** -0.5
 
 
 def _longest_geodesic(like: Tensor) -> float:
-    """Past this length rounding has taken two thirds of the digits of the end point."""
+    """Return the length past which rounding has taken two thirds of the digits of the end point."""
     return torch.finfo(like.dtype).eps ** (-2 / 3)
 
 
 def _shortening(u: Tensor, longest: float) -> Tensor:
+    """Return the factor, at most 1, that cuts u to this length."""
     return (longest / torch.linalg.matrix_norm(u.detach(), keepdim=True)).clamp_max(1)

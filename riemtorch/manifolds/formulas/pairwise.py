@@ -17,7 +17,7 @@ _LEAST_TILE, _CPU_TILE, _ACCELERATOR_TILE = 2**12, 2**19, 2**25
 
 
 class Gaps(NamedTuple):
-    """What a matrix product says of all pairs."""
+    """A measure of distance for all pairs, as one matrix product gives it."""
 
     values: Tensor
     """Differences that vanish where a distance is 0 or has no derivative."""
@@ -27,14 +27,14 @@ class Gaps(NamedTuple):
 
 
 def pairwise_distances(manifold: Any, x: Tensor, y: Tensor) -> Tensor:
-    """`manifold.dist` on tiles of pairs, none larger than the result. The backward pass computes each again."""
+    """Call `manifold.dist` on tiles of pairs, none larger than the result. The backward pass computes each again."""
     axis, pairs = -manifold.ndim - 1, _pairs_at_once(manifold, x, y)
     pairs = max(pairs // max(torch.broadcast_shapes(x.shape[:axis], y.shape[:axis]).numel(), 1), 1)
     # Square tiles repeat the least of the work that depends on one point alone.
     columns = max(min(y.shape[axis], max(int(pairs**0.5), pairs // max(x.shape[axis], 1))), 1)
 
     def tile(a: Tensor, b: Tensor) -> Tensor:
-        return _unsaved(manifold, manifold.dist, a.unsqueeze(axis), b.unsqueeze(axis - 1))
+        return _checkpointed(manifold, manifold.dist, a.unsqueeze(axis), b.unsqueeze(axis - 1))
 
     others = y.split(columns, axis)
     return torch.cat(
@@ -45,7 +45,7 @@ def pairwise_distances(manifold: Any, x: Tensor, y: Tensor) -> Tensor:
 def distances_by_product(
     manifold: Any, x: Tensor, y: Tensor, gaps_of: Callable[[Tensor, Tensor], Gaps]
 ) -> Tensor:
-    """For vectors, from a product in float64. Pairs whose gap has lost digits go through `manifold.dist`.
+    """Return distances of vectors from a float64 product, and from `manifold.dist` where that has lost digits.
 
     Finding those waits once for a device. Where that is not possible, as in a graph, all pairs do.
     """
@@ -66,13 +66,13 @@ def distances_by_product(
 
     xs, ys = (points.expand(*batch, -1, -1).flatten(0, -2) for points in (x, y))
     chunks = doubtful.flatten().nonzero()[:, 0].split(at_once)
-    accurate = torch.cat([_unsaved(manifold, of_pairs, xs, ys, places) for places in chunks]).to(dtype)
+    accurate = torch.cat([_checkpointed(manifold, of_pairs, xs, ys, places) for places in chunks]).to(dtype)
     others = gaps.to_distances(gaps.values.masked_fill(doubtful, 1)).to(dtype)
     return others.masked_scatter(doubtful, accurate)
 
 
 def _pairs_at_once(manifold: Any, x: Tensor, y: Tensor) -> int:
-    """So many that their points take no more room than the result. It raises for shapes that make no pairs."""
+    """Return how many pairs' points take no more room than the result. Raise for shapes that make no pairs."""
     axis = -manifold.ndim - 1
     if min(x.ndim, y.ndim) < -axis or x.shape[x.ndim + axis + 1 :] != y.shape[y.ndim + axis + 1 :]:
         raise ValueError(
@@ -84,8 +84,10 @@ def _pairs_at_once(manifold: Any, x: Tensor, y: Tensor) -> int:
     return max(budget // max(x.shape[x.ndim + axis + 1 :].numel(), 1), 1)
 
 
-def _unsaved(manifold: Any, distances: Callable[..., Tensor], x: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
-    """The call, which keeps only its arguments for the backward pass."""
+def _checkpointed(
+    manifold: Any, distances: Callable[..., Tensor], x: Tensor, y: Tensor, *rest: Tensor
+) -> Tensor:
+    """Call `distances`, and keep only its arguments for the backward pass."""
     records = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or manifold.learnable)
     if records and not transforms_are_active():  # torch.func takes no checkpoint
         return checkpoint(distances, x, y, *rest, use_reentrant=False, preserve_rng_state=False)

@@ -20,7 +20,7 @@ _WIDEST_SPECTRA = {torch.float32: 1e8, torch.float64: 1e6}
 
 
 def newton_mean(manifold: Manifold, points: Tensor, shares: Tensor, max_iter: int) -> Tensor | None:
-    """The mean along the first axis, found in float64. None if only the slower `logmap` has enough digits."""
+    """Return the mean along the first axis, found in float64, or None if only `logmap` has enough digits."""
     wide = points.to(widest_float(points.device))
     shares, eps = shares.to(wide.dtype), torch.finfo(points.dtype).eps
     if wide.dtype != torch.float64 or (found := _converged(manifold, wide, shares, max_iter, eps)) is None:
@@ -44,7 +44,7 @@ def newton_mean(manifold: Manifold, points: Tensor, shares: Tensor, max_iter: in
 def _converged(
     manifold: Manifold, points: Tensor, shares: Tensor, max_iter: int, eps: float
 ) -> tuple[AffineInvariantChart, "_Quadratic"] | None:
-    """The chart at the mean, and the cost one short step before it."""
+    """Return the chart at the mean, and the cost one short step before it."""
     cost = _Quadratic(AffineInvariantChart.at_mean(manifold, points, shares, 0), points, shares)
     length = 1.0
     for _ in range(min(max_iter, _MOST_STEPS)):
@@ -61,7 +61,7 @@ def _converged(
 
 
 class _Quadratic:
-    """The cost about a chart's centre: minus half its gradient, which is the pull, and half its Hessian."""
+    """The cost's quadratic model at a chart's centre: minus half its gradient (`pull`), and half its Hessian."""
 
     def __init__(self, chart: AffineInvariantChart, points: Tensor, shares: Tensor) -> None:
         at = chart.relative(points)

@@ -50,7 +50,7 @@ class SymmetricMatrices(Manifold):
         device: Device = None,
         generator: torch.Generator | None = None,
     ) -> ManifoldTensor:
-        """Gaussian steps from the origin, scaled so that large matrices are as well conditioned as 8×8 ones."""
+        """Return Gaussian steps from the origin, scaled so that large matrices are conditioned like 8×8 ones."""
         origin = self.origin(*size, dtype=dtype, device=device).detach()
         noise = torch.empty_like(origin).normal_(generator=generator) * min(
             0.5, math.sqrt(2 / origin.shape[-1])
@@ -71,7 +71,7 @@ class SymmetricMatrices(Manifold):
 
 
 def saturation(square: Tensor, limit: float) -> Tensor:
-    """Given WW*, the factor 1 - O(|W|⁴) that brings every singular value of W below the limit."""
+    """Given WW*, return the factor 1 - O(|W|⁴) that brings every singular value of W below the limit."""
     # Dividing by the peak keeps the fourth powers finite, and leaves the result as it is.
     peak = square.detach().abs().amax((-2, -1), keepdim=True).clamp_min(1)
     scaled = square / (peak * limit**2)

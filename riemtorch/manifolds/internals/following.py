@@ -20,6 +20,7 @@ _FOLLOWERS = WeakTensorKeyDictionary()
 
 
 def follow(param: Tensor) -> None:
+    """Project this parameter after each step that moves its manifold's own parameters."""
     _install_hook()
     _FOLLOWERS[param] = None
 
@@ -29,7 +30,7 @@ def unfollow(param: Tensor) -> None:
 
 
 def followers_of(own: Tensor) -> list[Tensor]:
-    """The points whose manifold has this parameter, such as its curvature."""
+    """Return the points whose manifold has this parameter, such as its curvature."""
     if own.ndim and 1 not in own.shape:  # a batch of curvatures has size 1 along the coordinates
         return []
     return [

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from riemtorch.manifolds.internals.subclasses import refuse_renamed_hooks
 
 
 class EngineHooks(Checks, nn.Module):
-    """The internal base class of `Manifold`. Its members are private to riemtorch, not to the class.
+    """The internal base class of `Manifold`. Any part of riemtorch may call these private members.
 
     Each default follows from the public methods, so a user's manifold needs none of them. A built-in
     manifold replaces one where it knows a cheaper formula, or must ask the manifolds that it is made of.
@@ -100,6 +100,13 @@ class EngineHooks(Checks, nn.Module):
     def _widen(self, x: Tensor) -> Tensor:
         """Return half-precision points in float32, as the operations read them."""
         return at_least_float32(x)
+
+    def _with_last(self, dim: int, rank: int) -> Self:
+        """Return this manifold for points of `rank` axes whose axis `dim` has been moved to the end.
+
+        A batch of curvatures must move its own axis too.
+        """
+        return self
 
     # Frames: the coordinates that `to_frame` gives a tangent.
 

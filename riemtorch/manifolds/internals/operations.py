@@ -46,6 +46,7 @@ def refuse_operations(refusal: Refusal) -> Refusal:
 
 @contextmanager
 def operations_allowed() -> Iterator[None]:
+    """Suspend `refuse_operations` in this thread."""
     refusal = refuse_operations(None)
     try:
         yield
@@ -78,12 +79,12 @@ def _guarded(method: Callable[..., Any], takes: str, gives: str, multiplies: boo
                     break
             else:
                 return method(self, *args, **kwargs)
-        return _carefully(method, takes, gives, self, args, kwargs)
+        return _run_in_full_precision(method, takes, gives, self, args, kwargs)
 
     return functools.wraps(method)(with_own_code(operation, method.__name__))
 
 
-def _carefully(
+def _run_in_full_precision(
     method: Callable[..., Any],
     takes: str,
     gives: str,
@@ -91,6 +92,7 @@ def _carefully(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    """Call the method with autocast and TF32 off and half-precision arguments widened, and round its results back."""
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     if not tensors:
         return method(manifold, *args, **kwargs)
@@ -118,7 +120,10 @@ def _carefully(
 
 
 def _has_own_half_precision(method: Callable[..., Any], manifold: Any) -> bool:
-    """A user's method may multiply by its manifold's tensors, which a cast of the model has narrowed too."""
+    """Return whether this is a user's method of a manifold whose own tensors are in half precision.
+
+    It may multiply its arguments by those tensors, so they must not be widened.
+    """
     return not method.__module__.startswith("riemtorch.") and manifold.dtype in _HALF
 
 
@@ -127,21 +132,18 @@ def _real(dtype: torch.dtype) -> torch.dtype:
 
 
 def _widened(manifold: Any, value: Any, is_point: bool, axis: int) -> Any:
+    """Return a half-precision argument in float32, and any other as it is."""
     if not isinstance(value, Tensor) or value.dtype not in _HALF:
         return value
     if not is_point or value.ndim < -axis:
         return at_least_float32(value)
     if axis == -1:
         return manifold._widen(value)
-    return _with_last(manifold, axis, value)._widen(value.movedim(axis, -1)).movedim(-1, axis)
-
-
-def _with_last(manifold: Any, dim: int, points: Tensor) -> Any:
-    """A batch of curvatures has axes that must move with the points'."""
-    return manifold._with_last(dim, points.ndim) if hasattr(manifold, "_with_last") else manifold
+    return manifold._with_last(axis, value.ndim)._widen(value.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _narrowed(value: Any, dtype: torch.dtype, manifold: Any, dim: int) -> Any:
+    """Round a result to the dtype. A point comes with its manifold, whose `cast` keeps it valid."""
     if not isinstance(value, Tensor):
         return value
     dtype = torch.complex32 if value.is_complex() else dtype
@@ -150,5 +152,5 @@ def _narrowed(value: Any, dtype: torch.dtype, manifold: Any, dim: int) -> Any:
     return (
         manifold.cast(value, dtype)
         if dim == -1
-        else _with_last(manifold, dim, value).cast(value.movedim(dim, -1), dtype).movedim(-1, dim)
+        else manifold._with_last(dim, value.ndim).cast(value.movedim(dim, -1), dtype).movedim(-1, dim)
     )

@@ -27,7 +27,7 @@ def store_frame(manifold: Manifold, z: Tensor, x: Tensor) -> Tensor:
 
 
 def read_frame(manifold: Manifold, stored: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `store_frame`, for a frame that is shaped like `like`."""
+    """Undo `store_frame`, for a frame that is shaped like `like`."""
     if isinstance(manifold, View):
         frame = read_frame(manifold.base, manifold._view(stored), manifold._view_frame(like))
         return manifold._store_frame(frame)

@@ -37,8 +37,9 @@ LOGARITHM = Encoding(torch.log, lambda stored: stored.clamp(math.log(_SMALLEST),
 
 
 class Tunable(Manifold):
-    """Fixed, the number is a Python float, which no cast of the module can round. Learned, it is a parameter.
+    """The base class of manifolds with one number, such as a curvature.
 
+    Fixed, the number is a Python float, which no cast of the module can round. Learned, it is a parameter.
     Either way it is an entry of the `state_dict`, and any of the entries in `encodings` can be loaded.
     A batch of numbers broadcasts against the points. Fixed, it is a float64 tensor that casts leave alone.
     """
@@ -81,11 +82,11 @@ class Tunable(Manifold):
 
     @property
     def number(self) -> Number:
-        self._check_lent()
+        self._raise_if_copy_changed()
         return self.encodings[self._key].decode(self._widened()) if self._fixed is None else self._fixed
 
     def as_tensor(self, function: Callable[[Any], Any] = lambda number: number) -> Tensor:
-        """A function of the number, as a property gives it to users.
+        """Return a function of the number, as a property gives it to users.
 
         One fixed number is in float64, so that it is exact. Having no axes, it still promotes no array.
         """
@@ -93,20 +94,20 @@ class Tunable(Manifold):
         if self._fixed is None:
             return value
         if isinstance(value, Tensor):
-            return self._lend(value.to(self._blank_batch.dtype, copy=True))
+            return self._watch_copy(value.to(self._blank_batch.dtype, copy=True))
         dtype = torch.float64 if self._witness is None else torch.float32
-        return self._lend(torch.tensor(value, dtype=dtype, device="cpu"))
+        return self._watch_copy(torch.tensor(value, dtype=dtype, device="cpu"))
 
     def setting(self, name: str) -> Any:
-        """One of the `settings`, with a fixed number as a float, and a fixed batch as nested lists."""
+        """Return one of the `settings`, with a fixed number as a float, and a fixed batch as nested lists."""
         if self._fixed is None or not isinstance(getattr(type(self), name, None), property):
             return getattr(self, name)
         value = self._fixed if name == self.symbol else getattr(self, name)
         return value.tolist() if isinstance(value, Tensor) else value
 
     def number_for(self, like: Tensor) -> Number:
-        """The number, to compute with in the precision of `like`."""
-        self._check_lent()
+        """Return the number, to compute with in the precision of `like`."""
+        self._raise_if_copy_changed()
         if isinstance(self._fixed, float):
             return self._fixed
         if self._fixed is None:
@@ -147,7 +148,7 @@ class Tunable(Manifold):
         return pairwise_distances(self._for_pairs(), x, y)
 
     def _for_pairs(self) -> Self:
-        """This manifold, for the points of `cdist` once they have an axis for each list."""
+        """Return This manifold, for the points of `cdist` once they have an axis for each list."""
         if not self.batch_shape:
             return self
         if self.batch_shape[-2:] != (1, 1):
@@ -159,15 +160,14 @@ class Tunable(Manifold):
         return self._with_number(number.unsqueeze(-1))
 
     def _with_number(self, number: Number) -> Self:
-        """A twin for the length of one call. The number is not checked, and keeps its gradient."""
-        twin = object.__new__(type(self))
-        self._check_lent()
-        twin.__dict__.update(self.__dict__)
-        twin.__dict__["_fixed"] = plain_number(number)
-        return twin
+        """Return a shallow copy with another number, for one call. The number is unchecked and keeps its gradient."""
+        other = object.__new__(type(self))
+        self._raise_if_copy_changed()
+        other.__dict__.update(self.__dict__)
+        other.__dict__["_fixed"] = plain_number(number)
+        return other
 
     def _with_last(self, dim: int, rank: int) -> Self:
-        """This manifold, for points of `rank` axes whose axis `dim` has been moved to the end."""
         if dim == -1 or not self.batch_shape:
             return self
         number: Any = self.number
@@ -175,12 +175,14 @@ class Tunable(Manifold):
 
     def __getattr__(self, name: str) -> Any:
         if name == vars(self).get("_key") and self._fixed is not None:
-            self._check_lent()
-            return self._lend(self._entry(self._fixed))  # checkpoint tools look each key up as an attribute
+            self._raise_if_copy_changed()
+            return self._watch_copy(
+                self._entry(self._fixed)
+            )  # checkpoint tools look each key up as an attribute
         return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_lent()  # which also keeps the copy out of the pickle
+        self._raise_if_copy_changed()  # which also keeps the copy out of the pickle
         return super().__getstate__()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -204,6 +206,7 @@ class Tunable(Manifold):
         )
 
     def _widened(self) -> Tensor:
+        """Return the learned parameter in float32 at least."""
         stored = getattr(self, self._key)
         return stored.to(torch.promote_types(stored.dtype, torch.float32))
 
@@ -236,19 +239,20 @@ class Tunable(Manifold):
         if not blank.is_meta and widest_float(blank.device) is torch.float64:
             self._fixed = self._fixed.to(blank.device)
 
-    def _lend(self, copy: Tensor) -> Tensor:
-        """Writing to this copy changes nothing, so the next use of the number looks whether that was tried.
+    def _watch_copy(self, copy: Tensor) -> Tensor:
+        """Return this copy of a fixed number, and remember its value.
 
+        Writing to the copy changes nothing, so the next use of the number raises if that was tried.
         A subclass of `Tensor` could refuse at once, but a model that kept one would not compile or export.
         """
         if can_branch_on(copy):
-            self.__dict__["_lent"] = copy, copy.tolist()
+            self.__dict__["_watched"] = copy, copy.tolist()
         return copy
 
-    def _check_lent(self) -> None:
-        if torch.compiler.is_compiling() or (lent := self.__dict__.pop("_lent", None)) is None:
+    def _raise_if_copy_changed(self) -> None:
+        if torch.compiler.is_compiling() or (watched := self.__dict__.pop("_watched", None)) is None:
             return
-        if lent[0].requires_grad or lent[0].tolist() != lent[1]:
+        if watched[0].requires_grad or watched[0].tolist() != watched[1]:
             raise RuntimeError(
                 f"{self.symbol} of {self!r} is fixed, so a change to the tensor that was read from it has no effect: "
                 "make a new manifold, with learnable=True to train it, or clone() the tensor before changing it"
@@ -258,7 +262,7 @@ class Tunable(Manifold):
         return self.encodings[self._key].encode(torch.as_tensor(number, dtype=torch.float64, device="cpu"))
 
     def _entry(self, number: Number) -> Tensor:
-        """A fixed number in a `state_dict`, which must be able to go to the model's device."""
+        """Return a fixed number as its `state_dict` entry, in a dtype that the model's device has."""
         return self._encoded(number) if self._witness is None else self._encoded(number).float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -271,7 +275,7 @@ class Tunable(Manifold):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._check_lent()
+        self._raise_if_copy_changed()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._fixed is not None:
             destination[prefix + self._key] = self._entry(self._fixed)
@@ -308,12 +312,16 @@ def plain_number(number: Number) -> Number:
 
 
 def batch_shape_of(manifold: Manifold) -> tuple[int, ...]:
-    """The shape of a manifold's batch of curvatures, or () if it has none."""
+    """Return the shape of a manifold's batch of curvatures, or () if it has none."""
     return manifold.batch_shape if isinstance(manifold, Tunable) else ()
 
 
 def refuse_batch(manifold: Manifold, user: str) -> None:
-    """For what moves points among the batch axes, which would part them from their curvatures."""
+    """Raise if the manifold has a batch of curvatures.
+
+    Call it before moving points among the batch axes, which would part them from their curvatures.
+    `user` names the caller in the message.
+    """
     if batch_shape_of(manifold):
         raise ValueError(f"{user} needs one curvature for all points, but {manifold!r} has a batch of them")
 

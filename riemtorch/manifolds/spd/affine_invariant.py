@@ -35,7 +35,7 @@ def acc(x: Tensor, u: Tensor) -> Tensor:
 
 
 def polynomial_step(x: Tensor, u: Tensor, *carried: Tensor) -> list[Tensor]:
-    """L·P²·L' for P = I + W/2 + W²/8, then the parallel transports to it, which are congruences by LPL⁻¹."""
+    """Return L·P²·L' for P = I + W/2 + W²/8, and the tangents carried to it by the congruence with LPL⁻¹."""
     lower = cholesky(x)
     inverse = solve_lower(lower, identity_like(x))  # products are far cheaper than further solves
     w = congruence(inverse, u)
@@ -56,7 +56,7 @@ def expmap(x: Tensor, u: Tensor) -> Tensor:
 
 
 def frame_step(x: Tensor, w: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Y = FF' for F = L·exp(W/2). F is a parallel frame, and differs from Y's Cholesky factor by a rotation."""
+    """Step to Y = FF' for F = L·exp(W/2). F is a parallel frame, a rotation away from Y's Cholesky factor."""
     values, vectors = eigenpairs(w)
     turned = cholesky(x) @ (vectors * values.mul(0.5).exp_().unsqueeze(-2))  # F times the eigenvectors
     y = sym(turned @ turned.mT)
@@ -75,7 +75,7 @@ def hessian_at(x: Tensor, egrad: Tensor) -> Hessian:
 
 
 def separation(x: Tensor, y: Tensor) -> Tensor:
-    """A matrix whose norm is the distance."""
+    """Return a matrix whose norm is the distance."""
     return _logarithm(x, y)[1]
 
 
@@ -90,7 +90,7 @@ def transp(x: Tensor, y: Tensor, v: Tensor) -> Tensor:
 
 
 def _logarithm(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """F and log(F⁻¹YF⁻ᵀ), for an F with X = FF'.
+    """Return F and log(F⁻¹YF⁻ᵀ), for an F with X = FF'.
 
     Derivatives are taken in a fixed basis in which x is I and y is diagonal. In any other, they
     would lose digits in proportion to cond(x)·cond(y).
@@ -105,7 +105,7 @@ def _logarithm(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _relative_eigenpairs(lower: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """log Λ, Λ and Q for L⁻¹YL⁻ᵀ: from Y - X if the points are near, and else from the Cholesky factors."""
+    """Return log Λ, Λ and Q for L⁻¹YL⁻ᵀ: from Y - X if the points are near, and else from Cholesky factors."""
     other = refined_cholesky(y)
     left, singular, _ = singular_triplets(solve_lower(lower, other))
     # The SVD errs by eps times the largest value, so the small ones are measured on the inverse.
@@ -122,5 +122,5 @@ def _relative_eigenpairs(lower: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, T
 
 
 def _moved(x: Tensor, lower: Tensor, change: Tensor) -> Tensor:
-    """(L + D)(L + D)', as a sum that leaves x as it is for D = 0."""
+    """Return (L + D)(L + D)', as a sum that leaves x as it is for D = 0."""
     return sym(x + change @ (2 * lower + change).mT)

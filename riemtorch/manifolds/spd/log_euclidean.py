@@ -42,7 +42,7 @@ def expmap(x: Tensor, u: Tensor) -> Tensor:
 
 
 def separation(x: Tensor, y: Tensor) -> Tensor:
-    """A matrix whose norm is the distance."""
+    """Return a matrix whose norm is the distance."""
     return _log_frame(_spectrum(x), x, y)
 
 
@@ -56,7 +56,7 @@ def transp(x: Tensor, y: Tensor, v: Tensor) -> Tensor:
 
 
 def _spectrum(x: Tensor) -> Spectrum:
-    """Through the Cholesky factor, so that rounding turns no small eigenvalue negative."""
+    """Return the spectrum, found from the Cholesky factor so that rounding turns no small eigenvalue negative."""
     return gram_spectrum(refined_cholesky(x.detach()))._replace(matrix=sym(x))
 
 
@@ -65,7 +65,7 @@ def _lift(at: Spectrum, z: Tensor) -> Tensor:
 
 
 def _log_frame(start: Spectrum, x: Tensor, y: Tensor) -> Tensor:
-    """log Y - log X, which for near points is found from Y - X."""
+    """Return log Y - log X, which for near points is found from Y - X."""
     end = _spectrum(y)
     plain = end.map(LOG) - start.map(LOG)
     near = torch.linalg.matrix_norm(plain.detach(), keepdim=True) < 1

@@ -35,18 +35,18 @@ def off_the_rim(room: Tensor, scale: float = 1.0) -> Tensor:
 
 
 def boundary_margin(dtype: torch.dtype) -> float:
-    """How far inside the unit ball points are kept, so that 1 - |x|² is more than rounding error."""
+    """Return how far inside the unit ball points are kept, so that 1 - |x|² is more than rounding error."""
     info = torch.finfo(dtype)
     return info.eps * (32 if info.bits >= 32 else 2)
 
 
 def _farthest(dtype: torch.dtype) -> float:
-    """The norm that stands for the unit sphere's pole, whose coordinates are infinite."""
+    """Return the norm that stands for the unit sphere's pole, whose coordinates are infinite."""
     return min(1 / boundary_margin(dtype), torch.finfo(dtype).max ** 0.25)
 
 
 class Curvature:
-    """k, and its sign: -1, 0, 1, or None where only the device knows it."""
+    """The curvature k and its sign: -1, 0, 1, or None where only the device knows it."""
 
     def __init__(self, k: Number, sign: int | None) -> None:
         self.k, self.sign = k, sign
@@ -54,7 +54,7 @@ class Curvature:
 
     @classmethod
     def of(cls, k: Number) -> "Curvature":
-        """Knowing the sign spares the formulas of the other."""
+        """Wrap k, with its sign if the host can read it. That spares the formulas of the other sign."""
         if not isinstance(k, Tensor):
             return cls(k, 1 if k > 0 else -1 if k < 0 else 0)
         if not can_branch_on(k):
@@ -62,16 +62,16 @@ class Curvature:
         return cls(k, -1 if k.max().item() < 0 else 1 if k.min().item() > 0 else None)
 
     def room(self, x: Tensor, scale: float = 1.0) -> Tensor:
-        """1 + k|x|², which is 2/λ, times `scale`."""
+        """Return `scale` times the room 1 + k|x|², which is 2/λ and falls to 0 at the rim of a ball."""
         room = self.exact_room(x, scale)
         return room if self.sign is not None and self.sign >= 0 else off_the_rim(room, scale)
 
     def exact_room(self, x: Tensor, scale: float = 1.0) -> Tensor:
-        """`room` for points that are known to be inside, or to find out whether they are."""
+        """Return `room` with no repair at the rim, for points known to be inside or to test whether they are."""
         return add_multiple(scale, self.k if scale == 1 else scale * self.k, dot(x, x))
 
     def choose(self, positive: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-        """One of two formulas, by the sign of k. Both must be finite for any k."""
+        """Evaluate one of two formulas, by the sign of k. Both must be finite for any k."""
         if self.sign is None:
             return torch.where(cast(Tensor, self.k) > 0, positive(), otherwise())
         return positive() if self.sign > 0 else otherwise()
@@ -84,7 +84,7 @@ class Curvature:
         return x / square.clamp_min(1).sqrt()
 
     def project(self, x: Tensor) -> Tensor:
-        """`confine`, except that a vector beyond the limit lands where a step of ordinary length still moves it."""
+        """Do as `confine`, but put a vector beyond the limit where a step of ordinary length still moves it."""
         if self._is_within_limit(x, x.dtype):
             return x.clone()
         x, square = self._against_limit(x, x.dtype)
@@ -117,7 +117,7 @@ class Curvature:
         return x, dot(x, x) * per_limit**2
 
     def antipode(self, x: Tensor) -> Tensor:
-        """-x/(k|x|²) on a sphere, and otherwise -x."""
+        """Return -x/(k|x|²) on a sphere, and otherwise -x."""
 
         def inverted() -> Tensor:
             k = self.k.masked_fill(self.k <= 0, 1) if isinstance(self.k, Tensor) else self.k
@@ -127,19 +127,19 @@ class Curvature:
         return self.choose(inverted, lambda: -x)
 
     def sin_ratio(self, square: Tensor) -> Tensor:
-        """sin_k(t)/t, from t²."""
+        """Return sin_k(t)/t, from t²."""
         return self._by_sign(square, series.sin_ratio, series.sinh_ratio)
 
     def tan_ratio(self, square: Tensor) -> Tensor:
-        """tan_k(t)/t, from t²."""
+        """Return tan_k(t)/t, from t²."""
         return self._by_sign(square, series.tan_ratio, series.tanh_ratio)
 
     def sec_squared(self, square: Tensor) -> Tensor:
-        """1 + k·tan_k(t)², from t². In that form it would cancel near the rim."""
+        """Return 1 + k·tan_k(t)², from t². In that form it would cancel near the rim."""
         return self._by_sign(square, lambda z: series.cos(z) ** -2, lambda z: series.sech(z) ** 2)
 
     def arc_ratio(self, sin_squared: Tensor, cos_squared: Callable[[], Tensor]) -> Tensor:
-        """t/sin_k(t), from sin_k(t)². Only a sphere needs the cosine, as its sine levels off."""
+        """Return t/sin_k(t), from sin_k(t)². Only a sphere needs the cosine, as its sine levels off."""
 
         def circular(z: Tensor) -> Tensor:
             steep = z < 0.5
@@ -150,7 +150,7 @@ class Curvature:
         return self._by_sign(sin_squared, circular, series.asinh_ratio)
 
     def arc(self, sine: Tensor, cos_squared: Callable[[], Tensor]) -> Tensor:
-        """t, from sin_k(t)."""
+        """Return t, from sin_k(t)."""
         if isinstance(self.k, Tensor):
             return sine * self.arc_ratio(sine.square(), cos_squared)
         if self.sign == 0:
@@ -161,7 +161,7 @@ class Curvature:
         return (torch.atan2(s * sine, safe_sqrt(cos_squared())) if self.k > 0 else torch.asinh(s * sine)) / s
 
     def arctan_ratio(self, square: Tensor) -> Tensor:
-        """t/tan_k(t), from tan_k(t)²."""
+        """Return t/tan_k(t), from tan_k(t)²."""
         return self._by_sign(square, series.atan_ratio, _atanh_ratio)
 
     def _by_sign(

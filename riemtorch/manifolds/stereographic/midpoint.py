@@ -10,7 +10,7 @@ from riemtorch.manifolds.stereographic.curvature import Curvature
 
 
 def reduced_axes(reducedim: int | Sequence[int] | None, dim: int, rank: int) -> list[int]:
-    """The axes to average over, counted from the front."""
+    """Return the axes to average over, counted from the front."""
     if reducedim is None:
         return [axis for axis in range(rank) if axis != dim % rank]
     axes = [reducedim] if isinstance(reducedim, int) else list(reducedim)
@@ -22,7 +22,7 @@ def reduced_axes(reducedim: int | Sequence[int] | None, dim: int, rank: int) -> 
 
 
 def midpoint(curvature: Curvature, xs: Tensor, weights: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
-    """The midpoint over these axes, which are kept, and the sum of the weights. Coordinates come last."""
+    """Return the midpoint over these axes, which are kept, and the sum of the weights. Coordinates come last."""
 
     def total(terms: Tensor) -> Tensor:
         return terms.sum(axes, keepdim=True) if axes else terms

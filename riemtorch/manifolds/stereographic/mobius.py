@@ -13,7 +13,7 @@ from riemtorch.manifolds.stereographic.curvature import Curvature
 
 
 def fraction(curvature: Curvature, x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The numerator and denominator of x ⊕ y, both divided by a.
+    """Return the numerator and denominator of x ⊕ y, both divided by a.
 
     The denominator is b·cos_k² of half the distance from -x to y.
     """
@@ -41,7 +41,7 @@ def add(curvature: Curvature, x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Ten
 
 
 def rotate(curvature: Curvature, x: Tensor, y: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """gyr[y, -x]v: how parallel transport from x to y turns v."""
+    """Return gyr[y, -x]v: how parallel transport from x to y turns v."""
     k, e = curvature.k, y - x
     ee = dot(e, e)
 

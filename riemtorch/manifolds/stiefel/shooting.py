@@ -22,7 +22,7 @@ _FEWEST_STEPS, _MOST_STEPS = 3, 300
 
 
 def stiefel_logmap(x: Tensor, y: Tensor, weight: float) -> Tensor:
-    """The tangent whose geodesic ends at y, for β = `weight`. Raises if none is found."""
+    """Return the tangent whose geodesic ends at y, for β = `weight`. Raise if none is found."""
     return (_opaque_shoot if torch.compiler.is_compiling() or x.is_meta else _shoot)(x, y, weight)
 
 
@@ -60,7 +60,7 @@ def _shoot(start: Tensor, target: Tensor, weight: float) -> Tensor:
 
 
 def _all(mask: Tensor) -> bool:
-    """Also along the axes that `vmap` hides, so that all its members take the same steps."""
+    """Return `mask.all()`, also over the axes that `vmap` hides, so that all its members take the same steps."""
     return bool(torch.func.debug_unwrap(mask).all())
 
 

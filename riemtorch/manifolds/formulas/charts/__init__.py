@@ -12,7 +12,7 @@ __all__ = ["AffineInvariantChart", "Normalised", "chart_type"]
 
 
 def chart_type(manifold: Manifold) -> type[Chart]:
-    """The quickest chart for this manifold's exact type. A subclass may have changed the geometry."""
+    """Return the quickest chart for this manifold's exact type. A subclass may have changed the geometry."""
     if type(manifold) is SymmetricPositiveDefinite:
         return AffineInvariantChart if manifold.default_metric == "AIM" else LogEuclideanChart
     if type(manifold) in (PoincareBall, PoincareBallExact):

@@ -32,7 +32,7 @@ class Chart:
 
     @classmethod
     def at_mean(cls, manifold: Manifold, points: Tensor, shares: Tensor, steps: int) -> Self:
-        """The chart at the Fréchet mean, as far as this many steps find it. The shares sum to 1."""
+        """Return the chart at the Fréchet mean, as far as this many steps find it. The shares sum to 1."""
         chart = cls(manifold, starting_point(manifold, points, shares))
         for _ in range(steps):
             logs = chart.log(points)
@@ -70,11 +70,11 @@ class Chart:
         return self.manifold.expmap(self._centre, u)
 
     def square(self, u: Tensor) -> Tensor:
-        """The squared length, with the point's axes kept."""
+        """Return the squared length, with the point's axes kept."""
         return self.manifold.inner(self._centre, u, u, keepdim=True)
 
     def carry(self, u: Tensor, target: Tensor) -> tuple[Self, Tensor]:
-        """A chart at the target, for `exp` and `square`, and the tangents there after parallel transport."""
+        """Return a chart at the target, for `exp` and `square`, and the tangents there after parallel transport."""
         manifold, there = self.manifold, type(self)(self.manifold, target)
         if _has_own_transport(manifold):
             return there, manifold.transp(self._centre, target, u)
@@ -89,7 +89,7 @@ class Chart:
         return start.exp(share * start.log(self.exp(u)))
 
     def _stiffness(self, points: Tensor, shares: Tensor, logs: Tensor, pull: Tensor) -> Tensor:
-        """Half the cost's second derivative along the pull, which negative curvature raises above 1.
+        """Return half the cost's second derivative along `pull`, the mean logarithm. It is 1 in flat space.
 
         It is read from a probe of half the cloud's radius, since a short step's effect is lost in rounding.
         """
@@ -103,7 +103,7 @@ class Chart:
 
 
 def starting_point(manifold: Manifold, points: Tensor, shares: Tensor) -> Tensor:
-    """The heaviest point, or the projected ambient mean if that costs less."""
+    """Return the heaviest point, or the projected ambient mean if that costs less."""
     heaviest = points.take_along_dim(shares.argmax(0, keepdim=True), 0)[0]
     ambient = manifold.projx((shares * points).sum(0))
     both = torch.stack([ambient, heaviest]).detach()

@@ -16,7 +16,7 @@ _LONGEST = 300  # a geodesic whose cosh² fits float64, and which ends beyond th
 _MOST_NOISE = 3e-4  # that at the rim of a float32 ball. A squared distance above it always counts
 
 
-class _Cloud:
+class _HyperboloidPoints:
     """Points (time, stretch·row) of the unit hyperboloid, which are never written out.
 
     The rows are (…, count, size), a number for each point is (…, 1, count), and a vector is (…, 1, 1 + size).
@@ -30,11 +30,11 @@ class _Cloud:
         return torch.cat([dot(weights, self.time), (weights * self.stretch) @ self.rows], -1)
 
     def product(self, u: Tensor, v: Tensor) -> Tensor:
-        """Minus the Minkowski product, which for two points is the cosh of their distance."""
+        """Return minus the Minkowski product, which for two points is the cosh of their distance."""
         return dot(u, v * self.signs)
 
     def products(self, vectors: Tensor) -> Tensor:
-        """`product` of each vector with each point."""
+        """Return `product` of each vector with each point."""
         time, space = vectors.split([1, self.rows.shape[-1]], -1)
         return time * self.time - self.stretch * (space @ self.rows.mT)
 
@@ -43,9 +43,9 @@ class _Cloud:
         return total * self.product(total, total).maximum(weights.sum(-1, keepdim=True).square()).rsqrt()
 
     def mean(self, shares: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-        """Centroids with the weights shares·d/sinh d, for the distances d from the last one (Lou et al. 2020).
+        """Return the Fréchet mean, by iterating centroids with the weights shares·d/sinh d (Lou et al. 2020).
 
-        Each lowers the cost, however wide the cloud.
+        d is the distance from the last centroid. Each step lowers the cost, however wide the cloud.
         """
         least = 1 + 2 * torch.finfo(dtype).eps  # below this d/sinh d is 1 but for rounding
         mean = self.centroid(shares)
@@ -56,24 +56,29 @@ class _Cloud:
 
 
 class HyperbolicChart(Chart, ABC):
+    """The chart of any model of hyperbolic space. A subclass converts its points to and from the hyperboloid."""
+
     @classmethod
     def at_mean(cls, manifold: Any, points: Tensor, shares: Tensor, steps: int) -> Self:
-        cloud = cls._cloud(manifold, points)
+        cloud = cls._on_hyperboloid(manifold, points)
         mean = cloud.mean(shares.to(cloud.rows.dtype).movedim(0, -1), steps, points.dtype)
-        return cls(manifold, cls._lower(manifold, mean, points.dtype))
+        return cls(manifold, cls._from_vector(manifold, mean, points.dtype))
 
     @classmethod
     def normalise(
         cls, manifold: Any, points: Tensor, steps: int, target: Tensor, scale: Callable[[Tensor], Tensor]
     ) -> Normalised:
-        """Each result is a combination of its point and three shared vectors, with coefficients from products.
+        """Write each result as a combination of its point and three shared vectors, with coefficients from products.
 
         That spares most passes over the points. It takes twice their digits, so float64 points go the general way.
         """
         dtype = points.dtype
         if dtype == widest_float(points.device):
             return super().normalise(manifold, points, steps, target, scale)
-        cloud, bias = cls._cloud(manifold, cls._usable(manifold, points)), cls._lift(manifold, target)
+        cloud, bias = (
+            cls._on_hyperboloid(manifold, cls._refit(manifold, points)),
+            cls._to_vector(manifold, target),
+        )
         mean = cloud.mean(torch.ones_like(cloud.time), steps, dtype)
         to_mean, to_bias = cloud.products(torch.cat([mean, bias], -2)).split(1, -2)
         between = 1 + cloud.product(mean, bias)
@@ -99,29 +104,31 @@ class HyperbolicChart(Chart, ABC):
         own, turn = along * ratio, along * turn
         coefficients = torch.cat([turn - own * to_mean, turn + cosh, -along], -2)
         times, vectors = torch.cat([mean, bias, rest], -2).split([1, cloud.rows.shape[-1]], -1)
-        shrink = cls._shrink(manifold, own * cloud.time + times.mT @ coefficients)
+        shrink = cls._inverse_stretch(manifold, own * cloud.time + times.mT @ coefficients)
         rows = ((shrink * coefficients).mT @ vectors).addcmul((shrink * own * cloud.stretch).mT, cloud.rows)
 
         def blend(point: Tensor, share: Tensor | float) -> Tensor:
             tiny = torch.finfo(rest.dtype).eps
             length = rest_square.clamp_min(tiny).sqrt()
-            start, end = cls._lift(manifold, point), length.cosh() * mean + length.sinh() / length * rest
+            start, end = cls._to_vector(manifold, point), length.cosh() * mean + length.sinh() / length * rest
             angle = cloud.product(start, end).clamp_min(1 + tiny).acosh()
             moved = ((1 - share) * angle).sinh() * start + (share * angle).sinh() * end
-            return cls._lower(manifold, moved / angle.sinh(), dtype)
+            return cls._from_vector(manifold, moved / angle.sinh(), dtype)
 
-        results = cls._points(manifold, rows.to(dtype).movedim(-2, 0))
+        results = cls._from_rows(manifold, rows.to(dtype).movedim(-2, 0))
         return Normalised(results, variance.to(dtype), blend)
 
     @classmethod
-    def _lift(cls, manifold: Any, point: Tensor) -> Tensor:
-        cloud = cls._cloud(manifold, point[None])
+    def _to_vector(cls, manifold: Any, point: Tensor) -> Tensor:
+        """Return a point of the manifold as a vector of the unit hyperboloid."""
+        cloud = cls._on_hyperboloid(manifold, point[None])
         return torch.cat([cloud.time, cloud.stretch * cloud.rows], -1)
 
     @classmethod
-    def _lower(cls, manifold: Any, vector: Tensor, dtype: torch.dtype) -> Tensor:
-        row = cls._shrink(manifold, vector[..., :1]) * vector[..., 1:]
-        return cls._points(manifold, row.squeeze(-2).to(dtype))
+    def _from_vector(cls, manifold: Any, vector: Tensor, dtype: torch.dtype) -> Tensor:
+        """Undo `_to_vector`."""
+        row = cls._inverse_stretch(manifold, vector[..., :1]) * vector[..., 1:]
+        return cls._from_rows(manifold, row.squeeze(-2).to(dtype))
 
     @staticmethod
     @abstractmethod
@@ -129,22 +136,22 @@ class HyperbolicChart(Chart, ABC):
 
     @staticmethod
     @abstractmethod
-    def _usable(manifold: Any, points: Tensor) -> Tensor:
-        """`refit`, as far as `_cloud` needs it."""
+    def _refit(manifold: Any, points: Tensor) -> Tensor:
+        """Put the points back on the manifold, as far as `_on_hyperboloid` needs it."""
 
     @staticmethod
     @abstractmethod
-    def _cloud(manifold: Any, points: Tensor) -> _Cloud: ...
+    def _on_hyperboloid(manifold: Any, points: Tensor) -> _HyperboloidPoints: ...
 
     @staticmethod
     @abstractmethod
-    def _shrink(manifold: Any, time: Tensor) -> Any:
-        """The inverse of the stretch, for points with these times."""
+    def _inverse_stretch(manifold: Any, time: Tensor) -> Any:
+        """Return 1/stretch for points with these time coordinates."""
 
     @staticmethod
     @abstractmethod
-    def _points(manifold: Any, rows: Tensor) -> Tensor:
-        """The manifold's points with these rows."""
+    def _from_rows(manifold: Any, rows: Tensor) -> Tensor:
+        """Return the manifold's points with these rows."""
 
 
 class BallChart(HyperbolicChart):
@@ -153,22 +160,22 @@ class BallChart(HyperbolicChart):
         return 1 / manifold.number_for(like)
 
     @staticmethod
-    def _usable(manifold: Any, points: Tensor) -> Tensor:
+    def _refit(manifold: Any, points: Tensor) -> Tensor:
         return manifold.refit(points)
 
     @staticmethod
-    def _cloud(manifold: Any, points: Tensor) -> _Cloud:
+    def _on_hyperboloid(manifold: Any, points: Tensor) -> _HyperboloidPoints:
         rows = _wide_rows(points)
         c = manifold.number_for(rows)
         factor = 2 / (1 - c * dot(rows, rows).mT)
-        return _Cloud(factor - 1, c**0.5 * factor, rows)
+        return _HyperboloidPoints(factor - 1, c**0.5 * factor, rows)
 
     @staticmethod
-    def _shrink(manifold: Any, time: Tensor) -> Any:
+    def _inverse_stretch(manifold: Any, time: Tensor) -> Any:
         return manifold.number_for(time) ** -0.5 / (1 + time)
 
     @staticmethod
-    def _points(manifold: Any, rows: Tensor) -> Tensor:
+    def _from_rows(manifold: Any, rows: Tensor) -> Tensor:
         return manifold._curvature(rows).confine(rows)
 
 
@@ -178,21 +185,21 @@ class LorentzChart(HyperbolicChart):
         return manifold.number_for(like)
 
     @staticmethod
-    def _usable(manifold: Any, points: Tensor) -> Tensor:
+    def _refit(manifold: Any, points: Tensor) -> Tensor:
         return points  # their time coordinates are not read
 
     @staticmethod
-    def _cloud(manifold: Any, points: Tensor) -> _Cloud:
+    def _on_hyperboloid(manifold: Any, points: Tensor) -> _HyperboloidPoints:
         rows = _wide_rows(points[..., 1:])
         k = manifold.number_for(rows)
-        return _Cloud((1 + dot(rows, rows).mT / k).sqrt(), k**-0.5, rows)
+        return _HyperboloidPoints((1 + dot(rows, rows).mT / k).sqrt(), k**-0.5, rows)
 
     @staticmethod
-    def _shrink(manifold: Any, time: Tensor) -> Any:
+    def _inverse_stretch(manifold: Any, time: Tensor) -> Any:
         return manifold.number_for(time) ** 0.5
 
     @staticmethod
-    def _points(manifold: Any, rows: Tensor) -> Tensor:
+    def _from_rows(manifold: Any, rows: Tensor) -> Tensor:
         return hyperboloid.point(manifold.number_for(rows), rows)
 
 

@@ -10,6 +10,7 @@ from riemtorch.kernels.eigen import batch_spectrum
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import cholesky, keep_definite, solve_lower
 from riemtorch.linalg.differences import EXP, LOG, RSQRT, ScalarFunction
+from riemtorch.linalg.inverses import inverse_from_cholesky
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.precision import can_branch_on, widest_float
 from riemtorch.linalg.spectral import Spectrum
@@ -52,14 +53,14 @@ class AffineInvariantChart(Chart):
 
     @property
     def inverse(self) -> Tensor:
-        """Not for a chart that `carry` has made."""
+        """F⁻¹. It assumes a triangular F unless it was given, so a chart that `carry` has made cannot use it."""
         if self._inverse is None:
-            self._inverse = _inverse_of_lower(self.factor)
+            self._inverse = solve_lower(self.factor, identity_like(self.factor))
         return self._inverse
 
     @classmethod
     def at_mean(cls, manifold: Any, points: Tensor, shares: Tensor, steps: int) -> Self:
-        """The Karcher flow, with steps shortened as the curvature asks.
+        """Run the Karcher flow, with shorter steps where the curvature needs them.
 
         It starts midway between the arithmetic and harmonic means, whose errors cancel to second order.
         """
@@ -77,7 +78,7 @@ class AffineInvariantChart(Chart):
         return type(self)(self.manifold, self.exp(u))
 
     def relative(self, points: Tensor) -> Spectrum:
-        """The spectrum of F⁻¹XF⁻ᵀ."""
+        """Return the spectrum of F⁻¹XF⁻ᵀ."""
         return _positive_spectrum(_sandwich(self.inverse, points))
 
     def log(self, points: Tensor) -> Tensor:
@@ -90,7 +91,10 @@ class AffineInvariantChart(Chart):
         return _square(u)
 
     def carry(self, u: Tensor, target: Tensor) -> tuple[Self, Tensor]:
-        """The factor is BF⁻ᵀ(F⁻¹BF⁻ᵀ)^-½. In float32 it would miss the target B by eps times the centre's condition."""
+        """Return the chart at the target B, whose factor is BF⁻ᵀ(F⁻¹BF⁻ᵀ)^-½, and u as it is.
+
+        In float32 the factor would miss B by eps times the centre's condition number.
+        """
         wide = widest_float(u.device)
         inverse = self.inverse.to(wide)
         half = target.to(wide) @ inverse.mT
@@ -98,7 +102,7 @@ class AffineInvariantChart(Chart):
         return type(self)(self.manifold, target, factor.to(u.dtype)), u
 
     def blend(self, point: Tensor, share: Tensor | float, u: Tensor) -> Tensor:
-        """To first order in u, which saves the point's own chart."""
+        """Blend to first order in u, which needs no chart at the point."""
         return self.exp((1 - share) * self.log(point) + share * u)
 
 
@@ -131,7 +135,7 @@ class LogEuclideanChart(Chart):
 
 
 def _damped_step(logs: Tensor, shares: Tensor) -> Tensor:
-    """The mean logarithm U, over the Hessian along it. A step of the whole U diverges in a wide cloud.
+    """Return the mean logarithm U over the Hessian along it. A step of the whole U diverges for spread points.
 
     A point with logarithm L stiffens U's entries by δ·coth δ ≈ √(1 + 2δ²/3), for the halved gaps δ between
     L's eigenvalues. Their mean square is read from LU - UL. Multiples of I meet no curvature.
@@ -151,31 +155,27 @@ def _square(u: Tensor) -> Tensor:
 
 
 def _positive_spectrum(a: Tensor) -> Spectrum:
-    """For a matrix that is positive definite, although rounding may have lost its least eigenvalues."""
+    """Return the spectrum of a positive definite matrix, with a floor under eigenvalues lost to rounding."""
     matrix, values, vectors = batch_spectrum(a)
     return Spectrum(matrix, values.abs().maximum(torch.finfo(a.dtype).eps * values[..., -1:]), vectors)
 
 
-def _inverse_of_lower(lower: Tensor) -> Tensor:
-    return solve_lower(lower, identity_like(lower))
-
-
 def _inverses(a: Tensor) -> Tensor:
+    """Return the inverses of a batch of points. On a CPU the LU of `definite_inverse` is slower from 20×20 up."""
     if not is_tracked(a):
         return _TracedInverse.forward(a)
     return (_TracedInverse if torch.compiler.is_compiling() else _EagerInverse).apply(a)
 
 
 class _TracedInverse(torch.autograd.Function):
-    """By Cholesky factors, whose own derivative would take several times as long as these two products."""
+    """Invert by Cholesky factors. Their own derivative would take several times as long as `backward`'s products."""
 
     generate_vmap_rule = True
 
     @staticmethod
     @with_signature
     def forward(a: Tensor) -> Tensor:
-        half = _inverse_of_lower(cholesky(a))
-        return half.mT @ half
+        return inverse_from_cholesky(cholesky(a))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -188,6 +188,8 @@ class _TracedInverse(torch.autograd.Function):
 
 
 class _EagerInverse(_TracedInverse):
+    """The same with a forward derivative, which `torch.compile` cannot trace."""
+
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         ctx.save_for_backward(output)
@@ -197,7 +199,7 @@ class _EagerInverse(_TracedInverse):
 
 
 def _exponential(u: Tensor) -> Tensor:
-    """A series and squarings take half the time of an eigendecomposition, where the norm may be read."""
+    """Return exp(U): by a series and squarings, in half the time of `eigh`, if the host can read its norm."""
     if not (can_branch_on(u) and (norm := torch.linalg.matrix_norm(u.detach()).max().item()) < 16):
         return batch_spectrum(u).map(EXP)
     degree = 6 if u.dtype == torch.float32 else 12
@@ -220,7 +222,7 @@ def _exponential(u: Tensor) -> Tensor:
 
 
 def _sandwich(factor: Tensor, a: Tensor) -> Tensor:
-    """FAF' for a symmetric A. With F on the right each time, a batch is one large product."""
+    """Return FAF' for a symmetric A. With F on the right each time, a batch is one large product."""
     turned = factor.mT
     return (a @ turned).mT @ turned
 
