@@ -24,7 +24,7 @@ LABELS, MAX_NODES = 40, 3000
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """The result's `module` names the file here that runs the subcommand."""
+    """Return the command's parser. The parsed `module` names the file here that runs the subcommand."""
     parser = argparse.ArgumentParser(
         prog="riemtorch", description="Embed a hierarchy or a graph on a manifold, and use the result."
     )
@@ -158,7 +158,7 @@ def export(command: argparse.ArgumentParser) -> None:
 
 
 def source(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    """Where a subcommand's edges are, and how to read them."""
+    """Add the arguments that say where a subcommand's edges are, and how to read them."""
     either_source = parser.add_mutually_exclusive_group(required=required)
     either_source.add_argument(
         "edges",

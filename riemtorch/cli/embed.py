@@ -8,7 +8,7 @@ from typing import Any
 
 from riemtorch import embed
 from riemtorch.cli import scores, source
-from riemtorch.embed.fitting.training import check_options
+from riemtorch.embed.fitting.option_checks import check_options
 from riemtorch.embed.io.files import check_output
 
 _OPTIONS = ("dim", "objective", "manifold", "optimizer", "lr", "epochs", "seed", "device")

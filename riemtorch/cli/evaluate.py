@@ -8,8 +8,8 @@ import numpy as np
 
 from riemtorch import embed
 from riemtorch.cli import scores, source
-from riemtorch.embed.auc import check_unseen
 from riemtorch.embed.checks import checked_geometry
+from riemtorch.embed.measures.auc import check_unseen
 from riemtorch.embed.names import rows_of
 
 
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
 
 
 def _kind(options: argparse.Namespace, model: embed.Embedding) -> dict[str, Any]:
-    """The arguments of the `Graph`: those of the training, unless a flag says otherwise."""
+    """Return the arguments of the `Graph`: those of the training, unless a flag says otherwise."""
     kind = model.kind | {name: value for name in model.kind if (value := getattr(options, name)) is not None}
     if kind["undirected"] and options.closure:
         raise embed.InputError(
@@ -78,7 +78,7 @@ def _split(
     held_out: list[np.ndarray],
     kind: dict[str, Any],
 ) -> embed.Graph:
-    """The graph of all these rows of the model, less each held-out set. The last of those is to be scored."""
+    """Return the graph of all these rows of the model, less each held-out set. The last of those is to be scored."""
     parts = [np.asarray(part, np.int32).reshape(-1, 2) for part in (pairs, *held_out)]
     parts = [np.sort(part) if kind["undirected"] else part for part in parts]
     whole, places = np.unique(np.vstack(parts), axis=0, return_index=True)
@@ -95,7 +95,7 @@ def _split(
 
 
 def _compare_edges(graph: embed.Graph, model: embed.Embedding, say: Callable[[str], None]) -> None:
-    """Say where a file's score is no plain reconstruction."""
+    """Print a note if the file's edges differ from those that the model was trained on."""
     index = {name: row for row, name in enumerate(graph.names)}
     rows = np.array([index.get(name, -1) for name in model.names])
 

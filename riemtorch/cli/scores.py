@@ -1,4 +1,4 @@
-"""Say a graph's scores."""
+"""Print a graph's scores."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from riemtorch import embed
-from riemtorch.embed.auc import MOST_PAIRS, is_sampled
-from riemtorch.embed.distortion import sources_of
+from riemtorch.embed.measures.auc import MOST_PAIRS, is_sampled
+from riemtorch.embed.measures.distortion import sources_of
 
 
 def report(
@@ -19,7 +19,7 @@ def report(
     *,
     every_measure: bool = False,
 ) -> dict[str, Any]:
-    """Reconstruction, and link prediction if edges are held out.
+    """Print and return the scores of reconstruction, and of link prediction if edges are held out.
 
     Distortion and AUC ignore the edges' directions, so a directed graph gets them only with `every_measure`.
     """

@@ -10,7 +10,7 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.datasets import dataset_path
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.reading.file import read_file
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import describe
 
 
@@ -19,7 +19,7 @@ def given(options: argparse.Namespace) -> bool:
 
 
 def path(options: argparse.Namespace) -> Path | None:
-    """The input file, or None for standard input or none."""
+    """Return the input file, or None for standard input or none."""
     if options.dataset is not None:
         return dataset_path(options.dataset)
     return None if options.edges in (None, "-") else Path(options.edges)
@@ -28,11 +28,11 @@ def path(options: argparse.Namespace) -> Path | None:
 def read(
     options: argparse.Namespace, say: Callable[[str], None], *, undirected: bool, lengths: bool = False
 ) -> tuple[EdgeList, dict[str, Any]]:
-    """Read the edges and say what was read. The same facts come back as plain data."""
+    """Read the edges and print what was read. Return the edges, and the same facts as plain data."""
     if not given(options):
         raise InputError("there are no edges to read: name a file, - for standard input, or a --dataset")
-    names = {field.name for field in dataclasses.fields(Options)}
-    reading = Options(
+    names = {field.name for field in dataclasses.fields(ReadingOptions)}
+    reading = ReadingOptions(
         **{name: value for name, value in vars(options).items() if name in names and value is not None}
     )
     reading.lengths |= lengths

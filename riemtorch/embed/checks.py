@@ -6,11 +6,19 @@ import numpy as np
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.spaces import SPACES, Chart, Factor, Geometry, chart_of, factors_of, parts_of
+from riemtorch.embed.spaces import (
+    SPACES,
+    ConformalChart,
+    ModelGeometry,
+    SpaceFactor,
+    chart_of,
+    factors_of,
+    parts_of,
+)
 
 
-def checked_geometry(embedding: Embedding) -> Geometry:
-    """The geometry of the points, once the names, points, scales and edges are known to fit together."""
+def checked_geometry(embedding: Embedding) -> ModelGeometry:
+    """Return the geometry of the points, once the names, points, scales and edges are known to fit together."""
     names, points, manifold = embedding.names, np.asarray(embedding.points), embedding.manifold
     if not isinstance(names, list) or set(map(type, names)) - {str, np.str_} or not names:
         raise _damaged("its names are not a list of one or more strings")
@@ -18,7 +26,7 @@ def checked_geometry(embedding: Embedding) -> Geometry:
         raise _damaged("its settings are not a mapping")
     columns = points.shape[1] if points.ndim == 2 else 0
     factors = factors_of(
-        manifold, max(columns - Factor(manifold, 0).width, 1) if manifold in SPACES else None
+        manifold, max(columns - SpaceFactor(manifold, 0).width, 1) if manifold in SPACES else None
     )
     if points.shape != (len(names), sum(factor.width for factor in factors)):
         raise _damaged(f"it has {len(names):,} names on {manifold}, and points of shape {points.shape}")
@@ -37,10 +45,10 @@ def checked_geometry(embedding: Embedding) -> Geometry:
             embedding.lengths, 0 if embedding.edges is None else len(embedding.edges), "lengths", "edge"
         )
     scales = np.ones(len(factors)) if embedding.scales is None else embedding.scales
-    return Geometry(factors, charts, _positive(scales, len(factors), "scales", "factor"))
+    return ModelGeometry(factors, charts, _positive(scales, len(factors), "scales", "factor"))
 
 
-def _checked_chart(points: np.ndarray, space: str, names: list[str]) -> Chart:
+def _checked_chart(points: np.ndarray, space: str, names: list[str]) -> ConformalChart:
     with np.errstate(all="ignore"):
         chart = chart_of(points, space)
         squares = np.einsum("ij,ij->i", chart.coordinates, chart.coordinates)

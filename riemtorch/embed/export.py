@@ -12,7 +12,7 @@ from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.spaces import HYPERBOLIC, Chart, Factor, name_of, parts_of
+from riemtorch.embed.spaces import HYPERBOLIC, ConformalChart, SpaceFactor, name_of, parts_of
 
 FORMATS = ("word2vec", "csv")
 COORDINATES = ("stored", "poincare")
@@ -28,6 +28,8 @@ _NEEDS_APOSTROPHE = re.compile(r"['\t\r\n]|[\s\x00]*[=+\-@＝＋－＠]")
 
 
 class Exported(NamedTuple):
+    """What `export` wrote, and what it changed on the way."""
+
     format: str
     coordinates: str
     """The manifold whose coordinates were written."""
@@ -63,6 +65,14 @@ def export(
         max_radius: Farther points are pulled in to this distance from the ball's centre, before any scale.
             That changes their distances.
         factor: Write only this factor of a product, counted from 1. Word2vec text holds no more than one.
+
+    Examples:
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(["cat", "mammal"], np.array([[0.5, 0.0], [0.0, 0.0]]), "poincare")
+        >>> written = embed.export(model, "model.txt")
+        >>> written.format, written.nodes, written.columns
+        ('word2vec', 2, 2)
     """
     format = chosen_format(path, format)
     check_output(path, "the output")
@@ -80,7 +90,7 @@ def export(
         for i, (kind, dim) in enumerate(geometry.factors):
             if kind in HYPERBOLIC:
                 parts[i], pulled, beyond = _ball_points(geometry.charts[i], max_radius)
-                factors[i], moved, far = Factor("poincare", dim), moved | pulled, far | beyond
+                factors[i], moved, far = SpaceFactor("poincare", dim), moved | pulled, far | beyond
     points, scales = np.hstack(parts), None if embedding.scales is None else geometry.scales.tolist()
 
     if format == "csv":
@@ -123,6 +133,7 @@ def chosen_format(path: PathLike, format: str | None) -> str:
 
 
 def _in_ball(spaces: set[str], format: str, coordinates: str | None, max_radius: float | None) -> bool:
+    """Return whether hyperbolic factors are written in the ball's coordinates. Refuse options that conflict."""
     if coordinates not in (None, *COORDINATES):
         raise InputError(f"unknown coordinates {coordinates!r}: choose {' or '.join(COORDINATES)}")
     asked = coordinates == "poincare" or max_radius is not None
@@ -140,8 +151,10 @@ def _in_ball(spaces: set[str], format: str, coordinates: str | None, max_radius:
     return asked or "lorentz" not in spaces or format == "word2vec"
 
 
-def _ball_points(chart: Chart, max_radius: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The points, which were pulled in, and which are too far out for float32."""
+def _ball_points(
+    chart: ConformalChart, max_radius: float | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the points in the ball, a mask of those pulled in, and a mask of those too far out for float32."""
     points, radii = chart.coordinates, np.arccosh(chart.scale - 1)
     outside = np.zeros(len(points), bool)
     if max_radius is not None:
@@ -178,7 +191,7 @@ def _write_word2vec(file: BinaryIO, words: list[str], points: np.ndarray) -> Non
 
 
 def _write_csv(
-    file: BinaryIO, names: list[str], points: np.ndarray, factors: list[Factor], scales: list[float]
+    file: BinaryIO, names: list[str], points: np.ndarray, factors: list[SpaceFactor], scales: list[float]
 ) -> None:
     prefixes = [f"{kind}{number}_" * (len(factors) > 1) for number, (kind, _) in enumerate(factors, 1)]
     titles = [

@@ -1,4 +1,4 @@
-"""Refuse work that cannot fit, before its memory is spent. `reading/limits.py` bounds the input itself."""
+"""Refuse work that cannot fit, before its memory is spent. `io/reading/limits.py` bounds the input itself."""
 
 import os
 from pathlib import Path
@@ -11,14 +11,14 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 BYTES_A_PAIR = 12  # the closure, its renumbered copy, and room to grow while it is built
 
 
-def check_closure(size: int, how_sure: str = "at least") -> None:
+def check_closure(size: int, qualifier: str = "at least") -> None:
     remedy = "pass --no-closure (closure=False) to embed the direct edges, or embed a shallower part"
     if size > MOST_CLOSURE_EDGES:
         raise InputError(
-            f"the transitive closure has {how_sure} {size:,} edges, and the limit is {MOST_CLOSURE_EDGES:,}: "
+            f"the transitive closure has {qualifier} {size:,} edges, and the limit is {MOST_CLOSURE_EDGES:,}: "
             + remedy
         )
-    check_memory(size * BYTES_A_PAIR, f"a transitive closure of {how_sure} {size:,} edges", remedy)
+    check_memory(size * BYTES_A_PAIR, f"a transitive closure of {qualifier} {size:,} edges", remedy)
 
 
 def check_memory(needed: int, purpose: str, remedy: str) -> None:

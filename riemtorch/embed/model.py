@@ -17,9 +17,21 @@ _OPTIONAL_ARRAYS = ("edges", "held_out", "scales", "lengths")
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
+    """A trained model: a point for each named node, and how it was trained.
+
+    Examples:
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(["cat", "mammal"], np.array([[0.5, 0.0], [0.0, 0.0]]), "poincare")
+        >>> model.save("model.npz")
+        >>> embed.Embedding.load("model.npz").names
+        ['cat', 'mammal']
+    """
+
     names: list[str]
+    """The nodes' names."""
     points: np.ndarray
-    """One row a name. On "lorentz" the curvature is -1 and the time coordinate comes first."""
+    """A row for each name. On "lorentz" the curvature is -1 and the time coordinate comes first."""
     manifold: str = "lorentz"
     """One space, or a product such as "lorentz:5,sphere:5" whose factors lie side by side in `points`."""
     edges: np.ndarray | None = None
@@ -47,7 +59,7 @@ class Embedding:
         }
 
     def all_edges(self) -> np.ndarray | None:
-        """With the held-out ones."""
+        """Return the edges that it was trained on and the held-out ones, or None if it records none."""
         if self.edges is None or self.held_out is None:
             return self.edges
         return np.concatenate([self.edges, self.held_out])
@@ -92,6 +104,7 @@ class Embedding:
 
     @classmethod
     def load(cls, path: PathLike) -> "Embedding":
+        """Read the .npz that `save` or `riemtorch embed` wrote at `path`."""
         try:
             with np.load(path, allow_pickle=False) as stored:
                 arrays = dict(stored)

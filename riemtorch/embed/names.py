@@ -7,7 +7,7 @@ import numpy as np
 
 from riemtorch.embed.errors import InputError
 
-# What steers a terminal, reorders the text around it, or cannot stand in XML.
+# Characters that control a terminal, reorder the text around them, or are illegal in XML.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _WORD = re.compile(r"[^\W_]+")
 _MOST_SUGGESTIONS = 5
@@ -16,7 +16,7 @@ _LEAST_LIKENESS = 0.65
 
 
 def printable(name: str) -> str:
-    r"""The name, with control characters spelt out as in Python: \n, \x1b."""
+    r"""Return the name, with control characters spelt out as in Python: \n, \x1b."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], name)
 
 
@@ -35,7 +35,7 @@ def row_of(names: list[str], name: str) -> int:
 
 
 def rows_of(names: list[str], known: list[str]) -> np.ndarray:
-    """The rows that a graph's names have among a model's."""
+    """Return the rows that a graph's names have among a model's."""
     if names == known:
         return np.arange(len(names), dtype=np.int32)
     index = {name: row for row, name in enumerate(known)}
@@ -58,7 +58,7 @@ def _close_names(names: list[str], name: str) -> list[str]:
 
 
 def _likeness(wanted: str, name: str) -> float:
-    """1 for the same text. The first words alone count nearly in full, so `dog` finds `dog.n.01`."""
+    """Return a similarity, 1 for the same text. First words count nearly in full, so `dog` finds `dog.n.01`."""
     ends = [word.end() for word in _WORD.finditer(name)]
     head = name[: min(ends, key=lambda end: abs(end - len(wanted)), default=0)]
     return max(
@@ -76,7 +76,7 @@ def _overlap(first: str, second: str) -> float:
 
 
 def _shortlist(names: list[str], wanted: str) -> np.ndarray:
-    """The rows that share the most pairs of adjacent letters with `wanted`: difflib is too slow for all."""
+    """Return the rows that share the most letter pairs with `wanted`, since difflib is too slow to try all."""
     pairs, starts = _letter_pairs(names)
     wanted_pairs = np.unique(_letter_pairs([wanted[:31]])[0])[:32]
     bit_of = np.zeros(1 << 16, np.uint32)
@@ -88,7 +88,7 @@ def _shortlist(names: list[str], wanted: str) -> np.ndarray:
 
 
 def _letter_pairs(names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each unordered pair of adjacent bytes, and where each name's codes start."""
+    """Return a code for each unordered pair of adjacent bytes, and where each name's codes start."""
     text = "\0".join(["", *(name.replace("\0", " ") for name in names), ""]).casefold()
     letters = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.uint16)
     starts = np.flatnonzero(letters[:-1] == 0)

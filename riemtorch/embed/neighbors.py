@@ -16,7 +16,20 @@ class Neighbor(NamedTuple):
 
 
 def neighbors(embedding: Embedding, name: str, k: int = 10) -> list[Neighbor]:
-    """The `k` other nodes nearest to `name` on the manifold, nearest first. Ties keep the model's order."""
+    """Return the nodes nearest to a node, as (name, distance) pairs, nearest first. Ties keep the model's order.
+
+    Args:
+        embedding: The model, on whose manifold distances are measured.
+        name: The node, which is itself left out.
+        k: The most nodes to return.
+
+    Examples:
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(["a", "b", "c"], np.array([[0.0], [3.0], [1.0]]), "euclidean")
+        >>> embed.neighbors(model, "a", k=1)
+        [Neighbor(name='c', distance=1.0)]
+    """
     if not isinstance(k, int | np.integer) or k < 1:
         raise InputError(f"k is {k!r}: ask for a whole number of neighbors, 1 or more")
     geometry = checked_geometry(embedding)

@@ -12,7 +12,7 @@ SPACES = ("lorentz", "poincare", "euclidean", "sphere")
 HYPERBOLIC = ("lorentz", "poincare")
 
 
-class Factor(NamedTuple):
+class SpaceFactor(NamedTuple):
     """One space of a product. Factors lie side by side in a model's points."""
 
     kind: str
@@ -25,30 +25,30 @@ class Factor(NamedTuple):
         return self.dim + (self.kind in ("lorentz", "sphere"))
 
 
-def factors_of(manifold: str, dim: int | None = None) -> tuple[Factor, ...]:
+def factors_of(manifold: str, dim: int | None = None) -> tuple[SpaceFactor, ...]:
     """Parse "lorentz:5,sphere:5", or a lone space such as "lorentz" that has `dim` dimensions."""
     if manifold in SPACES and dim is not None:
-        return (Factor(manifold, dim),)
+        return (SpaceFactor(manifold, dim),)
     parts = [part.strip().partition(":") for part in str(manifold).split(",")]
     if not all(kind in SPACES and size.isdecimal() and int(size) for kind, _, size in parts):
         raise InputError(
             f"manifold must be one of {', '.join(SPACES)}, or a product with each factor's dimension, "
             f"such as lorentz:5,sphere:5; got {manifold!r}"
         )
-    return tuple(Factor(kind, int(size)) for kind, _, size in parts)
+    return tuple(SpaceFactor(kind, int(size)) for kind, _, size in parts)
 
 
-def name_of(factors: Sequence[Factor]) -> str:
-    """The inverse of `factors_of`. A lone space goes without its dimension."""
+def name_of(factors: Sequence[SpaceFactor]) -> str:
+    """Return the text that `factors_of` parses. A lone space goes without its dimension."""
     return ",".join(f"{kind}:{dim}" for kind, dim in factors) if len(factors) > 1 else factors[0].kind
 
 
-def parts_of(points: np.ndarray, factors: Sequence[Factor]) -> list[np.ndarray]:
-    """Each factor's columns of the points."""
+def parts_of(points: np.ndarray, factors: Sequence[SpaceFactor]) -> list[np.ndarray]:
+    """Return each factor's columns of the points."""
     return np.split(points, np.cumsum([factor.width for factor in factors[:-1]], dtype=int), axis=1)
 
 
-class Chart(NamedTuple):
+class ConformalChart(NamedTuple):
     """Coordinates in which scale[i]·scale[j]·|coordinates[i] - coordinates[j]|² grows with distance.
 
     On both hyperbolic models they are the Poincaré ball's, and that product is 2·(cosh(distance) - 1).
@@ -59,37 +59,39 @@ class Chart(NamedTuple):
     scale: np.ndarray
 
 
-def chart_of(points: np.ndarray, space: str) -> Chart:
+def chart_of(points: np.ndarray, space: str) -> ConformalChart:
     points = np.asarray(points, np.float64)
     if space == "lorentz":
         scale = 1 + np.sqrt(1 + np.einsum("ij,ij->i", points[:, 1:], points[:, 1:]))
-        return Chart(points[:, 1:] / scale[:, None], scale)
+        return ConformalChart(points[:, 1:] / scale[:, None], scale)
     if space == "poincare":
-        return Chart(points, 2 / (1 - np.einsum("ij,ij->i", points, points)))
-    return Chart(points, np.ones(len(points)))
+        return ConformalChart(points, 2 / (1 - np.einsum("ij,ij->i", points, points)))
+    return ConformalChart(points, np.ones(len(points)))
 
 
-class Geometry(NamedTuple):
+class ModelGeometry(NamedTuple):
     """A model's points in the chart of each factor, and the distances between them."""
 
-    factors: tuple[Factor, ...]
-    charts: tuple[Chart, ...]
+    factors: tuple[SpaceFactor, ...]
+    charts: tuple[ConformalChart, ...]
     scales: np.ndarray
     """The distance is sqrt(Σ (scale · the factor's distance)²)."""
 
-    def at(self, rows: np.ndarray) -> "Geometry":
-        """The geometry of these rows alone."""
-        return self._replace(charts=tuple(Chart(points[rows], scale[rows]) for points, scale in self.charts))
+    def at(self, rows: np.ndarray) -> "ModelGeometry":
+        """Return the geometry of these rows alone."""
+        return self._replace(
+            charts=tuple(ConformalChart(points[rows], scale[rows]) for points, scale in self.charts)
+        )
 
     def from_rows(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
-        """The distances from each of these rows to every row."""
+        """Return the distances from each of these rows to every row."""
         return self._joined(
             cdist(points[rows], points, "sqeuclidean") * np.outer(scale[rows], scale)
             for points, scale in self.charts
         )
 
     def between(self, pairs: np.ndarray) -> np.ndarray:
-        """The distance of each pair of rows."""
+        """Return the distance of each pair of rows."""
         blocks = np.array_split(pairs, len(pairs) * sum(factor.width for factor in self.factors) // 10**6 + 1)
         return np.concatenate([self._between(*block.T) for block in blocks])
 
@@ -100,7 +102,7 @@ class Geometry(NamedTuple):
         )
 
     def _joined(self, squares: Iterable[np.ndarray]) -> np.ndarray:
-        """The distances, from each factor's squared and scaled chords."""
+        """Return the product's distances, given each factor's squared and scaled chords."""
         parts = zip(squares, self.factors, self.scales, strict=True)
         return np.sqrt(
             sum((scale * _arcs(np.sqrt(square), factor.kind)) ** 2 for square, factor, scale in parts)
@@ -108,6 +110,7 @@ class Geometry(NamedTuple):
 
 
 def _arcs(chords: np.ndarray, space: str) -> np.ndarray:
+    """Convert the lengths of chords to geodesic distances."""
     if space in HYPERBOLIC:
         return 2 * np.arcsinh(chords / 2)
     return 2 * np.arcsin(np.minimum(chords / 2, 1)) if space == "sphere" else chords

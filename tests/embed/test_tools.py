@@ -23,7 +23,7 @@ from riemtorch.cli import main
 from riemtorch.embed import Embedding, InputError
 from riemtorch.embed.plot.geometry import balanced, geodesics
 from riemtorch.embed.plot.scene import scene_of
-from riemtorch.embed.spaces import SPACES, Geometry, chart_of, factors_of
+from riemtorch.embed.spaces import SPACES, ModelGeometry, chart_of, factors_of
 
 AWKWARD = ["$x^2$", r"$\broken{$", "<b>&amp;", "_under", "=1+1", "犬", "a\x1b[2Jb", "two\nlines", "NA", "007"]
 
@@ -331,9 +331,9 @@ def test_balancing_centres_a_far_cluster():
     chart = balanced(chart_of(near @ shift, "lorentz"))
     assert np.abs(chart.coordinates.mean(0)).max() < 1e-6
     exact = [exact_distance(near[0], point, "lorentz") for point in near[1:]]
-    assert Geometry(factors_of("lorentz:2"), (chart,), np.ones(1)).from_rows([0])[0, 1:] == pytest.approx(
-        exact
-    )
+    assert ModelGeometry(factors_of("lorentz:2"), (chart,), np.ones(1)).from_rows([0])[
+        0, 1:
+    ] == pytest.approx(exact)
 
 
 @pytest.mark.parametrize("dim", [2, 6])

@@ -1,4 +1,4 @@
-"""What every objective provides, and the optimizer step that they share."""
+"""The base class of the objectives, and the optimizer step that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,38 +9,38 @@ import torch
 from torch import Tensor
 
 from riemtorch import ManifoldParameter
-from riemtorch.embed.fitting.optimizers import Choice
+from riemtorch.embed.fitting.optimizers import OptimizerChoice
 from riemtorch.embed.fitting.warm_start import WarmStart
 from riemtorch.embed.graphs.graph import Graph
-from riemtorch.embed.spaces import Factor
+from riemtorch.embed.spaces import SpaceFactor
 from riemtorch.optim import clip_grad_norm_
 
 _WARM_UP = 0.05  # shares of the run
 _NEW_NODES_ALONE = 0.5
 
 
-class Options(NamedTuple):
+class FitOptions(NamedTuple):
     """A run's options, once they are checked. `lr` and `epochs` are None where the objective chooses."""
 
-    factors: tuple[Factor, ...]
-    optimizer: Choice
+    factors: tuple[SpaceFactor, ...]
+    optimizer: OptimizerChoice
     lr: float | None
     epochs: int | None
     seed: int
     device: torch.device
     init: WarmStart | None
     shared: dict[str, Any]
-    """What the trials of several spaces and the final run need to compute only once."""
+    """A cache that the trials of several spaces and the final run share."""
     trial: bool = False
-    """Whether this is a brief run, made only to compare spaces by `Fit.error`."""
+    """Whether this is a brief run, made only to compare spaces by `Fitter.error`."""
 
 
 class Diverged(Exception):
     """A point or a loss is no longer finite."""
 
 
-class Fit(ABC):
-    """One objective on one graph in one space. `Training` runs its epochs and keeps its checkpoints.
+class Fitter(ABC):
+    """Fits one graph in one space to one objective. `Training` runs its epochs and keeps its checkpoints.
 
     A subclass sets `epochs` and `lr`, and calls `prepare` with its parameters. It may lower `epochs` later.
     """
@@ -48,7 +48,7 @@ class Fit(ABC):
     epochs: int
     lr: float
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: FitOptions) -> None:
         self.graph, self.options = graph, options
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Fit(ABC):
         """Return the figure by which spaces are compared. Lower is better."""
 
     def early_stopping(self) -> dict[str, Any] | None:
-        """Return what the edges that the run set aside showed, if it has judged itself by any."""
+        """Return the report of `Training.early_stopping`, or None if this objective does not stop early."""
         return None
 
     def prepare(
@@ -73,7 +73,7 @@ class Fit(ABC):
         """Make the optimizers. `places` gives each node's row in `points`, if they are in another order."""
         self._points, self._log_scales = list(points), log_scales
         self._optimizer = self.options.optimizer.make([{"params": [p]} for p in points], lr=self.lr)
-        # A few numbers that every pair depends on need steps of a known size, whatever moves the points.
+        # Every pair depends on the scales, so they get Adam's steps of a known size, whatever optimizes the points.
         self._scale_optimizer = (
             None if log_scales is None else torch.optim.Adam([log_scales], betas=(0.9, 0.99))
         )
@@ -83,25 +83,25 @@ class Fit(ABC):
             self._is_free = torch.as_tensor(is_free, device=self.options.device)
 
     def step(
-        self, step: int, steps: int, paces: Sequence[float] | None = None, scale_lr: float = 0.01
+        self, step: int, steps: int, lr_factors: Sequence[float] | None = None, scale_lr: float = 0.01
     ) -> None:
-        """Apply the gradients, with warm-up and linear decay. `paces` multiplies each parameter's rate.
+        """Apply the gradients, with warm-up and linear decay. `lr_factors` multiplies each parameter's rate.
 
-        From an earlier model, the new nodes first find their places alone. Then all may move, but gently.
+        After a warm start only the new and changed nodes move at first. Then all do, at a reduced rate.
         """
         rate, new_only = _schedule(step, steps), None
-        if (init := self.options.init) is not None and init.pace < 1:
-            alone = int((_NEW_NODES_ALONE if init.pace else 1) * steps) if init.is_free.any() else 0
+        if (init := self.options.init) is not None and init.lr_factor < 1:
+            alone = int((_NEW_NODES_ALONE if init.lr_factor else 1) * steps) if init.is_free.any() else 0
             if step < alone:
                 rate, new_only = _schedule(step, alone), self._is_free
             else:
-                rate = init.pace * _schedule(step - alone, steps - alone)
-        for points, group, pace in zip(
-            self._points, self._optimizer.param_groups, paces or [1] * len(self._points), strict=True
+                rate = init.lr_factor * _schedule(step - alone, steps - alone)
+        for points, group, lr_factor in zip(
+            self._points, self._optimizer.param_groups, lr_factors or [1] * len(self._points), strict=True
         ):
-            group["lr"] = self.lr * rate * pace
+            group["lr"] = self.lr * rate * lr_factor
             if new_only is not None and points.grad is not None:
-                points.grad = _rows_alone(points.grad, new_only)
+                points.grad = _only_rows(points.grad, new_only)
             if self.options.optimizer.clips:
                 clip_grad_norm_(points, 1.0, per_point=True)
         self._optimizer.step()
@@ -143,7 +143,7 @@ def _schedule(step: int, steps: int) -> float:
     return min((step + 1) / (_WARM_UP * steps), 1) * (1 - step / steps)
 
 
-def _rows_alone(gradient: Tensor, wanted: Tensor) -> Tensor:
+def _only_rows(gradient: Tensor, wanted: Tensor) -> Tensor:
     if not gradient.is_sparse:
         return gradient * wanted[:, None]
     gradient = gradient.coalesce()

@@ -8,7 +8,7 @@ from riemtorch import optim
 from riemtorch.optim.engine import RuleOptimizer
 
 
-class Choice(NamedTuple):
+class OptimizerChoice(NamedTuple):
     make: Callable[..., RuleOptimizer]
     lr: float
     clips: bool = True
@@ -16,11 +16,13 @@ class Choice(NamedTuple):
 
 
 OPTIMIZERS = {
-    "adam": Choice(partial(optim.SparseRiemannianAdam, betas=(0.5, 0.99)), 0.12, clips=False),
-    "sgd": Choice(optim.SparseRiemannianSGD, 0.1),
-    "psgd": Choice(partial(optim.PSGD, momentum=0.5), 0.03),
-    "lamb": Choice(partial(optim.LAMB, betas=(0.5, 0.99), weight_decay=0.0), 0.01),
-    "muon": Choice(partial(optim.Muon, momentum=0.5, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"), 0.1),
-    "shampoo": Choice(partial(optim.Shampoo, precondition_frequency=1, statistics_beta=1.0), 0.1),
-    "soap": Choice(partial(optim.SOAP, betas=(0.5, 0.99), weight_decay=0.0), 0.03),
+    "adam": OptimizerChoice(partial(optim.SparseRiemannianAdam, betas=(0.5, 0.99)), 0.12, clips=False),
+    "sgd": OptimizerChoice(optim.SparseRiemannianSGD, 0.1),
+    "psgd": OptimizerChoice(partial(optim.PSGD, momentum=0.5), 0.03),
+    "lamb": OptimizerChoice(partial(optim.LAMB, betas=(0.5, 0.99), weight_decay=0.0), 0.01),
+    "muon": OptimizerChoice(
+        partial(optim.Muon, momentum=0.5, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"), 0.1
+    ),
+    "shampoo": OptimizerChoice(partial(optim.Shampoo, precondition_frequency=1, statistics_beta=1.0), 0.1),
+    "soap": OptimizerChoice(partial(optim.SOAP, betas=(0.5, 0.99), weight_decay=0.0), 0.03),
 }

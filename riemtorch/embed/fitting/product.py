@@ -8,7 +8,7 @@ from torch import Tensor
 
 import riemtorch as rt
 from riemtorch.embed.fitting.warm_start import WarmStart
-from riemtorch.embed.spaces import HYPERBOLIC, Factor
+from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor, parts_of
 
 # Inner products on the hyperboloid lose e^(2·radius) of float64's precision, which leaves little past this.
 FARTHEST = 15.0
@@ -23,7 +23,7 @@ class Product:
 
     def __init__(
         self,
-        factors: Sequence[Factor],
+        factors: Sequence[SpaceFactor],
         tables: Sequence[Tensor],
         scales: Sequence[float],
         device: torch.device,
@@ -37,7 +37,11 @@ class Product:
 
     @classmethod
     def from_tangents(
-        cls, factors: Sequence[Factor], tangents: np.ndarray, scales: Sequence[float], device: torch.device
+        cls,
+        factors: Sequence[SpaceFactor],
+        tangents: np.ndarray,
+        scales: Sequence[float],
+        device: torch.device,
     ) -> "Product":
         """Start where the exponential map at the origin takes `tangents`, with `dim` columns for each factor."""
         parts = torch.from_numpy(tangents).double().split([factor.dim for factor in factors], 1)
@@ -46,7 +50,7 @@ class Product:
     @classmethod
     def from_model(
         cls,
-        factors: Sequence[Factor],
+        factors: Sequence[SpaceFactor],
         init: WarmStart,
         scales: Sequence[float],
         rng: np.random.Generator,
@@ -57,10 +61,10 @@ class Product:
         `scales` serve where it has none.
         """
         tables = []
-        for factor, table in zip(factors, split(torch.from_numpy(init.points), factors), strict=True):
+        for factor, table in zip(factors, map(torch.from_numpy, parts_of(init.points, factors)), strict=True):
             if factor.kind == "poincare":
                 table = _on_hyperboloid(2 * table / (1 - table.square().sum(1, keepdim=True)))
-            tables.append(nudged(_manifold(factor), table, init.is_new, rng))
+            tables.append(jittered(_manifold(factor), table, init.is_new, rng))
         product = cls(factors, tables, scales if init.scales is None else list(init.scales), device)
         product.confine()
         return product
@@ -95,12 +99,7 @@ class Product:
         return torch.cat(tables, 1).cpu().numpy(), self.log_scales.detach().exp().cpu().numpy()
 
 
-def split(points: Tensor, factors: Sequence[Factor]) -> tuple[Tensor, ...]:
-    """Return each factor's columns of a model's points."""
-    return points.split([factor.width for factor in factors], -1)
-
-
-def from_origin(factor: Factor, tangents: Tensor) -> Tensor:
+def from_origin(factor: SpaceFactor, tangents: Tensor) -> Tensor:
     """Return the exponential map at the origin, or at the sphere's pole."""
     radii = tangents.norm(dim=1, keepdim=True).clamp_min(1e-300)
     if factor.kind in HYPERBOLIC:
@@ -110,15 +109,15 @@ def from_origin(factor: Factor, tangents: Tensor) -> Tensor:
     )
 
 
-def nudged(manifold: rt.Manifold, points: Tensor, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
-    """Return the points with these rows moved a short way at random, since no gradient parts equal points."""
+def jittered(manifold: rt.Manifold, points: Tensor, rows: np.ndarray, rng: np.random.Generator) -> Tensor:
+    """Return the points with these rows moved a short way at random, since equal points get equal gradients."""
     points, some = points.clone(), points[rows]
     noise = manifold.egrad2rgrad(some, torch.from_numpy(rng.standard_normal(some.shape)))
     points[rows] = manifold.expmap(some, 0.1 * noise / manifold.norm(some, noise, keepdim=True))
     return points
 
 
-def _manifold(factor: Factor) -> rt.Manifold:
+def _manifold(factor: SpaceFactor) -> rt.Manifold:
     if factor.kind in HYPERBOLIC:
         return rt.Lorentz()
     return rt.Sphere() if factor.kind == "sphere" else rt.Euclidean(1)
@@ -128,7 +127,7 @@ def _on_hyperboloid(spatial: Tensor) -> Tensor:
     return torch.cat([(1 + spatial.square().sum(1, keepdim=True)).sqrt(), spatial], 1)
 
 
-def _squared_distance(factor: Factor, a: Tensor, b: Tensor) -> Tensor:
+def _squared_distance(factor: SpaceFactor, a: Tensor, b: Tensor) -> Tensor:
     if factor.kind == "euclidean":
         return (a - b).square().sum(-1)
     products = (a * b).sum(-1)

@@ -1,9 +1,9 @@
 """The spaces that `--manifold auto` tries."""
 
-from riemtorch.embed.spaces import Factor
+from riemtorch.embed.spaces import SpaceFactor
 
 
-def candidates(dim: int) -> list[tuple[Factor, ...]]:
+def candidates(dim: int) -> list[tuple[SpaceFactor, ...]]:
     """Return the three lone spaces, and products of the kinds that Gu et al. (2019) found to matter."""
     kinds = (
         "lorentz",
@@ -15,7 +15,7 @@ def candidates(dim: int) -> list[tuple[Factor, ...]]:
         "lorentz lorentz sphere",
     )
     return [
-        tuple(Factor(kind, (dim + i) // len(product)) for i, kind in enumerate(product))
+        tuple(SpaceFactor(kind, (dim + i) // len(product)) for i, kind in enumerate(product))
         for product in map(str.split, kinds)
         if len(product) == 1 or dim >= 2 * len(product)  # a factor of one dimension has no curvature
     ]

@@ -3,31 +3,23 @@
 import inspect
 import math
 import warnings
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from riemtorch.embed import limits
-from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.fitting.checkpoints import Checkpoints
-from riemtorch.embed.fitting.distortion.fit import DistortionFit
-from riemtorch.embed.fitting.fit import Diverged, Fit, Options
-from riemtorch.embed.fitting.links import LinksFit
+from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
+from riemtorch.embed.fitting.objectives import OBJECTIVES
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
-from riemtorch.embed.fitting.rank.fit import RankFit
-from riemtorch.embed.fitting.search import candidates
+from riemtorch.embed.fitting.option_checks import check_graph, check_options, spaces_to_try
 from riemtorch.embed.fitting.warm_start import warm_start
 from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.io.files import PathLike
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.spaces import Factor, factors_of, name_of
-
-OBJECTIVES: dict[str, type[Fit]] = {"rank": RankFit, "distortion": DistortionFit, "links": LinksFit}
-DEFAULT_DIM = 10
+from riemtorch.embed.spaces import name_of
 
 
 def train(
@@ -40,10 +32,23 @@ def train(
     resume: bool = False,
     **options: Any,
 ) -> Embedding:
-    """Embed a `Graph`, or the hierarchy of some pairs, a sparse matrix or a file, in `dim` dimensions.
+    """Embed a graph, and return the model.
 
-    The `options` are those of `Training`. With a `checkpoint` file the run is saved there every so
-    many seconds, and `resume` continues from it if it exists. The file is left for the caller to delete.
+    Args:
+        hierarchy: A `Graph`, or the edges of one: pairs, a sparse matrix, a file, or whatever `as_edge_list` takes.
+        dim: The intrinsic dimension. By default that of the product or of `init`, or else 10.
+        progress: Whether to show a bar on standard error.
+        checkpoint: A file in which the run is saved as it goes. It is left for the caller to delete.
+        checkpoint_every: The least number of seconds between saves.
+        resume: Whether to continue from `checkpoint`, if it exists.
+        **options: The keyword arguments of `Training`.
+
+    Examples:
+        >>> from riemtorch import embed
+        >>> edges = [("cat", "mammal"), ("dog", "mammal"), ("mammal", "animal"), ("bird", "animal")]
+        >>> model = embed.train(edges, dim=10, epochs=30)
+        >>> model.points.shape, embed.score(edges, model).mean_rank
+        ((5, 11), 1.0)
     """
     if resume and checkpoint is None:
         raise InputError("`resume` needs the `checkpoint` file to resume from")
@@ -59,7 +64,9 @@ def train(
 
 
 class Training:
-    """A run, from its start on. On a CPU the same graph and settings give the same points.
+    """One training run, for callers who want its starting points or its settings as well as the result.
+
+    On a CPU the same graph and settings give the same points.
 
     Args:
         graph: What to embed. Objectives other than "rank" need an undirected one.
@@ -71,9 +78,18 @@ class Training:
         optimizer: A key of `OPTIMIZERS`.
         lr: The peak learning rate. By default it suits the objective, the optimizer and the space.
         epochs: How many passes are made over the nodes. By default it suits the graph's size.
-        seed: What all random choices follow from.
+        seed: The seed of all random choices.
         device: Where the points are trained.
         init: An earlier model, or its file, to start from. Nodes are matched by name.
+
+    Examples:
+        >>> from riemtorch import embed
+        >>> tree = embed.Hierarchy([("cat", "mammal"), ("dog", "mammal"), ("mammal", "animal")])
+        >>> training = embed.Training(tree, epochs=5)
+        >>> start = training.embedding()
+        >>> model = training.run()
+        >>> training.epoch, model.settings["manifold"]
+        (5, 'lorentz')
     """
 
     def __init__(
@@ -91,11 +107,11 @@ class Training:
         init: Embedding | PathLike | None = None,
     ) -> None:
         check_options(dim, objective, manifold, optimizer, lr, epochs, seed, device)
-        _check_graph(graph, objective)
+        check_graph(graph, objective)
         old = init if init is None or isinstance(init, Embedding) else Embedding.load(init)
-        spaces = _spaces(manifold, dim, old)
+        spaces = spaces_to_try(manifold, dim, old)
         start = warm_start(graph, old, objective, np.random.default_rng(seed)) if old else None
-        options = Options(
+        options = FitOptions(
             spaces[0],
             OPTIMIZERS[optimizer],
             lr,
@@ -151,13 +167,19 @@ class Training:
     def early_stopping(self) -> dict[str, Any] | None:
         """Return how "links" chose its number of epochs, or None if no edges were set aside for that.
 
-        The `auc` of that many `edges` peaked at `best_epoch`, and training without them `stopped_after` an
-        epoch. The model comes of `final_epochs` more, afresh on all edges.
+        The keys are `edges`, the number set aside; `auc`, their best AUC; `best_epoch`, when it was reached;
+        `stopped_after`, the last epoch without them; and `final_epochs`, the length of the fresh run on all edges.
         """
         return self._fit.early_stopping()
 
     def keep(self, path: PathLike, seconds: float = 30.0, resume: bool = False) -> None:
-        """Save the run to this file every so many seconds. With `resume`, first load it if it exists."""
+        """Save checkpoints during `run`.
+
+        Args:
+            path: The checkpoint's file.
+            seconds: The least time between saves.
+            resume: Whether to load the file first, if it exists.
+        """
         checkpoints = Checkpoints(path, seconds, self.graph, self.settings)
         if resume and checkpoints.path.exists():
             state = checkpoints.load()
@@ -189,7 +211,7 @@ class Training:
         return figures
 
 
-def _run_epoch(fit: Fit, epoch: int) -> dict[str, float]:
+def _run_epoch(fit: Fitter, epoch: int) -> dict[str, float]:
     with warnings.catch_warnings():  # of skipped points, which are an error here
         warnings.filterwarnings("ignore", ".* has had points skipped", RuntimeWarning)
         # Each epoch has a generator of its own, so that checkpoints need none.
@@ -198,7 +220,7 @@ def _run_epoch(fit: Fit, epoch: int) -> dict[str, float]:
     return figures
 
 
-def _trial(objective: type[Fit], graph: Graph, options: Options) -> float:
+def _trial(objective: type[Fitter], graph: Graph, options: FitOptions) -> float:
     fit, epoch = objective(graph, options), 0
     try:
         while epoch < fit.epochs:
@@ -207,78 +229,3 @@ def _trial(objective: type[Fit], graph: Graph, options: Options) -> float:
     except Diverged:
         return math.inf
     return fit.error()
-
-
-def _spaces(manifold: str | None, dim: int | None, old: Embedding | None) -> list[tuple[Factor, ...]]:
-    """Return the space to train in, or with "auto" those to try."""
-    if old is None:
-        dim = int(dim or DEFAULT_DIM)
-        return candidates(dim) if manifold == "auto" else [factors_of(manifold or "lorentz", dim)]
-    factors = checked_geometry(old).factors
-    its_dim = sum(factor.dim for factor in factors)
-    if dim not in (None, its_dim) or (
-        manifold not in (None, "auto") and factors_of(manifold, its_dim) != factors
-    ):
-        raise InputError(
-            f"the model of --init is in {old.manifold} with {its_dim} dimensions, and training goes on there: "
-            "leave out --manifold and --dim"
-        )
-    return [factors]
-
-
-def check_options(
-    dim: int | None,
-    objective: str,
-    manifold: str | None,
-    optimizer: str,
-    lr: float | None,
-    epochs: int | None,
-    seed: int,
-    device: Any,
-) -> None:
-    """Refuse what no graph could make right, so that the command fails before it reads one."""
-    dim = None if dim is None else _whole("dim", dim, 1)
-    _whole("epochs", epochs or 0, 0)
-    _whole("seed", seed, 0)
-    if manifold not in (None, "auto"):
-        total = sum(factor.dim for factor in factors_of(str(manifold), dim or DEFAULT_DIM))
-        if dim not in (None, total):
-            raise InputError(f"{manifold} has {total} dimensions, but dim is {dim}: leave out --dim")
-        dim = total
-    if dim and dim > limits.MOST_DIMENSIONS:
-        raise InputError(f"dim must be at most {limits.MOST_DIMENSIONS:,}; got {dim:,}")
-    if lr is not None and not (isinstance(lr, int | float | np.number) and 0 < lr < math.inf):
-        raise InputError(f"lr must be a positive number; got {lr!r}")
-    _check_choice("objective", objective, OBJECTIVES)
-    _check_choice("optimizer", optimizer, OPTIMIZERS)
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device).item()
-    except Exception as error:  # each of torch's back ends has its own way to be missing
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise InputError(
-            f"the device {device} cannot hold float64 points ({reason}): pass --device cpu"
-        ) from None
-
-
-def _whole(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
-    return int(value)
-
-
-def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def _check_graph(graph: Graph, objective: str) -> None:
-    if objective != "rank" and not graph.undirected:
-        raise InputError(
-            f"the objective {objective} needs an undirected graph: `Graph(edges, undirected=True)`"
-        )
-    longest = max(map(len, graph.names))
-    limits.check_memory(
-        2 * 4 * longest * len(graph),
-        f"storing {len(graph):,} names at the longest one's {longest:,} characters",
-        "shorten the longest names",
-    )

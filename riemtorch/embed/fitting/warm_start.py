@@ -13,21 +13,21 @@ from riemtorch.embed.graphs.paths import path_lengths
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.model import Embedding
 
-_GENTLEST = 0.02
+_LEAST_LR_FACTOR = 0.02
 _SOURCES = 32  # nodes whose paths are compared
 _WHOLLY_CHANGED = 0.1  # the mean relative change of the paths from which a layout trains at the full rate
 
 
 class WarmStart(NamedTuple):
     points: np.ndarray
-    """A row for each node. A new one has that of the nearest known node, and the objective must part them."""
+    """A row for each node. A new one has that of the nearest known node, and the objective must separate them."""
     scales: np.ndarray | None
     is_new: np.ndarray
     """A node that has moved to other ancestors counts as new."""
     is_free: np.ndarray
     """The new nodes and those whose targets have changed, which train at the full rate."""
-    pace: float
-    """What the learning rate of the others is multiplied by: more, the more has changed. At 0 they stay."""
+    lr_factor: float
+    """The factor on the other nodes' learning rate, which grows with the graph's change. At 0 they stay."""
 
     def digest(self) -> str:
         """Return a short text that tells one start from another."""
@@ -49,10 +49,10 @@ def warm_start(graph: Graph, old: Embedding, objective: str, rng: np.random.Gene
     kind = {"closure": graph.closure, "undirected": graph.undirected}
     same_task = old.objective == objective and old.kind == kind
     is_free = is_new | _has_other_targets(graph, before, rows) if same_task else np.ones(len(graph), bool)
-    pace = float(np.clip(2 * is_free.mean(), _GENTLEST, 1))
-    if objective == "rank" and is_free.any() and pace < 1:
+    lr_factor = float(np.clip(2 * is_free.mean(), _LEAST_LR_FACTOR, 1))
+    if objective == "rank" and is_free.any() and lr_factor < 1:
         # The ranking loss has no minimum, so under it the old nodes would drift at any rate.
-        pace, is_new = 0.0, is_free if graph.closure else is_new
+        lr_factor, is_new = 0.0, is_free if graph.closure else is_new
 
     known = np.flatnonzero(~is_new)
     scales = old.scales if old.objective == objective else None  # each objective has a unit of its own
@@ -62,8 +62,8 @@ def warm_start(graph: Graph, old: Embedding, objective: str, rng: np.random.Gene
         # One new edge can shorten most paths, far from its own ends.
         if same_task and before is not None:
             change = _change(path_lengths(before, rows[sources])[:, rows[known]], paths)
-            pace = min(max(pace, change / _WHOLLY_CHANGED), 1)
-        if pace == 1:
+            lr_factor = min(max(lr_factor, change / _WHOLLY_CHANGED), 1)
+        if lr_factor == 1:
             geometry = checked_geometry(old)
             distances = geometry.from_rows(rows[sources])[:, rows[known]]
             scales = geometry.scales * _stretch(distances, paths, graph)
@@ -74,7 +74,7 @@ def warm_start(graph: Graph, old: Embedding, objective: str, rng: np.random.Gene
     # A part of the graph that is wholly new starts at any known node.
     parts = csgraph.connected_components(graph.targets, directed=False)[1]
     nearest = np.where(nearest < 0, rng.choice(known, parts.max() + 1)[parts], nearest)
-    return WarmStart(np.asarray(old.points, np.float64)[rows[nearest]], scales, is_new, is_free, pace)
+    return WarmStart(np.asarray(old.points, np.float64)[rows[nearest]], scales, is_new, is_free, lr_factor)
 
 
 def _graph_of(old: Embedding) -> Graph | None:

@@ -11,7 +11,10 @@ _SAMPLED_NODES = 512
 
 @jit
 def parents_first(parents: Lists) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes in that order, and the longest path up from each. Or else a cycle, and an empty array."""
+    """Sort the nodes so that parents come first. Return that order, and the longest path up from each node.
+
+    If the graph has a cycle, return its nodes and an empty array instead.
+    """
     starts, lists = parents
     count = len(starts) - 1
     order, path = np.empty(count, np.int32), np.empty(count, np.int32)
@@ -44,7 +47,7 @@ def parents_first(parents: Lists) -> tuple[np.ndarray, np.ndarray]:
 def close(
     parents: sparse.csr_array, order: np.ndarray, depths: np.ndarray
 ) -> tuple[sparse.csr_array, np.ndarray]:
-    """The closure, and for each direct edge whether a longer path implies it.
+    """Return the closure, and for each direct edge whether a longer path implies it.
 
     A direct edge keeps its weight. Any other pair has that of the weakest edge on its strongest path.
     """
@@ -74,7 +77,7 @@ def close(
 
 
 def _estimate(parents: sparse.csr_array, least: int) -> int:
-    """The closure's likely size. Nodes with several parents can make it far more than their depths show."""
+    """Estimate the closure's size. Nodes with several parents can make it far more than their depths show."""
     count = parents.shape[0]
     if np.diff(parents.indptr).max() <= 1:
         return least
@@ -88,7 +91,7 @@ def _estimate(parents: sparse.csr_array, least: int) -> int:
 
 @jit
 def _count_ancestors(parents: Lists, nodes: np.ndarray, enough: int) -> np.ndarray:
-    """For each of these nodes, or for the first few if they already have `enough` between them."""
+    """Count the ancestors of each of these nodes, or of the first few if their total passes `enough`."""
     starts, lists = parents
     seen, queue = np.full(len(starts), -1, np.int32), np.empty(len(starts), np.int32)
     sizes, total = np.zeros(len(nodes), np.int64), 0

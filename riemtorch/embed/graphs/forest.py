@@ -25,7 +25,7 @@ class Forest(NamedTuple):
 
 
 def spanning_forest(graph: Graph) -> Forest:
-    """Each node keeps its deepest parent. Where there are cycles, hubs become the roots."""
+    """Return the forest in which each node keeps its deepest parent. With cycles, hubs become the roots."""
     order, depths = parents_first(lists_of(graph.targets))
     if len(depths):
         parents = _deepest_parents(lists_of(graph.targets), depths)
@@ -42,7 +42,7 @@ def spanning_forest(graph: Graph) -> Forest:
 
 
 def _from_hubs(targets: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """Breadth first from each component's node of highest degree: the order, and the parents."""
+    """Search breadth first from each component's node of highest degree. Return the order and the parents."""
     count, links = targets.shape[0], (targets + targets.T).tocsr()
     by_degree = np.argsort(-np.diff(links.indptr), kind="stable")
     components = csgraph.connected_components(links, directed=False)[1]

@@ -17,15 +17,30 @@ HOLDOUT_SOURCES = ("edges", "closure")
 
 
 class Graph:
-    """`edges` are pairs of names, a SciPy sparse matrix or a path: see `as_edge_list`, which takes `options`.
+    """A graph, and the pairs of its nodes that an embedding should bring near.
 
-    Row i of `targets` marks the nodes that node i should be nearest to, or holds their weights. They
-    are its ancestors; without `closure` its parents; and if the graph is `undirected` its neighbours.
-    `pairs` are the (child, parent) rows of the edges as given. `related` is `targets` before any were held out.
+    Args:
+        edges: Pairs of names, a SciPy sparse matrix, a path, or anything else that `as_edge_list` takes.
+        closure: Whether a node's targets are all its ancestors, and not only its parents.
+        undirected: Whether edges have no direction, so that a node's targets are its neighbours.
+        lengths: Whether the weights of an undirected graph are the lengths of its edges, and do not weigh the loss.
+            An edge that is given with two lengths is refused, unless `duplicates="min"` keeps the shorter, as a
+            shortest path would.
+        **options: Further arguments of `as_edge_list`.
 
-    With `lengths`, the weights of an undirected graph are the lengths of its edges and do not weigh the loss.
-    The attribute `lengths` then has one for each of `pairs`, and is otherwise None. An edge that is given
-    with two lengths is refused, unless `duplicates="min"` keeps the shorter, as a shortest path would.
+    Attributes:
+        names: The nodes' names. A node's row is its index here.
+        pairs: The (child, parent) rows of the edges as given.
+        targets: A sparse matrix whose row i marks the nodes that node i should be nearest to, or holds their weights.
+        related: `targets` before any edges were held out.
+        held_out: The rows of the edges that are kept from training.
+        lengths: The length of each of `pairs`, or None.
+
+    Examples:
+        >>> from riemtorch import embed
+        >>> edges = [("cat", "mammal"), ("mammal", "animal")]
+        >>> embed.Graph(edges).targets.nnz, embed.Graph(edges, closure=False).targets.nnz
+        (3, 2)
     """
 
     def __init__(
@@ -66,28 +81,34 @@ class Graph:
 
     @property
     def edge_count(self) -> int:
+        """The number of direct edges to train on."""
         return len(self.pairs)
 
     def with_targets(self) -> np.ndarray:
-        """The nodes that have any."""
+        """Return the rows of the nodes that have a target."""
         return np.flatnonzero(np.diff(self.targets.indptr))
 
     def matrix_of(self, pairs: np.ndarray, weights: np.ndarray | None = None) -> sparse.csr_array:
-        """These pairs of rows, in both directions if the graph is undirected."""
+        """Return these pairs of rows as a sparse matrix, in both directions if the graph is undirected."""
         data = np.ones(len(pairs), bool) if weights is None else weights
         matrix = sparse.csr_array((data, pairs.astype(np.int32).T), shape=(len(self),) * 2)
         return matrix + matrix.T if self.undirected else matrix
 
     def parent_counts(self) -> np.ndarray:
-        """For each node, the edges from it that no longer path implies."""
+        """Return the number of each node's parents, without those that a longer path implies."""
         return np.bincount(self.pairs[~self._implied, 0], minlength=len(self))
 
     def hold_out(self, fraction: float, seed: int = 0, source: str = "edges") -> Self:
-        """The graph to train on when this share of the edges is kept, as its `held_out`, to test it.
+        """Return the graph to train on when some edges are kept back, as its `held_out`, to test the result.
 
-        From "edges", the closure is taken of those that remain. From "closure", it is taken first, so the
-        pairs that a held-out edge implies stay. Only edges that nothing else implies are taken, so closing
-        what remains does not bring one back, and each node keeps something to learn from.
+        Only edges that nothing else implies are taken, so closing what remains does not bring one back, and each node
+        keeps something to learn from.
+
+        Args:
+            fraction: The share of the edges to hold out.
+            seed: The seed that chooses them.
+            source: With "edges", the closure is taken of the edges that remain. With "closure", it is taken first, so
+                the pairs that a held-out edge implies stay.
         """
         if not 0 < fraction < 1:
             raise InputError(f"--holdout is a share of the edges, between 0 and 1; got {fraction!r}")
@@ -115,7 +136,7 @@ class Graph:
         )
 
     def without(self, pairs: np.ndarray, source: str = "edges") -> Self:
-        """The graph with these of its edges held out."""
+        """Return the graph with these (child, parent) rows of its edges held out. `source` is as in `hold_out`."""
         rest, key = copy.copy(self), np.array([len(self), 1], np.int64)
         kept = ~np.isin(self.pairs @ key, pairs @ key)
         rest.pairs, rest._implied = self.pairs[kept], self._implied[kept]
@@ -129,23 +150,36 @@ class Graph:
         return rest
 
     def bridges_held_out(self) -> int:
-        """How many held-out edges join parts of the graph that nothing in training connects."""
+        """Return how many held-out edges join parts of the graph that nothing in training connects."""
         parts = csgraph.connected_components(self.targets, directed=False)[1][self.held_out]
         return int(np.count_nonzero(parts[:, 0] != parts[:, 1]))
 
 
 class Hierarchy(Graph):
-    """A directed acyclic graph with its transitive closure."""
+    """A directed acyclic graph with its transitive closure.
+
+    Args:
+        edges: (child, parent) pairs, a path, or anything else that `as_edge_list` takes.
+        **options: Further arguments of `as_edge_list`.
+
+    Examples:
+        >>> from riemtorch import embed
+        >>> tree = embed.Hierarchy([("cat", "mammal"), ("mammal", "animal")])
+        >>> [tree.names[row] for row in tree.ancestors[[tree.names.index("cat")]].indices]
+        ['animal', 'mammal']
+    """
 
     def __init__(self, edges: Any, **options: Any) -> None:
         super().__init__(edges, closure=True, undirected=False, **options)
 
     @property
     def ancestors(self) -> sparse.csr_array:
+        """A sparse matrix whose row i marks the ancestors of node i."""
         return self.targets
 
     @property
     def descendants(self) -> sparse.csr_array:
+        """A sparse matrix whose row i marks the descendants of node i."""
         return self.targets.T.tocsr()
 
 

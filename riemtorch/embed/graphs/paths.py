@@ -34,7 +34,7 @@ def path_lengths(graph: Graph, sources: Sequence[int] | np.ndarray) -> np.ndarra
 
 @jit
 def _breadth_first(links: Lists, sources: np.ndarray, lengths: np.ndarray) -> None:
-    """SciPy runs Dijkstra's method even where all lengths are 1, which is several times slower."""
+    """Fill `lengths` by breadth-first search. SciPy would run Dijkstra's method, which is several times slower."""
     starts, lists = links
     count = lengths.shape[1]
     queue, steps = np.empty(count, np.int32), np.empty(count, np.int32)

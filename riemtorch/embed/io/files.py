@@ -15,7 +15,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended without an error."""
+    """Yield a file that takes the place of `path` once the block has ended without an error."""
     target = Path(path).resolve()
     try:
         with _draft_beside(target) as draft:
@@ -56,7 +56,7 @@ def check_output(path: PathLike, flag: str = "--out", inputs: Iterable[PathLike]
 
 @contextmanager
 def _draft_beside(target: Path) -> Iterator[Path]:
-    """An empty file, locked while it is in use. One that nobody has locked was left by a killed run."""
+    """Yield an empty temporary file, locked while in use. Unlocked ones, left by killed runs, are removed first."""
     for left in target.parent.glob(f".{'[0-9a-f]' * 32}.partial"):
         with suppress(OSError), ExitStack() as stack:
             _lock(left, stack, wait=False)

@@ -14,25 +14,36 @@ from riemtorch.embed.io.reading.collecting import Collector, merge, name_of
 from riemtorch.embed.io.reading.file import finish, read_file, read_path
 from riemtorch.embed.io.reading.formats.graphs import from_networkx
 from riemtorch.embed.io.reading.formats.sheets import from_frame
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 
 
 def as_edge_list(
     source: Any, *, names: Iterable[Any] | None = None, undirected: bool = False, **reading_options: Any
 ) -> EdgeList:
-    """The edges of one of these:
+    """Read edges from any supported source, into one sorted form.
 
-    - (child, parent) or (child, parent, weight) items, whose names become `str`;
-    - a SciPy sparse matrix, whose entry [i, j] is the weight of the edge from child i to parent j,
-      with `names` for its rows (default: their numbers);
-    - the path of a file, or "-" for standard input, with the `reading_options` of `Options`;
-    - a pandas DataFrame, which is read like a table with a header;
-    - a networkx graph, whose edges run from child to parent unless `parent_first=True`;
-    - an `EdgeList`.
+    Args:
+        source: One of these:
 
-    With `undirected`, (a, b) and (b, a) are one edge.
+            - (child, parent) or (child, parent, weight) items, whose names become `str`;
+            - a SciPy sparse matrix, whose entry [i, j] is the weight of the edge from child i to parent j;
+            - the path of a file, or "-" for standard input;
+            - a pandas DataFrame, which is read like a table with a header;
+            - a networkx graph, whose edges run from child to parent unless `parent_first=True`;
+            - an `EdgeList`.
+        names: The names of a sparse matrix's rows. By default they are the rows' numbers.
+        undirected: Whether (a, b) and (b, a) are one edge.
+        **reading_options: The command's flags for edge files, as keywords: `delimiter`, `header`, `columns`,
+            `parent_first`, `skip_rows`, `comments`, `quotes`, `nulls`, `encoding`, `decimal`, `duplicates`,
+            `relation`, `input_format`, `sheet` and `lengths`.
+
+    Examples:
+        >>> from riemtorch import embed
+        >>> edges = embed.as_edge_list([("dog", "mammal", 2.0), ("cat", "mammal", 1.0)])
+        >>> edges.names, edges.weights.tolist()
+        (['cat', 'dog', 'mammal'], [1.0, 2.0])
     """
-    options = Options(**reading_options)
+    options = ReadingOptions(**reading_options)
     if names is not None and not sparse.issparse(source):
         raise InputError("`names` labels the rows of a sparse matrix; other sources hold their own names")
     if isinstance(source, str | os.PathLike):
@@ -53,11 +64,22 @@ def as_edge_list(
 
 
 def read_edges(path: str | os.PathLike[str], **reading_options: Any) -> list[tuple[str, str]]:
-    """The (child, parent) pairs of a file in its order, with repeats and self-loops.
+    """Return the (child, parent) pairs of a file in its order, with repeats and self-loops.
 
     Rows of weight 0 are left out. Unlike `as_edge_list`, this does not ask whether the file looks reversed.
+
+    Args:
+        path: The file, or "-" for standard input.
+        **reading_options: As in `as_edge_list`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from riemtorch import embed
+        >>> _ = Path("edges.csv").write_text("child,parent\\ndog,mammal\\ncat,mammal\\n")
+        >>> embed.read_edges("edges.csv")
+        [('dog', 'mammal'), ('cat', 'mammal')]
     """
-    rows = read_path(path, Options(**reading_options)).edges
+    rows = read_path(path, ReadingOptions(**reading_options)).edges
     names, pairs, weights = list(rows.index), rows.pairs, rows.weights
     if weights is not None:
         pairs = pairs[weights > 0]

@@ -15,6 +15,8 @@ MAX_NODES = 3000
 
 
 class Plotted(NamedTuple):
+    """What `plot` drew."""
+
     format: str
     nodes: int
     edges: int
@@ -36,12 +38,26 @@ def plot(
     max_nodes: int = MAX_NODES,
     factor: int | None = None,
 ) -> Plotted:
-    """Draw the `max_nodes` most important nodes and their edges, as PNG or SVG by the suffix.
+    """Draw the most important nodes and their edges. It needs matplotlib.
 
-    Up to `labels` nodes get a label, and those named in `label` come first. `root` keeps only that
-    node's subtree, or in an undirected graph puts it in the centre. `shrink` scales hyperbolic distances
-    from the centre by one factor, without which most trained points lie on the rim. Of a product one
-    `factor` is drawn, counted from 1: by default the one that holds most of the squared distances.
+    Args:
+        embedding: The model.
+        path: The file to write, as PNG or SVG by its suffix.
+        labels: The most nodes that get a label.
+        label: The name, or names, to label first.
+        root: A node whose subtree alone is drawn. In an undirected graph it is put in the centre.
+        shrink: Whether hyperbolic distances from the centre are scaled by one factor, without which most trained
+            points lie on the rim.
+        max_nodes: The most nodes to draw.
+        factor: The factor of a product to draw, counted from 1. By default it is the one that holds most of the
+            squared distances.
+
+    Examples:
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(["cat", "mammal"], np.array([[0.5, 0.0], [0.0, 0.0]]), "poincare")
+        >>> sorted(embed.plot(model, "model.svg").labels)
+        ['cat', 'mammal']
     """
     format = chosen_format(path)
     for flag, value, least in ("--labels", labels, 0), ("--max-nodes", max_nodes, 1):

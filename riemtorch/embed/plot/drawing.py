@@ -54,7 +54,7 @@ def draw(scene: Scene, file: BinaryIO, format: str, labels: int) -> list[str]:
 
 
 def lacking_glyphs(names: list[str]) -> list[str]:
-    """The names whose labels have a character that the font of a PNG cannot draw."""
+    """Return the names whose labels have a character that the font of a PNG cannot draw."""
     with style.context("default"):
         known = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
     return [name for name in names if any(ord(letter) not in known for letter in shortened(name))]
@@ -91,14 +91,14 @@ def _draw_graph(axes: Axes, scene: Scene, colours: np.ndarray) -> None:
 
 
 def _thinned(curve: np.ndarray) -> np.ndarray:
-    """As few of the curve's points as keep it within a fraction of a pixel, for a smaller SVG."""
+    """Return as few of the curve's points as keep it within a fraction of a pixel, for a smaller SVG."""
     bend = np.abs(np.diff(curve, 2)).max()
     stride = next((step for step in (64, 32, 16, 8, 4, 2) if bend * step**2 / 8 < 3e-4), 1)
     return np.column_stack([curve.real, curve.imag])[::stride]
 
 
 def _ink(scene: Scene) -> tuple[np.ndarray, np.ndarray]:
-    """Points along the boldest edges, and how much it would matter to hide each."""
+    """Return points along the boldest edges, and the cost of hiding each behind a label."""
     prominence = scene.prominence[scene.edges].min(1)
     boldest = np.argsort(-prominence, kind="stable")[:100]
     curves = scene.curves[boldest]
@@ -110,7 +110,7 @@ def _draw_labels(axes: Axes, scene: Scene, colours: np.ndarray, count: int) -> l
     page = Page(_HALF_SIDE, scene.positions[: min(count, 100)], dot_size=0.018, ink=_ink(scene))
     per_pixel = 2 * _HALF_SIDE / (_INCHES * _DPI)
     labelled: list[str] = []
-    # A node with no room nearby gives its turn to the next.
+    # A node with no room nearby is skipped.
     for node, name in enumerate(scene.names[: 4 * count]):
         if len(labelled) == count:
             break

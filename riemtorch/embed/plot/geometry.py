@@ -6,7 +6,7 @@ import numpy as np
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial import KDTree
 
-from riemtorch.embed.spaces import HYPERBOLIC, Chart
+from riemtorch.embed.spaces import HYPERBOLIC, ConformalChart
 
 _SHRUNK_RADIUS = 4.0  # the farthest point then lies 96% of the way to the rim
 _MOST_CLUSTERED = 4000  # clustering takes quadratic memory, so later nodes join their nearest
@@ -14,20 +14,20 @@ _BALANCING_STEPS = 100  # each moves by up to 1.1
 _STEPS = np.linspace(0, 1, 65)
 
 
-class Layout(NamedTuple):
+class PageLayout(NamedTuple):
     positions: np.ndarray
     notes: list[str]
-    """All that a reader must know to read the positions rightly."""
+    """Sentences for the caption, which say how the points were projected."""
 
 
-def lay_out(chart: Chart, space: str, centre: int | None, shrink: bool) -> Layout:
+def lay_out(chart: ConformalChart, space: str, centre: int | None, shrink: bool) -> PageLayout:
     if space in HYPERBOLIC:
         return _in_disk(chart, centre, shrink)
     return _on_globe(chart, centre) if space == "sphere" else _in_plane(chart.coordinates, centre)
 
 
 def geodesics(starts: np.ndarray, ends: np.ndarray, space: str) -> np.ndarray:
-    """One row of points along each edge."""
+    """Return a row of points along each edge."""
     starts, ends = starts[:, None], ends[:, None]
     if space == "sphere":
         return _great_circles(starts, ends)
@@ -39,8 +39,8 @@ def geodesics(starts: np.ndarray, ends: np.ndarray, space: str) -> np.ndarray:
     return starts + (ends - starts) * chords * np.exp(1j * angle * (1 - _STEPS))
 
 
-def balanced(chart: Chart) -> Chart:
-    """The same hyperbolic distances, with the barycentre at the origin.
+def balanced(chart: ConformalChart) -> ConformalChart:
+    """Move hyperbolic points by an isometry so that their barycentre is at the origin.
 
     Seen from its own root, a trained subtree bunches in one direction. From here it fills the disk.
     """
@@ -50,16 +50,16 @@ def balanced(chart: Chart) -> Chart:
     return chart
 
 
-def _seen_from(centre: np.ndarray, centre_scale: float, chart: Chart) -> Chart:
-    """The Möbius sum (-centre) ⊕ x, in a form that stays accurate far out."""
+def _seen_from(centre: np.ndarray, centre_scale: float, chart: ConformalChart) -> ConformalChart:
+    """Return the Möbius sum (-centre) ⊕ x, in a form that stays accurate far out."""
     offsets = chart.coordinates - centre
     squares = np.sum(offsets**2, axis=1, keepdims=True)
     directions = _unit(offsets * (2 / centre_scale) - squares * centre)
     excess = centre_scale * chart.scale[:, None] * squares / 2  # cosh(radius) - 1
-    return Chart(directions * np.sqrt(excess / (2 + excess)), 2 + excess[:, 0])
+    return ConformalChart(directions * np.sqrt(excess / (2 + excess)), 2 + excess[:, 0])
 
 
-def _in_disk(chart: Chart, centre: int | None, shrink: bool) -> Layout:
+def _in_disk(chart: ConformalChart, centre: int | None, shrink: bool) -> PageLayout:
     if centre is not None:
         chart = _seen_from(chart.coordinates[centre], chart.scale[centre], chart)
     radii = np.arccosh(chart.scale - 1)
@@ -69,10 +69,10 @@ def _in_disk(chart: Chart, centre: int | None, shrink: bool) -> Layout:
         factor = _SHRUNK_RADIUS / radii.max()
         radii = radii * factor
         notes.append(f"Distances from the centre are shrunk to {factor:.2g} of their length.")
-    return Layout(directions * np.tanh(radii / 2), notes)
+    return PageLayout(directions * np.tanh(radii / 2), notes)
 
 
-def _in_plane(points: np.ndarray, centre: int | None) -> Layout:
+def _in_plane(points: np.ndarray, centre: int | None) -> PageLayout:
     offsets = points - (points.mean(0) if centre is None else points[centre])
     positions = _flattened(offsets)
     notes = ["Euclidean space, scaled to fit."]
@@ -80,13 +80,13 @@ def _in_plane(points: np.ndarray, centre: int | None) -> Layout:
         notes.append("1 dimension: all lies on one line.")
     elif points.shape[1] > 2:
         notes.append(f"Projected from {points.shape[1]} dimensions onto the two principal axes.")
-    return Layout(positions * 0.97 / (np.abs(positions).max() or 1), notes)
+    return PageLayout(positions * 0.97 / (np.abs(positions).max() or 1), notes)
 
 
-def _on_globe(chart: Chart, centre: int | None) -> Layout:
+def _on_globe(chart: ConformalChart, centre: int | None) -> PageLayout:
     points = _unit(chart.coordinates)
     if points.shape[1] == 2:
-        return Layout(_flattened(points) / 2, ["Sphere of 1 dimension: all lies on one circle."])
+        return PageLayout(_flattened(points) / 2, ["Sphere of 1 dimension: all lies on one circle."])
     if centre is None:
         mean = points.mean(0)
         pole = _unit(mean) if np.linalg.norm(mean) > 1e-9 else points[0]
@@ -95,7 +95,7 @@ def _on_globe(chart: Chart, centre: int | None) -> Layout:
     tangents = points @ np.linalg.svd(pole[None])[2][1:].T
     directions, notes = _page_directions(tangents)
     notes.insert(0, "Sphere, in the azimuthal equidistant map: the rim is the point opposite the centre.")
-    return Layout(directions * np.arctan2(np.linalg.norm(tangents, axis=1), points @ pole) / np.pi, notes)
+    return PageLayout(directions * np.arctan2(np.linalg.norm(tangents, axis=1), points @ pole) / np.pi, notes)
 
 
 def _page_directions(vectors: np.ndarray) -> tuple[np.ndarray, list[str]]:
@@ -110,7 +110,7 @@ def _page_directions(vectors: np.ndarray) -> tuple[np.ndarray, list[str]]:
 
 
 def _around_circle(directions: np.ndarray) -> np.ndarray:
-    """Even steps in the order of a dendrogram. A linear projection would lay branches over each other."""
+    """Space directions evenly on a circle, in a dendrogram's order. Projecting them would overlay branches."""
     clustered = directions[:_MOST_CLUSTERED]
     if len(clustered) < 2:
         return np.ones(1, complex)
@@ -121,10 +121,10 @@ def _around_circle(directions: np.ndarray) -> np.ndarray:
 
 
 def _flattened(vectors: np.ndarray) -> np.ndarray:
-    """The vectors as complex numbers, projected on their principal plane if they need more."""
+    """Return the vectors as complex numbers, projected on their principal plane if they need more."""
     if vectors.shape[1] > 2:
         axes = np.linalg.eigh(vectors.T @ vectors)[1][:, [-1, -2]]
-        # An eigenvector's sign is LAPACK's whim.
+        # An eigenvector's sign is arbitrary, so fix it.
         vectors = vectors @ (axes * np.sign(axes[np.abs(axes).argmax(0), [0, 1]]))
     return vectors @ np.array([1, 1j])[: vectors.shape[1]]
 

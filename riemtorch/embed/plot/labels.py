@@ -19,7 +19,7 @@ class Page:
         self._sizes = np.full(len(reserved), dot_size * (1 + 1j))
 
     def place(self, node: complex, size: complex, insist: bool) -> complex | None:
-        """The centre of a free box near the node that hides little ink, which is then taken."""
+        """Reserve a free box near the node that hides few edges, and return its centre, or None if there is none."""
         gaps = np.array(_GAPS + _GAPS_IF_NEEDED if insist else _GAPS)[:, None]
         directions = np.exp(1j * np.angle(node)) * _TURNS
         sides = (2 * directions.real).clip(-1, 1) * size.real + 1j * (2 * directions.imag).clip(

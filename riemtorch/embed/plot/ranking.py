@@ -32,7 +32,7 @@ def _children(count: int, edges: np.ndarray) -> sparse.csr_matrix:
 
 
 def _spanning_forest(count: int, edges: np.ndarray) -> tuple[list[int], list[int]] | None:
-    """The nodes with parents first, and each one's deepest parent (-1 for a root). None for a cycle."""
+    """Return the nodes with parents first, and each one's deepest parent (-1 for a root). None for a cycle."""
     matrix = _children(count, edges)
     starts, children = matrix.indptr.tolist(), matrix.indices.tolist()
     waiting = np.bincount(matrix.indices, minlength=count).tolist()

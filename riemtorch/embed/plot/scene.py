@@ -11,7 +11,7 @@ from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import printable, row_of
 from riemtorch.embed.plot.geometry import balanced, geodesics, lay_out
 from riemtorch.embed.plot.ranking import rank, subtree
-from riemtorch.embed.spaces import HYPERBOLIC, Chart, Geometry
+from riemtorch.embed.spaces import HYPERBOLIC, ConformalChart, ModelGeometry
 
 _MOST_EDGES_A_NODE = 4
 _LEAST_EDGE_BUDGET = 12_000
@@ -79,7 +79,7 @@ def scene_of(
     edges, edge_notes = _drawn_edges(_among(edges, order, len(rows)), len(order))
     notes += ["The model holds no edges."] if known is None else edge_notes
 
-    chart = Chart(chart.coordinates[rows[order]], chart.scale[rows[order]])
+    chart = ConformalChart(chart.coordinates[rows[order]], chart.scale[rows[order]])
     if is_subtree and space in HYPERBOLIC:
         chart = balanced(chart)
     layout = lay_out(chart, space, 0 if is_centred else None, shrink)
@@ -97,7 +97,9 @@ def scene_of(
     )
 
 
-def _drawn_factor(embedding: Embedding, geometry: Geometry, number: int | None) -> tuple[Geometry, list[str]]:
+def _drawn_factor(
+    embedding: Embedding, geometry: ModelGeometry, number: int | None
+) -> tuple[ModelGeometry, list[str]]:
     if len(geometry.factors) == 1 and number in (None, 1):
         return geometry, []
     pairs = np.random.default_rng(0).integers(len(embedding.names), size=(_SAMPLED_PAIRS, 2))
@@ -134,7 +136,7 @@ def _drawn_edges(edges: np.ndarray, nodes: int) -> tuple[np.ndarray, list[str]]:
 
 
 def _among(edges: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    """The edges with both ends in `rows`, numbered by their place there."""
+    """Return the edges with both ends in `rows`, numbered by their place there."""
     places = np.full(count, -1)
     places[rows] = np.arange(len(rows))
     edges = places[edges]

@@ -9,8 +9,8 @@ from scipy import sparse
 from scipy.stats import mannwhitneyu
 
 from riemtorch import cli, embed
-from riemtorch.embed.fitting.links import LinksFit
-from riemtorch.embed.fitting.walks import Walk
+from riemtorch.embed.fitting.links.fit import LinksFitter
+from riemtorch.embed.fitting.links.walks import RandomWalk
 
 
 def matrix(count, pairs, weights=None):
@@ -101,7 +101,7 @@ def test_stopping_early_beats_training_to_the_end(communities, monkeypatch):
     stopped = communities.auc(-distances(training.run()))
     assert training.epoch < training.settings["epochs"] / 2
     assert stopped > communities.auc(communities.chances) - 0.02
-    monkeypatch.setattr("riemtorch.embed.fitting.links._SET_ASIDE", 0)
+    monkeypatch.setattr("riemtorch.embed.fitting.links.fit._SET_ASIDE", 0)
     assert stopped > communities.auc(-distances(fit(communities.graph, 16))) + 0.005
 
 
@@ -123,7 +123,7 @@ def test_isolated_nodes_lie_nearest_to_hubs_and_do_not_look_linked(hyperbolic):
 
 @pytest.mark.parametrize("unit", [1, 1e-200, 4e307])
 def test_a_step_follows_the_weights_or_jumps(unit):
-    walk = Walk(graph_of(5, [(1, 2), (1, 3), (2, 3)], unit * np.array([1.0, 4, 2])))
+    walk = RandomWalk(graph_of(5, [(1, 2), (1, 3), (2, 3)], unit * np.array([1.0, 4, 2])))
     follows = np.array(
         [[0] * 5, [0, 0, 1 / 5, 4 / 5, 0], [0, 1 / 3, 0, 2 / 3, 0], [0, 2 / 3, 1 / 3, 0, 0], [0] * 5]
     )
@@ -174,7 +174,7 @@ def test_an_earlier_model_keeps_its_layout_and_takes_new_nodes(communities):
 @pytest.mark.parametrize("stop", [4, 10, 13], ids=["in the probe", "at its end", "after it"])
 def test_a_run_resumes_exactly(hyperbolic, tmp_path, monkeypatch, stop):
     options = {"manifold": "lorentz:3,sphere:2", "epochs": 20, "checkpoint": tmp_path / "checkpoint"}
-    whole, run_epoch, seen = fit(hyperbolic.graph, **options), LinksFit.run_epoch, []
+    whole, run_epoch, seen = fit(hyperbolic.graph, **options), LinksFitter.run_epoch, []
 
     def interrupted(self, epoch, rng):
         seen.append(epoch)
@@ -182,7 +182,7 @@ def test_a_run_resumes_exactly(hyperbolic, tmp_path, monkeypatch, stop):
             raise KeyboardInterrupt
         return run_epoch(self, epoch, rng)
 
-    monkeypatch.setattr(LinksFit, "run_epoch", interrupted)
+    monkeypatch.setattr(LinksFitter, "run_epoch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(hyperbolic.graph, checkpoint_every=0, **options)
     resumed = fit(hyperbolic.graph, resume=True, **options)
@@ -194,7 +194,7 @@ def test_a_run_resumes_exactly(hyperbolic, tmp_path, monkeypatch, stop):
 @pytest.mark.slow
 @pytest.mark.parametrize("manifold", ["lorentz", "lorentz:5,sphere:5"])
 def test_the_number_of_threads_changes_nothing(manifold, monkeypatch):
-    monkeypatch.setattr("riemtorch.embed.fitting.links._SET_ASIDE", 0)
+    monkeypatch.setattr("riemtorch.embed.fitting.links.fit._SET_ASIDE", 0)
     pairs = np.random.default_rng(0).integers(40_001, size=(60_000, 2))
     graph, threads, models = graph_of(40_001, np.unique(np.sort(pairs), axis=0)), torch.get_num_threads(), []
     try:

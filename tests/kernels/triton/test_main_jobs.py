@@ -5,6 +5,8 @@ import torch
 
 import riemtorch as rt
 from riemtorch import embed
+from riemtorch.embed.fitting.rank import AutogradLoss
+from riemtorch.embed.fitting.rank.coordinates import COORDINATES
 from riemtorch.embed.io.datasets import dataset_path
 from riemtorch.optim.engine import RuleOptimizer
 from riemtorch.optim.engine.backends.cpu import CpuBackend
@@ -42,8 +44,8 @@ def test_a_short_embedding_of_the_mammals(launches, device, monkeypatch):
     monkeypatch.setattr(RuleOptimizer, "backends", [CpuBackend()])
     if device != "cpu":  # the CPU's own loss draws other negatives
         monkeypatch.setattr(
-            "riemtorch.embed.fitting.training.FusedLoss",
-            lambda *args: embed.objective.AutogradLoss(embed.coordinates.COORDINATES["lorentz"], *args),
+            "riemtorch.embed.fitting.rank.fit.FusedLoss",
+            lambda *args: AutogradLoss(COORDINATES["lorentz"], *args),
         )
     np.testing.assert_allclose(found, points("cpu"), rtol=1e-6, atol=1e-8)
     assert not np.allclose(found, points("cpu", epochs=0), rtol=1e-2)

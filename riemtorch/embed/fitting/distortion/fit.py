@@ -10,7 +10,7 @@ from riemtorch.embed import limits
 from riemtorch.embed.fitting.distortion.landmarks import Landmarks, landmark_count, landmarks_of
 from riemtorch.embed.fitting.distortion.loss import Terms, evaluate
 from riemtorch.embed.fitting.distortion.start import starting_scales, starting_tangents
-from riemtorch.embed.fitting.fit import Diverged, Fit, Options
+from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
 from riemtorch.embed.fitting.product import FARTHEST, Product, from_origin
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.spaces import HYPERBOLIC
@@ -21,10 +21,10 @@ _SHORTEST = 0.1  # in mean paths, at the start
 _TRIAL_NODES, _TRIAL_EPOCHS = 1000, 300
 
 
-class DistortionFit(Fit):
-    """An epoch is one step, in which every node is measured against a few of the landmarks."""
+class DistortionFitter(Fitter):
+    """The "distortion" objective. An epoch is one step, which measures every node against a few landmarks."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: FitOptions) -> None:
         super().__init__(graph, options)
         factors, device, count = options.factors, options.device, len(graph)
         dim = sum(factor.dim for factor in factors)
@@ -67,15 +67,14 @@ class DistortionFit(Fit):
             raise Diverged
         for i, (table, gradient) in enumerate(zip(self._product.tables, terms.points, strict=True)):
             table.grad = gradient / min(_LANDMARKS_A_STEP, len(self._landmarks.rows))
-            if (
-                self.options.factors[i].kind in HYPERBOLIC
-            ):  # both ends of a pair follow the scale: see `_follow`
+            if self.options.factors[i].kind in HYPERBOLIC:
+                # Both ends of a pair move with the scale: see `_rescale_radii`.
                 terms.log_scales[i] -= 2 * scales[i] * (gradient * _outward(self._tables[i])).sum()
         log_scales.grad, before = terms.log_scales, log_scales.detach().clone()
         # Steps are measured in mean paths, whatever a factor's scale. They shrink faster than the scales'
         # steps do, because noisy points make a flatter space look better than it is.
         self.step(epoch, self.epochs, [(1 - epoch / self.epochs) / scale for scale in scales], scale_lr=0.025)
-        self._follow(before)
+        self._rescale_radii(before)
         return {"distortion": distortion}
 
     def result(self) -> tuple[np.ndarray, np.ndarray | None]:
@@ -131,7 +130,7 @@ class DistortionFit(Fit):
         )
 
     @torch.no_grad()
-    def _follow(self, before: Tensor) -> None:
+    def _rescale_radii(self, before: Tensor) -> None:
         """Keep each hyperbolic point's scaled radius when the scale changes, so that only the curvature does.
 
         Otherwise all points would have to grow at once for the scale to shrink, and it would hardly move.

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from riemtorch.embed.spaces import HYPERBOLIC, Factor
+from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor
 
-_ROUNDED = 0.01  # relative errors below this count as squares, so that the gradient fades at the optimum
-_APART = (
-    0.03  # the weight of a pair that no path joins, which costs only while it is nearer than the mean path
-)
+_HUBER_WIDTH = 0.01  # relative errors below this count as squares, so that the gradient fades at the optimum
+# The weight of a pair that no path joins, which costs only while it is nearer than the mean path.
+_UNCONNECTED_WEIGHT = 0.03
 
 
 class Terms(NamedTuple):
@@ -30,14 +29,16 @@ class Terms(NamedTuple):
 
 
 def evaluate(
-    factors: Sequence[Factor],
+    factors: Sequence[SpaceFactor],
     scales: Sequence[float],
     nodes: Sequence[Tensor],
     partners: Sequence[Tensor],
     paths: Tensor,
     shortest: float = 0.0,
 ) -> Terms:
-    """Each factor has (..., n, width) nodes and (..., m, width) partners, and `paths` is (..., n, m).
+    """Return the loss and its gradients.
+
+    Each factor has (..., n, width) nodes and (..., m, width) partners, and `paths` is (..., n, m).
 
     A path below `shortest` pulls no harder than one of that length.
     """
@@ -50,10 +51,12 @@ def evaluate(
     joined = inverses.sign()
     errors = (distances * inverses).sub_(joined)
     slopes = (
-        (errors / _ROUNDED).clamp_(-1, 1).mul_(inverses.clamp_max_(1 / shortest) if shortest else inverses)
+        (errors / _HUBER_WIDTH)
+        .clamp_(-1, 1)
+        .mul_(inverses.clamp_max_(1 / shortest) if shortest else inverses)
     )
     if (unjoined := paths.isinf()).any():
-        slopes.add_((distances - 1).clamp_max_(0).mul_(unjoined), alpha=_APART)
+        slopes.add_((distances - 1).clamp_max_(0).mul_(unjoined), alpha=_UNCONNECTED_WEIGHT)
     slopes.div_(distances)
 
     gradients, for_scales = [], []

@@ -15,7 +15,7 @@ from riemtorch.embed.jit import Lists, jit, lists_of
 
 _RARITY = 0.3  # an ancestor's worth falls with its number of descendants to this power
 _WIDE_ENOUGH = 30  # rows in a subtree
-_STAND_IN = 0.1  # its arc beside that of an inner node, for each root of its mass
+_STAND_IN = 0.1  # a stand-in's arc relative to an inner node's, per square root of its mass
 _CAP = 0.85  # of an arc
 _ROUNDS = 20
 _WORK = 400  # nodes and links that a round may visit, for each node
@@ -47,7 +47,7 @@ def arcs_of(skeleton: Skeleton, rng: np.random.Generator) -> tuple[np.ndarray, n
     own = own / own.sum() + skeleton.spans * LEAST_UNIT / np.pi
     own *= 2 * np.pi / own.sum()
     starts, widths = _sums(tree, own)
-    angles = starts + widths / 2 - _from_above(parents, order, own / 2)
+    angles = starts + widths / 2 - _ancestor_sums(parents, order, own / 2)
 
     # A link from the node where an ancestor is first left out stands for all the pairs below it.
     keys = np.array([count, 1], np.int64)
@@ -57,7 +57,7 @@ def arcs_of(skeleton: Skeleton, rng: np.random.Generator) -> tuple[np.ndarray, n
     links = sparse.csr_array((weights, np.array([nodes, ancestors], np.int32)), shape=(count, count))
     if links.nnz:
         _shorten(tree, angles, widths, (links + links.T).tocsr(), rng)
-    # A node shares the middle of its arc with an only child, and no gradient parts equal directions.
+    # A node shares the middle of its arc with an only child, and equal directions would never separate.
     angles += 0.05 * own * (tree.sizes > 1) * rng.standard_normal(count)
     return angles, (2 * np.log(4 / (_CAP * widths))).clip(0.01) + (tree.sizes == 1)
 
@@ -83,7 +83,7 @@ def _sums(tree: Tree, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @jit
-def _from_above(parents: np.ndarray, order: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _ancestor_sums(parents: np.ndarray, order: np.ndarray, values: np.ndarray) -> np.ndarray:
     sums = np.zeros(len(order))
     for node in order:
         if parents[node] >= 0:

@@ -39,13 +39,13 @@ class AutogradLoss(Loss):
         nearest, places = to_negatives.topk(REMEMBERED, largest=False)
         self.remembered[nodes] = negatives.gather(1, places).cpu().numpy()
 
-        crowd = (-stage.sharpness * to_negatives).logsumexp(1)
-        misses = torch.sigmoid(stage.sharpness * to_targets + crowd[owners])
+        negatives_total = (-stage.sharpness * to_negatives).logsumexp(1)
+        misses = torch.sigmoid(stage.sharpness * to_targets + negatives_total[owners])
         pulls = misses * (1 + stage.urgency * (to_targets - nearest[owners, 0] - SLACK).clamp_min(0))
         if self.weights is not None:
             pulls *= torch.as_tensor(self.weights[entries], device=points.device)
-        pressure = pulls.new_zeros(len(nodes)).index_add_(0, owners, pulls)
-        pushes = (pressure[:, None] * (-stage.sharpness * to_negatives).softmax(1)).flatten()
+        total_pull = pulls.new_zeros(len(nodes)).index_add_(0, owners, pulls)
+        pushes = (total_pull[:, None] * (-stage.sharpness * to_negatives).softmax(1)).flatten()
         chance = np.random.default_rng(seed).random()
         slopes = torch.cat([self._rounded(pulls, chance), -self._rounded(pushes, chance)])
         firsts = torch.cat([centres[owners], centres.repeat_interleave(negatives.shape[1])])
@@ -57,6 +57,7 @@ class AutogradLoss(Loss):
         return (self._coordinates.separation(a, b) + stage.softening).log()
 
     def _rounded(self, slopes: Tensor, chance: float) -> Tensor:
+        """Round each slope below `least_slope` to that or to 0, without bias. `chance` is uniform from 0 to 1."""
         if not self.least_slope:
             return slopes
         small = slopes < self.least_slope
@@ -64,16 +65,16 @@ class AutogradLoss(Loss):
         return torch.where(small, paid.diff(prepend=paid.new_zeros(1)) * self.least_slope, slopes)
 
     def _gradient(self, points: Tensor, pairs: Tensor, slopes: Tensor, stage: Stage) -> Tensor:
-        """That of Σ slope·log(separation + softening), with a row for each end of each pair."""
+        """Return the sparse gradient of Σ slope·log(separation + softening), with a row for each end of each pair."""
         ends = points[pairs]
-        far = (self._coordinates.height(ends) > FARTHEST).nonzero(as_tuple=True)
+        far = (self._coordinates.cosh_radius(ends) > FARTHEST).nonzero(as_tuple=True)
         with torch.enable_grad():
             firsts, seconds = ends.requires_grad_()
             (self._logs(firsts, seconds, stage) @ slopes).backward()  # a product's scales get theirs too
             values = cast(Tensor, ends.grad)
             if len(far[0]):
-                heights = self._coordinates.height(ends[far]).log()
-                values[far] = torch.autograd.grad(heights @ slopes[far[1]].abs(), ends)[0][far]
+                log_coshes = self._coordinates.cosh_radius(ends[far]).log()
+                values[far] = torch.autograd.grad(log_coshes @ slopes[far[1]].abs(), ends)[0][far]
         return torch.sparse_coo_tensor(
             pairs.view(1, -1), values.flatten(0, 1), points.shape, check_invariants=False
         )

@@ -1,7 +1,7 @@
-"""What the optimizer moves in each space, and the points that it stands for.
+"""The parameters that the optimizer moves in each space, and how they map to the embedding's points.
 
-In hyperbolic space it moves the point halfway from the origin. What matters about a node at radius r
-is its cap of angle exp(-r/2). A unit step at r turns it by only exp(-r), and one at r/2 by just that cap.
+In hyperbolic space a parameter is the point halfway from the origin. What matters about a node at radius r is its
+cap (see `start.py`) of angle exp(-r/2). A unit step at r turns it by only exp(-r), and one at r/2 by just that angle.
 """
 
 from abc import ABC, abstractmethod
@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 import riemtorch as rt
-from riemtorch.embed.fitting.product import split
-from riemtorch.embed.spaces import HYPERBOLIC, Factor
+from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor
 
 # The loss rewards spreading out for ever. A halfway point whose cosh(radius) is past this is turned
 # back, which keeps the embedding within radius 30, where the ball's coordinates still hold in float64.
@@ -21,33 +20,35 @@ FARTHEST = 1e6
 
 
 class Coordinates(ABC):
+    """The parametrisation of one space."""
+
     manifold: rt.Manifold
     step_scale = 1.0
-    """How long its steps should be, beside those in hyperbolic space."""
+    """The factor on the learning rate, relative to hyperbolic space."""
     log_scales: Tensor | None = None
-    """What a product learns beside its points."""
+    """The logarithms of a product's learned scales."""
 
     @abstractmethod
     def start(self, tangents: Tensor) -> Tensor:
-        """Parameters for the vectors of `starting_tangents`."""
+        """Return the parameters for the vectors of `starting_tangents`."""
 
     def points(self, parameters: Tensor) -> Tensor:
         return parameters
 
     def parameters(self, points: Tensor) -> Tensor:
-        """The inverse of `points`."""
+        """Return the parameters for these points, which undoes `points`."""
         return points
 
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
-        """The square of the distance between their points, of the chord, or of 2·sinh(distance/2)."""
+        """Return the square of the distance between their points, of the chord, or of 2·sinh(distance/2)."""
         return (a - b).square().sum(-1)
 
-    def height(self, parameters: Tensor) -> Tensor:
-        """What `FARTHEST` bounds."""
+    def cosh_radius(self, parameters: Tensor) -> Tensor:
+        """Return cosh of each parameter's distance from the origin, which `FARTHEST` bounds, or 1 if not hyperbolic."""
         return parameters.new_ones(parameters.shape[:-1])
 
 
-class Hyperboloid(Coordinates):
+class LorentzCoordinates(Coordinates):
     manifold = rt.Lorentz()
 
     def start(self, tangents: Tensor) -> Tensor:
@@ -66,11 +67,11 @@ class Hyperboloid(Coordinates):
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
         return 4 * (a[..., 1:] * b[..., :1] - b[..., 1:] * a[..., :1]).square().sum(-1)
 
-    def height(self, parameters: Tensor) -> Tensor:
+    def cosh_radius(self, parameters: Tensor) -> Tensor:
         return parameters[..., 0]
 
 
-class Ball(Coordinates):
+class BallCoordinates(Coordinates):
     manifold = rt.PoincareBallExact()
 
     def start(self, tangents: Tensor) -> Tensor:
@@ -83,17 +84,17 @@ class Ball(Coordinates):
         return points / (1 + (1 - points.square().sum(-1, keepdim=True)).sqrt())
 
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
-        scale = 2 * self.height(a) * self.height(b)
+        scale = 2 * self.cosh_radius(a) * self.cosh_radius(b)
         return (self._doubled(a) - self._doubled(b)).square().sum(-1) * scale.square()
 
-    def height(self, parameters: Tensor) -> Tensor:
+    def cosh_radius(self, parameters: Tensor) -> Tensor:
         return 2 / (1 - parameters.square().sum(-1)) - 1
 
     def _doubled(self, parameters: Tensor) -> Tensor:
         return 2 * parameters / (1 + parameters.square().sum(-1, keepdim=True))
 
 
-class Flat(Coordinates):
+class EuclideanCoordinates(Coordinates):
     manifold = rt.Euclidean(1)
     step_scale = 2.0
 
@@ -101,7 +102,7 @@ class Flat(Coordinates):
         return tangents
 
 
-class Round(Coordinates):
+class SphereCoordinates(Coordinates):
     manifold = rt.Sphere()
     step_scale = 0.15
 
@@ -110,17 +111,25 @@ class Round(Coordinates):
         return self.manifold.projx(torch.cat([longest.expand(len(tangents), 1), tangents], -1))
 
 
-COORDINATES = {"lorentz": Hyperboloid(), "poincare": Ball(), "euclidean": Flat(), "sphere": Round()}
+COORDINATES = {
+    "lorentz": LorentzCoordinates(),
+    "poincare": BallCoordinates(),
+    "euclidean": EuclideanCoordinates(),
+    "sphere": SphereCoordinates(),
+}
 
 
-class Joined(Coordinates):
+class ProductCoordinates(Coordinates):
     """A product, whose separation is that of hyperbolic space for the product's distance.
 
     Only the ratios of the scales are learned. Their root mean square stays 1, or it would grow for ever.
     """
 
-    def __init__(self, factors: Sequence[Factor], scales: np.ndarray | None, device: torch.device) -> None:
+    def __init__(
+        self, factors: Sequence[SpaceFactor], scales: np.ndarray | None, device: torch.device
+    ) -> None:
         self._factors, self._parts = factors, [COORDINATES[factor.kind] for factor in factors]
+        self._widths = [factor.width for factor in factors]
         self.manifold = rt.ProductManifold(*((COORDINATES[f.kind].manifold, f.width) for f in factors))
         # A step on the unit sphere must be short, so the sphere counts for as much more.
         self._units = torch.tensor([1 / min(part.step_scale, 1) for part in self._parts], dtype=torch.float64)
@@ -146,15 +155,15 @@ class Joined(Coordinates):
 
     def separation(self, a: Tensor, b: Tensor) -> Tensor:
         squares = []
-        for factor, (part, x), y in zip(self._factors, self._each(a), split(b, self._factors), strict=True):
+        for factor, (part, x), y in zip(self._factors, self._each(a), b.split(self._widths, -1), strict=True):
             half = (part.separation(x, y) + 1e-24).sqrt() / 2
             if factor.kind != "euclidean":
                 half = half.asinh() if factor.kind in HYPERBOLIC else half.clamp_max(1 - 1e-12).asin()
             squares.append(half.square())
         return 4 * (torch.stack(squares, -1) @ self.scales().square()).sqrt().clamp_max(300).sinh().square()
 
-    def height(self, parameters: Tensor) -> Tensor:
-        return torch.stack([part.height(some) for part, some in self._each(parameters)]).amax(0)
+    def cosh_radius(self, parameters: Tensor) -> Tensor:
+        return torch.stack([part.cosh_radius(some) for part, some in self._each(parameters)]).amax(0)
 
     def _each(self, points: Tensor) -> list[tuple[Coordinates, Tensor]]:
-        return list(zip(self._parts, split(points, self._factors), strict=True))
+        return list(zip(self._parts, points.split(self._widths, -1), strict=True))

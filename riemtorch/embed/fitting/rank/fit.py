@@ -9,43 +9,48 @@ from torch.nn.functional import normalize
 
 from riemtorch import ManifoldParameter
 from riemtorch.embed import limits
-from riemtorch.embed.fitting.fit import Diverged, Fit, Options
-from riemtorch.embed.fitting.product import nudged
+from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
+from riemtorch.embed.fitting.product import jittered
 from riemtorch.embed.fitting.rank.autograd import AutogradLoss
-from riemtorch.embed.fitting.rank.coordinates import COORDINATES, Joined
+from riemtorch.embed.fitting.rank.coordinates import COORDINATES, ProductCoordinates
 from riemtorch.embed.fitting.rank.fused import FusedLoss
 from riemtorch.embed.fitting.rank.recipe import for_skeleton, recipe_for, wants_skeleton
 from riemtorch.embed.fitting.rank.skeleton import skeleton_of, with_twigs
 from riemtorch.embed.fitting.rank.start import skeleton_tangents, starting_tangents
 from riemtorch.embed.graphs.forest import Forest, spanning_forest
 from riemtorch.embed.graphs.graph import Graph
+from riemtorch.embed.measures.scoring import score
 from riemtorch.embed.model import Embedding
-from riemtorch.embed.scoring import score
 from riemtorch.embed.spaces import name_of
 
 _TRIAL = 0.1  # of the epochs
 _TRIAL_SAMPLE = 2000
 
 
-class RankFit(Fit):
-    """An epoch visits every node once, or those of the skeleton. They are stored in a spanning forest's order."""
+class RankFitter(Fitter):
+    """The "rank" objective. An epoch visits every node once, or every node of the skeleton.
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    The points are stored in a spanning forest's order.
+    """
+
+    def __init__(self, graph: Graph, options: FitOptions) -> None:
         super().__init__(graph, options)
         factors, init, device = options.factors, options.init, options.device
         dim, space = sum(factor.dim for factor in factors), factors[0].kind
-        self._joined = Joined(factors, init.scales if init else None, device) if len(factors) > 1 else None
-        self._coordinates = self._joined or COORDINATES[space]
+        self._product = (
+            ProductCoordinates(factors, init.scales if init else None, device) if len(factors) > 1 else None
+        )
+        self._coordinates = self._product or COORDINATES[space]
         # A product's loss is that of hyperbolic space, applied to the product's distance.
         self._recipe = self._whole_recipe = recipe_for(
-            graph, dim, "lorentz" if self._joined else space, options.epochs
+            graph, dim, "lorentz" if self._product else space, options.epochs
         )
-        self._fused = not self._joined and space == "lorentz" and device.type == "cpu"
+        self._fused = not self._product and space == "lorentz" and device.type == "cpu"
         _check_size(graph, dim, self._recipe.batches, self._fused)
         self.epochs = math.ceil(self._recipe.epochs * (_TRIAL if options.trial else 1))
-        default_lr = round(options.optimizer.lr * self._coordinates.step_scale * self._recipe.pace, 6)
+        default_lr = round(options.optimizer.lr * self._coordinates.step_scale * self._recipe.lr_factor, 6)
         self.lr = default_lr if options.lr is None else options.lr
-        self._set_up(not self._joined and init is None and wants_skeleton(graph, dim, space))
+        self._set_up(not self._product and init is None and wants_skeleton(graph, dim, space))
 
     def _set_up(self, skeleton: bool) -> None:
         rng, forest = np.random.default_rng(self.options.seed), spanning_forest(self.graph)
@@ -64,12 +69,14 @@ class RankFit(Fit):
         if (init := self.options.init) is None:
             tangents = []
             for _, dim in self.options.factors:
-                recipe = recipe_for(self.graph, dim, "lorentz", self.epochs) if self._joined else self._recipe
+                recipe = (
+                    recipe_for(self.graph, dim, "lorentz", self.epochs) if self._product else self._recipe
+                )
                 tangents.append(starting_tangents(forest, dim, recipe, rng))
             return self._coordinates.start(torch.from_numpy(np.hstack(tangents)))
         nodes = np.argsort(forest.places)
         parameters = self._coordinates.parameters(torch.from_numpy(init.points[nodes]))
-        return nudged(self._coordinates.manifold, parameters, init.is_new[nodes], rng)
+        return jittered(self._coordinates.manifold, parameters, init.is_new[nodes], rng)
 
     def run_epoch(self, epoch: int, rng: np.random.Generator) -> dict[str, float]:
         batches, init = self._recipe.batches, self.options.init
@@ -77,8 +84,10 @@ class RankFit(Fit):
         for step, batch in enumerate(np.array_split(nodes, batches), epoch * batches):
             if len(batch):
                 progress = step / (self.epochs * batches)
-                # A layout that moves gently goes on under the loss that it ended with.
-                stage = self._recipe.stage(1 - (1 - progress) * init.pace if init and init.pace else progress)
+                # A warm start at a reduced rate skips the early, soft stages of the loss.
+                stage = self._recipe.stage(
+                    1 - (1 - progress) * init.lr_factor if init and init.lr_factor else progress
+                )
                 misses, self._table.grad = self._loss.evaluate(
                     self._table, np.sort(batch), stage, int(rng.integers(2**62))
                 )
@@ -98,7 +107,7 @@ class RankFit(Fit):
             tangents = with_twigs(self._skeleton, radii, directions, np.random.default_rng(self.options.seed))
             return self._coordinates.points(self._coordinates.start(torch.from_numpy(tangents))).numpy(), None
         points = self._coordinates.points(table).cpu().numpy()
-        scales = self._joined.scales().detach().cpu().numpy() if self._joined else None
+        scales = self._product.scales().detach().cpu().numpy() if self._product else None
         return points[self._loss.forest.places], scales
 
     def error(self) -> float:

@@ -10,11 +10,11 @@ from riemtorch.embed.fitting.rank.sampling import (
     NEGATIVES,
     REMEMBERED,
     SLACK,
-    Batch,
     Loss,
-    below,
+    NodeBatch,
     draw,
     launch,
+    random_below,
     read_batch,
 )
 from riemtorch.kernels.cpu import approximate
@@ -25,11 +25,11 @@ _PADDING = 8  # loops run over whole registers
 
 
 class FusedLoss(Loss):
-    # They have room for every row that a batch might write, but only the pages that it does write take memory.
+    # These buffers have room for every row that a batch might write, but only the pages that it does write take memory.
     _rows, _values = np.empty(0, np.int64), np.empty((0, 0))
 
     def evaluate(self, points: Tensor, nodes: np.ndarray, stage: Stage, seed: int) -> tuple[float, Tensor]:
-        """The gradient may repeat rows, and holds until the next call."""
+        """Return the same as `Loss.evaluate`. The gradient may repeat rows, and the next call overwrites it."""
         batch = self.batch(nodes, seed, REMEMBERED)
         starts = np.append(0, np.cumsum(self.target_counts[nodes] + NEGATIVES + 1, dtype=np.int64))[
             batch.bounds
@@ -78,11 +78,11 @@ def _evaluate_all(address: int) -> None:
                 prefetch(shift(batch.points, (coming[i] + 1) * batch.width - 1))
             if sample >= first:
                 _measure(batch, batch.nodes[sample], drawn, count, separations, logs)
-                _remember(batch, sample, drawn, targets, count, logs)
+                _keep_nearest(batch, sample, drawn, targets, count, logs)
                 batch.misses[sample] = 0.0
                 if count > targets:
-                    _weigh(batch, sample, targets, count, logs, slopes)
-                    end = _write(batch, sample, drawn, targets, count, separations, slopes, end)
+                    _loss_slopes(batch, sample, targets, count, logs, slopes)
+                    end = _write_gradient(batch, sample, drawn, targets, count, separations, slopes, end)
             drawn, coming, (targets, count) = coming, drawn, next_counts
         batch.ends[part] = end
 
@@ -94,8 +94,9 @@ def _padded(count: int) -> int:
 
 @piece
 def _measure(
-    batch: Batch, node: int, drawn: Pointer, count: int, separations: Pointer, logs: Pointer
+    batch: NodeBatch, node: int, drawn: Pointer, count: int, separations: Pointer, logs: Pointer
 ) -> None:
+    """Write the separation of each drawn node from `node`, and its logarithm."""
     width = batch.width
     x = shift(batch.points, node * width)
     for i in range(count):
@@ -113,7 +114,10 @@ def _measure(
 
 
 @piece
-def _remember(batch: Batch, sample: int, drawn: Pointer, targets: int, count: int, logs: Pointer) -> None:
+def _keep_nearest(
+    batch: NodeBatch, sample: int, drawn: Pointer, targets: int, count: int, logs: Pointer
+) -> None:
+    """Write the sample's nearest negatives to `chosen`, so that its next turn tries them again."""
     chosen = shift(batch.chosen, sample * REMEMBERED)
     for i in range(REMEMBERED):
         chosen[i] = batch.nodes[sample]
@@ -127,29 +131,31 @@ def _remember(batch: Batch, sample: int, drawn: Pointer, targets: int, count: in
 
 
 @piece
-def _weigh(batch: Batch, sample: int, targets: int, count: int, logs: Pointer, slopes: Pointer) -> None:
-    """The size of the loss's derivative by each of the logs."""
-    nearest, crowd, pressure, misses = np.inf, 0.0, 0.0, 0.0
+def _loss_slopes(
+    batch: NodeBatch, sample: int, targets: int, count: int, logs: Pointer, slopes: Pointer
+) -> None:
+    """Write to `slopes` the size of the loss's derivative by each of the logs."""
+    nearest, negatives_total, total_pull, misses = np.inf, 0.0, 0.0, 0.0
     for i in range(targets, count):
         nearest = min(nearest, logs[i])
     for i in range(_padded(count)):
         slopes[i] = approximate.exp(batch.sharpness * (nearest - logs[i]))
     for i in range(targets, count):
-        crowd += slopes[i]
+        negatives_total += slopes[i]
     for i in range(targets):
-        miss = crowd / (crowd + slopes[i])
+        miss = negatives_total / (negatives_total + slopes[i])
         slopes[i] = miss * (1 + batch.urgency * max(logs[i] - nearest - SLACK, 0.0))
         if batch.weighted:
             slopes[i] *= batch.weights[batch.target_starts[batch.nodes[sample]] + i]
-        pressure, misses = pressure + slopes[i], misses + miss
+        total_pull, misses = total_pull + slopes[i], misses + miss
     for i in range(targets, count):
-        slopes[i] *= pressure / crowd
+        slopes[i] *= total_pull / negatives_total
     batch.misses[sample] = misses
 
 
 @piece
-def _write(
-    batch: Batch,
+def _write_gradient(
+    batch: NodeBatch,
     sample: int,
     drawn: Pointer,
     targets: int,
@@ -165,7 +171,7 @@ def _write(
     for j in range(width):
         of_x[j] = 0.0
     # Targets and negatives are rounded by one random number, so that pull and push stay in balance.
-    chance = least * below(batch.seed + sample * NEGATIVES, 0, 2**24) / 2**24
+    chance = least * random_below(batch.seed + sample * NEGATIVES, 0, 2**24) / 2**24
     owed, force = chance, 0.0
     for i in range(count):
         slope, owed = slopes[i], chance if i == targets else owed
@@ -177,14 +183,14 @@ def _write(
         y, of_y = shift(batch.points, drawn[i] * width), shift(batch.values, end * width)
         batch.rows[end], end, force = drawn[i], end + 1, force + slope
         _add_pair(x, y, of_x, of_y, width, (slope if i < targets else -slope) / separations[i])
-        _turn_back(y, of_y, width, slope)
-    _turn_back(x, of_x, width, force)
+        _limit_radius(y, of_y, width, slope)
+    _limit_radius(x, of_x, width, force)
     return end if end > own + 1 else own
 
 
 @piece
 def _add_pair(x: Pointer, y: Pointer, of_x: Pointer, of_y: Pointer, width: int, factor: float) -> None:
-    """A multiple of the separation's gradient: added to `of_x`, and written to `of_y`."""
+    """Add a multiple of the separation's gradient at x to `of_x`, and write that at y to `of_y`."""
     of_y[0] = 0.0
     for j in range(1, width, lane_count(x)):
         a, b = load(shift(x, j), width - j), load(shift(y, j), width - j)
@@ -196,7 +202,8 @@ def _add_pair(x: Pointer, y: Pointer, of_x: Pointer, of_y: Pointer, width: int, 
 
 
 @piece
-def _turn_back(x: Pointer, of_x: Pointer, width: int, force: float) -> None:
+def _limit_radius(x: Pointer, of_x: Pointer, width: int, force: float) -> None:
+    """Replace the gradient of a point beyond `FARTHEST` by one that pulls it toward the origin."""
     if x[0] > FARTHEST:
         for j in range(width):
             of_x[j] = force / x[0] if j == 0 else 0.0

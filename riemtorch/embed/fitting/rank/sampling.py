@@ -1,4 +1,4 @@
-"""Draw each node's negatives: those that it remembers as nearest, and new candidates."""
+"""Draw each node's negatives: the nearest ones found so far (`remembered`), and new random candidates."""
 
 import ctypes
 import functools
@@ -24,8 +24,8 @@ LEAST_SLOPE = 0.1
 _PARTS = 16  # of a batch. It is fixed, so that the result does not depend on the number of threads.
 
 
-class Batch(NamedTuple):
-    """What the kernels read and write. Their threads take its parts in turn."""
+class NodeBatch(NamedTuple):
+    """The arguments of the kernels for one batch of nodes. Threads take its parts in turn."""
 
     ticket: int
     parts: int
@@ -57,10 +57,12 @@ class Batch(NamedTuple):
     misses: Reals = np.empty(0)
 
 
-read_batch = reader(Batch)
+read_batch = reader(NodeBatch)
 
 
 class Loss(ABC):
+    """The ranking loss's state: the graph, and each node's nearest negatives so far."""
+
     def __init__(self, forest: Forest, rng: np.random.Generator, least_slope: float = LEAST_SLOPE) -> None:
         count, data = len(forest.sizes), forest.targets.data
         self.remembered = rng.integers(count, size=(count, REMEMBERED), dtype=np.int32)
@@ -70,11 +72,11 @@ class Loss(ABC):
 
     @abstractmethod
     def evaluate(self, points: Tensor, nodes: np.ndarray, stage: Stage, seed: int) -> tuple[float, Tensor]:
-        """How many of these nodes' targets lose to a negative, softly counted, and the loss's gradient."""
+        """Return a soft count of these nodes' targets that lose to a negative, and the loss's gradient."""
 
-    def batch(self, nodes: np.ndarray, seed: int, chosen: int) -> Batch:
+    def batch(self, nodes: np.ndarray, seed: int, chosen: int) -> NodeBatch:
         parts, targets = min(_PARTS, -(-len(nodes) // 32)), self.forest.targets
-        return Batch(
+        return NodeBatch(
             ticket=0,
             parts=parts,
             bounds=np.arange(parts + 1, dtype=np.int64) * len(nodes) // parts,
@@ -95,7 +97,7 @@ class Loss(ABC):
         return batch.chosen
 
 
-def launch(function: Any, batch: Batch) -> None:
+def launch(function: Any, batch: NodeBatch) -> None:
     packed = pack(batch)
     threads.run(_compiled(function), ctypes.addressof(packed), batch.parts)
 
@@ -120,7 +122,7 @@ def _draw_all(address: int) -> None:
 
 
 @piece
-def draw(batch: Batch, sample: int, drawn: Pointer, marks: Pointer) -> tuple[int, int]:
+def draw(batch: NodeBatch, sample: int, drawn: Pointer, marks: Pointer) -> tuple[int, int]:
     """Write a sample's targets, then its distinct negatives. Returns where each ends. `marks` stays clear."""
     node = batch.nodes[sample]
     first, targets = _targets_of(batch, node)
@@ -131,14 +133,16 @@ def draw(batch: Batch, sample: int, drawn: Pointer, marks: Pointer) -> tuple[int
     # No candidate depends on another, so that their cache misses overlap.
     for i in range(REMEMBERED, NEGATIVES, 4):
         place, key = targets + i, batch.seed + sample * NEGATIVES + i
-        anyone = below(key, 0, batch.node_count)
-        drawn[place] = anyone if i % 8 else _one_remembered(batch, drawn[below(key, 1, targets)], key)
-        target = drawn[below(key + 1, 1, targets)]
-        drawn[place + 1] = target + below(key + 1, 0, batch.sizes[target])
-        drawn[place + 2] = _one_remembered(batch, drawn[targets + below(key + 2, 1, REMEMBERED)], key + 2)
-        rival = drawn[targets + below(key + 3, 1, REMEMBERED)]
+        anyone = random_below(key, 0, batch.node_count)
+        drawn[place] = anyone if i % 8 else _one_remembered(batch, drawn[random_below(key, 1, targets)], key)
+        target = drawn[random_below(key + 1, 1, targets)]
+        drawn[place + 1] = target + random_below(key + 1, 0, batch.sizes[target])
+        drawn[place + 2] = _one_remembered(
+            batch, drawn[targets + random_below(key + 2, 1, REMEMBERED)], key + 2
+        )
+        rival = drawn[targets + random_below(key + 3, 1, REMEMBERED)]
         start, count = _targets_of(batch, rival)
-        drawn[place + 3] = batch.targets[start + below(key + 3, 0, count)] if count else rival
+        drawn[place + 3] = batch.targets[start + random_below(key + 3, 0, count)] if count else rival
     marks[node], count = 1, 0
     for i in range(targets + NEGATIVES):
         drawn[count] = candidate = drawn[i]
@@ -151,8 +155,8 @@ def draw(batch: Batch, sample: int, drawn: Pointer, marks: Pointer) -> tuple[int
 
 
 @piece
-def below(key: int, half: int, limit: int) -> int:
-    """One of the two random numbers from 0 to limit - 1 that a key stands for."""
+def random_below(key: int, half: int, limit: int) -> int:
+    """Hash a key to a random number from 0 to limit - 1. `half`, 0 or 1, selects one of two such numbers."""
     bits = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(32))) >> np.uint64(32 * half)
@@ -160,10 +164,10 @@ def below(key: int, half: int, limit: int) -> int:
 
 
 @piece
-def _targets_of(batch: Batch, node: int) -> tuple[int, int]:
+def _targets_of(batch: NodeBatch, node: int) -> tuple[int, int]:
     return batch.target_starts[node], batch.target_starts[node + 1] - batch.target_starts[node]
 
 
 @piece
-def _one_remembered(batch: Batch, node: int, key: int) -> int:
-    return batch.remembered[node * REMEMBERED + below(key, 0, REMEMBERED)]
+def _one_remembered(batch: NodeBatch, node: int, key: int) -> int:
+    return batch.remembered[node * REMEMBERED + random_below(key, 0, REMEMBERED)]

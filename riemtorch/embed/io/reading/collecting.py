@@ -53,7 +53,7 @@ class Collector:
         limits.check(len(self.index), limits.MOST_NODES, "nodes", "the graph")
 
     def rename(self, names: dict[str, str]) -> None:
-        """Give each key its value for a name. Nodes that then have the same name become one."""
+        """Rename nodes by a mapping from old names to new ones. Nodes that then have the same name become one."""
         index: dict[str, int] = {}
         nodes = [index.setdefault(names.get(name, name), len(index)) for name in self.index]
         self.pairs[:], self.index = np.array(nodes)[self.pairs], index
@@ -67,7 +67,7 @@ class Collector:
 
 
 def name_of(value: Any) -> str:
-    """Empty for a missing value. An array with a column of weights holds node 7 as 7.0."""
+    """Return a value as a node's name, or "" if it is missing. An array with weights holds node 7 as 7.0."""
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
     if isinstance(value, bytes):

@@ -12,7 +12,10 @@ from riemtorch.embed.io.reading.report import Reading, count
 
 
 def check_direction(reading: Reading, edges: EdgeList) -> None:
-    """A forest has at least as many leaves as roots, and so has its closure. Other hierarchies come close."""
+    """Refuse a hierarchy with too many roots for its leaves, which was probably read upside down.
+
+    A forest has at least as many leaves as roots, and so has its closure. Other hierarchies come close.
+    """
     size = len(edges.names)
     parents, children = (np.bincount(column, minlength=size) for column in edges.pairs.T)
     roots = np.count_nonzero((children > 0) & (parents == 0))

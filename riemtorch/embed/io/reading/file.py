@@ -8,21 +8,21 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.reading.direction import check_direction
 from riemtorch.embed.io.reading.formats import READERS, format_of
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading, count, facts
 from riemtorch.embed.io.reading.text import open_text
 
 
 def read_file(
-    path: str | os.PathLike[str], options: Options, *, undirected: bool
+    path: str | os.PathLike[str], options: ReadingOptions, *, undirected: bool
 ) -> tuple[EdgeList, dict[str, Any]]:
-    """The edges, and what was read as plain data."""
+    """Return the edges, and what was read as plain data."""
     reading = read_path(path, options)
     edges = finish(reading, options, undirected)
     return edges, facts(reading, edges)
 
 
-def read_path(path: str | os.PathLike[str], options: Options) -> Reading:
+def read_path(path: str | os.PathLike[str], options: ReadingOptions) -> Reading:
     with open_text(path, options.encoding) as text:
         reading = READERS[options.input_format or format_of(text, options)](text, options)
     reading.form[:0] = ["gzip"] * text.gzip
@@ -34,7 +34,8 @@ def read_path(path: str | os.PathLike[str], options: Options) -> Reading:
     return reading
 
 
-def finish(reading: Reading, options: Options, undirected: bool) -> EdgeList:
+def finish(reading: Reading, options: ReadingOptions, undirected: bool) -> EdgeList:
+    """Turn what a reader collected into an `EdgeList`. Refuse it if it is empty or seems to be upside down."""
     if not reading.edges.numbers:
         raise InputError(f"{reading.source} holds no edges")
     if reading.undirected and not undirected:

@@ -1,4 +1,4 @@
-"""What the user may say about a file. Whatever is left at None is told from the file."""
+"""The options for reading edges. Those left at None are inferred from the file."""
 
 import io
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ CHOICES = {
 
 
 @dataclass
-class Options:
+class ReadingOptions:
     delimiter: str | None = None
     """One character, or a key of `DELIMITERS`. A space stands for any run of spaces and tabs."""
     header: bool | None = None

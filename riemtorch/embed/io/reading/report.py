@@ -52,7 +52,7 @@ def facts(reading: Reading, edges: EdgeList) -> dict[str, Any]:
 
 
 def describe(read: dict[str, Any]) -> list[str]:
-    """A line on the form of the file, and one on the graph."""
+    """Return a line on the form of the file, and one on the graph."""
     dropped = {"duplicate": "duplicates", "self-loop": "self_loops", "zero-weight edge": "zero_weights"}
     form = ", ".join(read["form"]) + _listed("skipped", read["skipped"])
     graph = (
@@ -63,7 +63,7 @@ def describe(read: dict[str, Any]) -> list[str]:
 
 
 def count(number: int, thing: str) -> str:
-    """The plural of `thing` goes before a remark in brackets."""
+    """Return a text such as "3 rows". The plural's s goes before a remark in brackets."""
     noun, bracket, remark = thing.partition(" (")
     return f"{number:,} {noun}{'s' * int(number != 1)}{bracket}{remark}"
 

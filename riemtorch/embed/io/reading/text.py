@@ -45,10 +45,10 @@ class Text:
         return self._file
 
     def characters(self) -> io.TextIOWrapper:
-        return _Borrowed(self.bytes(), self.encoding)
+        return _NonClosingWrapper(self.bytes(), self.encoding)
 
     def lines(self, skip: int = 0) -> Iterator[tuple[int, str]]:
-        """Each line after the first `skip`, with its number from 1."""
+        """Yield each line after the first `skip`, with its number from 1."""
         longest = limits.LONGEST_LINE
         for number, line in enumerate(iter(partial(self.characters().readline, longest + 1), ""), start=1):
             if "\0" in line:
@@ -63,9 +63,9 @@ class Text:
         return InputError(f"{self.name}, line {number}: {message}")
 
 
-class _Borrowed(io.TextIOWrapper):
+class _NonClosingWrapper(io.TextIOWrapper):
     def close(self) -> None:
-        """The bytes stay open for the next pass."""
+        """Leave the underlying bytes open for the next pass."""
 
 
 @contextmanager

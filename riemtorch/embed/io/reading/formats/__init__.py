@@ -5,11 +5,11 @@ from pathlib import PurePath
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.formats import graphs, lines, newick, sheets
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.text import Text
 
-READERS: dict[str, Callable[[Text, Options], Reading]] = {
+READERS: dict[str, Callable[[Text, ReadingOptions], Reading]] = {
     "table": lines.read_delimited,
     "paths": lines.read_paths,
     "obo": graphs.read_obo,
@@ -31,7 +31,7 @@ _UNREAD = (".json", ".jsonl", ".dot", ".gv", ".gexf", ".owl", ".ttl")
 _ARCHIVES = (b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh91AY", b"PAR1\x15")
 
 
-def format_of(text: Text, options: Options) -> str:
+def format_of(text: Text, options: ReadingOptions) -> str:
     suffix = PurePath(text.name.lower().removesuffix(".gz")).suffix
     if suffix in _UNREAD:
         raise InputError(

@@ -14,13 +14,13 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
 from riemtorch.embed.io.reading.collecting import Collector, name_of
 from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_entities
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.text import Text
 from riemtorch.embed.limits import check_memory
 
 
-def read_matrix_market(text: Text, options: Options) -> Reading:
+def read_matrix_market(text: Text, options: ReadingOptions) -> Reading:
     options.allow("Matrix Market, unless with --input-format table", "parent_first", "columns")
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     with parsing(text.name, "Matrix Market"):
@@ -40,7 +40,7 @@ def read_matrix_market(text: Text, options: Options) -> Reading:
     return _collect(text.name, "Matrix Market", names, edges, symmetry == "general", options)
 
 
-def read_graphml(text: Text, options: Options) -> Reading:
+def read_graphml(text: Text, options: ReadingOptions) -> Reading:
     options.allow("GraphML", "parent_first", "columns")
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     networkx = extra("networkx", text.name)
@@ -51,7 +51,7 @@ def read_graphml(text: Text, options: Options) -> Reading:
     return _from_graph(graph, text.name, "GraphML", options, labelled=numbered)
 
 
-def read_gml(text: Text, options: Options) -> Reading:
+def read_gml(text: Text, options: ReadingOptions) -> Reading:
     options.allow("GML", "parent_first", "columns", "encoding")
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     networkx = extra("networkx", text.name)
@@ -64,7 +64,7 @@ def read_gml(text: Text, options: Options) -> Reading:
     return _from_graph(graph, text.name, "GML", options, labelled=True)
 
 
-def read_obo(text: Text, options: Options) -> Reading:
+def read_obo(text: Text, options: ReadingOptions) -> Reading:
     options.allow("OBO", "relation", "encoding")
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     obonet, relation = extra("obonet", text.name), options.relation or "is_a"
@@ -79,7 +79,7 @@ def read_obo(text: Text, options: Options) -> Reading:
         raise InputError(f"{text.name} holds no edges of the relation {relation!r}: pass {flags}")
     terms = {term: term for term in graph}
     reading = _collect(
-        text.name, f"OBO, relation {relation}", terms, links, True, Options(parent_first=False)
+        text.name, f"OBO, relation {relation}", terms, links, True, ReadingOptions(parent_first=False)
     )
     reading.skipped["obsolete term"] = len(obsolete)
     reading.skipped["link (of another relation; see --relation)"] = len(graph.edges) - len(links)
@@ -87,7 +87,7 @@ def read_obo(text: Text, options: Options) -> Reading:
 
 
 def _obo_links(text: Text) -> Iterator[str]:
-    """Only the lines that hold the graph, since obonet keeps all, and needs blank lines between stanzas alone."""
+    """Yield only the lines that hold the graph, with blank ones only between stanzas, as obonet needs."""
     yield "ontology: edges"
     for _, line in text.lines():
         line = " ".join(line.partition("!")[0].partition("{")[0].split())
@@ -97,13 +97,13 @@ def _obo_links(text: Text) -> Iterator[str]:
             yield line
 
 
-def from_networkx(graph: Any, options: Options) -> Reading:
+def from_networkx(graph: Any, options: ReadingOptions) -> Reading:
     options.allow("a networkx graph", "parent_first", "columns")
     return _from_graph(graph, "the graph", "networkx", options, labelled=False)
 
 
-def _from_graph(graph: Any, source: str, kind: str, options: Options, labelled: bool) -> Reading:
-    """If `labelled`, labels stand in for the ids, provided that they tell the nodes apart."""
+def _from_graph(graph: Any, source: str, kind: str, options: ReadingOptions, labelled: bool) -> Reading:
+    """Read a networkx graph. If `labelled`, labels replace the ids, provided that they tell the nodes apart."""
     attempts = [dict(graph.nodes(data=title)) for title in ("name", "label") if labelled]
     for labels in [*attempts, {node: node for node in graph}]:
         names = {node: name_of(label) for node, label in labels.items()}
@@ -116,9 +116,14 @@ def _from_graph(graph: Any, source: str, kind: str, options: Options, labelled: 
 
 
 def _collect(
-    source: str, kind: str, names: dict[Any, str], edges: Iterable[Any], directed: bool, options: Options
+    source: str,
+    kind: str,
+    names: dict[Any, str],
+    edges: Iterable[Any],
+    directed: bool,
+    options: ReadingOptions,
 ) -> Reading:
-    """An edge counts as a row of source, target and weight."""
+    """Collect edges, each of which counts as a row of source, target and weight."""
     if options.columns and (
         sorted(options.wanted[:2]) != ["1", "2"] or options.wanted[2:] not in ([], ["3"])
     ):

@@ -20,7 +20,7 @@ def extra(module: str, name: str) -> Any:
 
 @contextmanager
 def parsing(name: str, kind: str) -> Iterator[None]:
-    """Parsers raise errors of any class at a damaged file."""
+    """Turn a parser's error, which for a damaged file may be of any class, into an `InputError`."""
     try:
         yield
     except (InputError, MemoryError, UnicodeError):
@@ -32,7 +32,7 @@ def parsing(name: str, kind: str) -> Iterator[None]:
 
 
 def refuse_entities(file: IO[bytes], name: str) -> None:
-    """XML declares its entities before its first element, so only that much is parsed."""
+    """Refuse XML that declares entities. They come before the first element, so only that much is parsed."""
 
     def declared(entity: str, *_: Any) -> None:
         raise InputError(

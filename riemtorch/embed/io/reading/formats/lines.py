@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.table.rows import Line, is_comment
 from riemtorch.embed.io.reading.table.scanning import read_table
@@ -17,7 +17,7 @@ _WEIGHT = re.compile(r"""['"]weight['"]: (?:np\.\w+\()?'?([^,')}]*)""")
 _ID = re.compile(r"\S+ +[-:] |\d+[\t,;]")  # before each path of a product taxonomy
 
 
-def read_delimited(text: Text, options: Options) -> Reading:
+def read_delimited(text: Text, options: ReadingOptions) -> Reading:
     if options.sheet:
         raise InputError("--sheet applies only to a workbook: leave it out")
     top = _top(text, options)
@@ -38,28 +38,28 @@ def read_delimited(text: Text, options: Options) -> Reading:
 
 
 def _weight(attributes: re.Match[str]) -> str:
-    """networkx ends a line with `{'weight': 2}`, and takes a missing weight for 1."""
+    """Return the weight in the `{'weight': 2}` with which networkx ends a line. A missing one is 1."""
     return (weight[1] if (weight := _WEIGHT.search(attributes[0])) else "1") + "\n"
 
 
-def _filled(text: Text, options: Options) -> Iterator[Line]:
-    """The lines but for comments, without the empty cells that a spreadsheet adds."""
+def _filled(text: Text, options: ReadingOptions) -> Iterator[Line]:
+    """Yield the lines but for comments, without the empty cells that a spreadsheet adds."""
     for number, line in text.lines(options.skip_rows):
         if (line := line.strip().rstrip(",;\t")) and not is_comment(line.lstrip('"'), options):
             yield number, line
 
 
-def _top(text: Text, options: Options) -> list[str]:
+def _top(text: Text, options: ReadingOptions) -> list[str]:
     return [line for _, line in islice(_filled(text, options), 1000)]
 
 
 def _have_ids(top: list[str]) -> bool:
-    """Whether nearly every line has an id of its own before a path of its own."""
+    """Return whether nearly every line has an id of its own before a path of its own."""
     found = [(match[0], line[match.end() :]) for line in top if (match := _ID.match(line))]
     return all(len({pair[side] for pair in found}) == len(found) > max(1, len(top) - 3) for side in (0, 1))
 
 
-def _parts(line: str, mark: str, have_ids: bool, options: Options) -> list[str]:
+def _parts(line: str, mark: str, have_ids: bool, options: ReadingOptions) -> list[str]:
     if have_ids and (match := _ID.match(line)):
         line = line[match.end() :]
     if (
@@ -72,15 +72,15 @@ def _parts(line: str, mark: str, have_ids: bool, options: Options) -> list[str]:
 
 
 def _is_row(path: list[str], mark: str) -> bool:
-    """Whether `mark` seems to separate cells, as in `A > B,12` and `A > B > C,A > B`."""
+    """Return whether `mark` seems to separate cells, as in `A > B,12` and `A > B > C,A > B`."""
     roots = [cell.partition(">")[0].strip(' "') for cell in ">".join(path).split(mark)]
     return len(roots) > 1 and (
         mark == "\t" or len(set(roots)) < len(roots) or (mark != " " and mark in path[-1])
     )
 
 
-def holds_paths(text: Text, options: Options) -> bool:
-    """Whether lines like `A > B > C` fill the file. A table's names may hold `>` too."""
+def holds_paths(text: Text, options: ReadingOptions) -> bool:
+    """Return whether lines like `A > B > C` fill the file. A table's names may hold `>` too."""
     if options.delimiter or options.columns or options.relation or options.parent_first is not None:
         return False
     top = _top(text, options)
@@ -104,7 +104,7 @@ def holds_paths(text: Text, options: Options) -> bool:
     return True
 
 
-def read_paths(text: Text, options: Options) -> Reading:
+def read_paths(text: Text, options: ReadingOptions) -> Reading:
     options.allow("a list of paths", "delimiter", "header", "skip_rows", "comments", "quotes", "encoding")
     mark, edges = options.delimiter or ">", Collector(f"{text.name}, line")
     joint, have_ids = " > " if mark == ">" else mark, _have_ids(_top(text, options))

@@ -11,7 +11,7 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.formats.libraries import parsing
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.text import Text
 
@@ -20,7 +20,7 @@ _TOKEN = re.compile(
 )
 
 
-def read_newick(text: Text, options: Options) -> Reading:
+def read_newick(text: Text, options: ReadingOptions) -> Reading:
     options.allow("Newick", "encoding")
     limits.check(text.size, limits.MOST_PARSED_BYTES, "bytes", text.name)
     with parsing(text.name, "Newick"):
@@ -53,7 +53,7 @@ def read_newick(text: Text, options: Options) -> Reading:
 
 
 def _parse(source: str) -> tuple[list[int], list[str], list[float]]:
-    """The parent, label and branch length of each node, from the root on."""
+    """Return the parent, label and branch length of each node, from the root on."""
     parents, labels, lengths, node, last = [-1], [""], [math.nan], 0, ","
     for match in _TOKEN.finditer(source):
         token = match[0].strip()

@@ -14,7 +14,7 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
 from riemtorch.embed.io.reading.collecting import name_of
 from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_entities
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
 from riemtorch.embed.io.reading.table.scanning import read_table
 from riemtorch.embed.io.reading.text import Text
@@ -22,7 +22,7 @@ from riemtorch.embed.io.reading.text import Text
 _OPTIONS = ("columns", "parent_first", "relation", "decimal", "nulls")
 
 
-def read_xlsx(text: Text, options: Options) -> Reading:
+def read_xlsx(text: Text, options: ReadingOptions) -> Reading:
     options.allow("a workbook", *_OPTIONS, "header", "skip_rows", "comments", "sheet")
     openpyxl = extra("openpyxl", text.name)
     with parsing(text.name, "xlsx"), warnings.catch_warnings(action="ignore"):
@@ -50,7 +50,7 @@ def read_xlsx(text: Text, options: Options) -> Reading:
     return reading
 
 
-def from_frame(frame: Any, options: Options) -> Reading:
+def from_frame(frame: Any, options: ReadingOptions) -> Reading:
     options.allow("a DataFrame", *_OPTIONS)
     limits.check(len(frame), limits.MOST_EDGES, "rows", "the DataFrame")
     if any(name is not None and name not in frame.columns for name in frame.index.names):
@@ -60,7 +60,7 @@ def from_frame(frame: Any, options: Options) -> Reading:
     return _from_rows("the DataFrame", chain([frame.columns], rows), limits.MOST_EDGES + 1, options)
 
 
-def _from_rows(name: str, rows: Iterable[Iterable[Any]], most: int, options: Options) -> Reading:
+def _from_rows(name: str, rows: Iterable[Iterable[Any]], most: int, options: ReadingOptions) -> Reading:
     table = io.TextIOWrapper(io.BytesIO(), "utf-8", errors="backslashreplace", newline="")
     writer, size = csv.writer(table, delimiter="\t"), 0
     for number, row in enumerate(rows, start=1):

@@ -1,4 +1,4 @@
-"""Judge the graph that a table gave. Each doubt is a line, and a message with the flags that settle it."""
+"""Check that a table's graph bears out how it was read. Each check yields line numbers with error messages."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from itertools import chain, islice
 import numpy as np
 
 from riemtorch.embed.io.reading.collecting import Collector
-from riemtorch.embed.io.reading.table.layout import Layout
+from riemtorch.embed.io.reading.table.layout import TableLayout
 from riemtorch.embed.io.reading.table.rows import Line, Row, width_of
 from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, is_number, key, titled, values
 
@@ -21,8 +21,8 @@ _COMMENT = "this may be a comment; pass --comments if so, or --no-comments if it
 
 
 @dataclass
-class Aside:
-    """What only the whole graph can confirm. `marked` counts off the edges whose line starts with # or %."""
+class DeferredRows:
+    """Rows that are checked once the whole graph is known. `marked` indexes edges whose line starts with # or %."""
 
     comments: list[Line] = field(default_factory=list)
     roots: dict[str, Row] = field(default_factory=dict)
@@ -31,22 +31,25 @@ class Aside:
     marked: list[int] = field(default_factory=list)
 
 
-def judge(edges: Collector, layout: Layout, aside: Aside) -> None:
+def judge(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> None:
     options = layout.options
     for number, message in chain(
-        _rows_that_are_edges(edges, layout, aside),
-        _nulls(edges, aside) if options.nulls is None else (),
-        _comments(edges, layout, aside) if options.comments is None else (),
+        _rows_that_are_edges(edges, layout, deferred),
+        _nulls(edges, deferred) if options.nulls is None else (),
+        _comments(edges, layout, deferred) if options.comments is None else (),
         _edges_that_are_titles(edges, layout) if options.header is None else (),
         _wrong_columns(edges, layout) if not (options.columns or options.relation or options.part) else (),
     ):
         raise layout.error(number, message)
 
 
-def _nulls(edges: Collector, aside: Aside) -> Iterator[Line]:
-    """Among names NA may be North America, but not among numbers. An outer join gives each leaf the child NULL."""
+def _nulls(edges: Collector, deferred: DeferredRows) -> Iterator[Line]:
+    """Find words that may or may not mean null.
+
+    Among names NA may be North America, but not among numbers. An outer join gives each leaf the child NULL.
+    """
     keep = "or pass --no-nulls if it is a name (nulls=)"
-    for word, number in aside.nulls.items():
+    for word, number in deferred.nulls.items():
         if word not in NEVER_NAMES and not all(map(is_number, edges.index)):
             yield number, f"the parent {word!r} has no row of its own; pass --nulls if it means none, {keep}"
     for word in sorted(NEVER_NAMES & edges.index.keys()):
@@ -55,7 +58,7 @@ def _nulls(edges: Collector, aside: Aside) -> Iterator[Line]:
             yield edges.numbers[rows[0]], f"{word} is the child in several rows; remove them, {keep}"
 
 
-def _wrong_columns(edges: Collector, layout: Layout) -> Iterator[Line]:
+def _wrong_columns(edges: Collector, layout: TableLayout) -> Iterator[Line]:
     (child, parent, weight, _), index, body, header = layout.columns, edges.index, layout.body, layout.header
     causes = [f"{name} stands beside {whole}" for name, whole in _floats(index).items() if whole in index]
     children, parents = (np.bincount(column, minlength=len(index)) > 0 for column in edges.pairs.T)
@@ -82,7 +85,7 @@ def _floats(names: Iterable[str]) -> dict[str, str]:
 
 
 def float_parents(edges: Collector) -> dict[str, str]:
-    """pandas writes a column of ids that has a gap as 1.0, 2.0, and the children's column as 1, 2."""
+    """Return a renaming of parents such as 1.0 to 1, since pandas writes ids as floats in a column with gaps."""
     names = _floats(edges.index)
     if not any(whole in edges.index for whole in names.values()):
         return {}
@@ -90,8 +93,8 @@ def float_parents(edges: Collector) -> dict[str, str]:
     return {} if floats[edges.pairs[:, 0]].any() or whole[edges.pairs[:, 1]].any() else names
 
 
-def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
-    """A header in unknown words, a title or a line of counts makes an edge that the others do not bear out."""
+def _edges_that_are_titles(edges: Collector, layout: TableLayout) -> Iterator[Line]:
+    """Find a header in unknown words, a title or a line of counts that was read as an edge."""
     index, pairs, first, header = edges.index, edges.pairs, edges.numbers[0], layout.header
     uses, names = np.bincount(pairs.ravel()), list(index)
     lone = (uses[pairs] == 1).all(axis=1)
@@ -124,7 +127,10 @@ def _edges_that_are_titles(edges: Collector, layout: Layout) -> Iterator[Line]:
 
 
 def _are_ids_like(names: list[str], others: list[str]) -> bool:
-    """`dog.n.01` is like `sea_lion.n.02`. The titles `V1` and `V2` are like no id but `V3`."""
+    """Return whether names follow the others' pattern, as `dog.n.01` does that of `sea_lion.n.02`.
+
+    The titles `V1` and `V2` are like no id but `V3`.
+    """
     if counted := re.fullmatch(r"(\D+)[01]\t\1[12]", "\t".join(names)):
         return any(other.startswith(counted[1]) for other in others)
     return all("0" in shape and shape in map(_shape, others) for shape in map(_shape, names))
@@ -134,10 +140,10 @@ def _shape(name: str) -> str:
     return re.sub(r"\d+", "0", re.sub(r"[^\d.:/]+", "a", name))
 
 
-def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
-    """A title, a quoted cell or a root's row may be a broken edge."""
+def _rows_that_are_edges(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> Iterator[Line]:
+    """Find a title, a quoted cell or a root's row that may be a broken edge."""
     (_, parent, weight, settled), index, above = layout.columns, edges.index, Counter[str]()
-    for number, _, text in aside.spanning if layout.options.quotes is None else ():
+    for number, _, text in deferred.spanning if layout.options.quotes is None else ():
         if sum(layout.parent_in(line) in index for line in text.split("\n")) > 1:  # one is the row's own
             yield number, f"a quoted cell runs over lines that look like edges; {_QUOTES}"
     for number, cells, line in layout.titles:
@@ -148,7 +154,7 @@ def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iter
         if any(word in index or above[word] > 1 for word in words):
             skip = f"pass --skip-rows {layout.titles[-1][0]} (skip_rows=) if it is a title"
             yield number, f"{line.strip()[:80]!r} may be an edge above the table; mend or move it, or {skip}"
-    for root, (number, cells, line) in aside.roots.items():
+    for root, (number, cells, line) in deferred.roots.items():
         if root in index or any(cells[parent:][:1]):  # a null says that no parent is meant
             continue
         whole = len(cells) > parent or _are_ids_like([root], list(islice(index, 20)))
@@ -157,14 +163,16 @@ def _rows_that_are_edges(edges: Collector, layout: Layout, aside: Aside) -> Iter
             yield number, f"the parent is missing in {line.strip()[:80]!r}; fill it in, or remove the line"
 
 
-def _comments(edges: Collector, layout: Layout, aside: Aside) -> Iterator[Line]:
+def _comments(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> Iterator[Line]:
     index, pairs, names = edges.index, edges.pairs, list(edges.index)
-    for number, line in aside.comments:  # "% of sales" may be a name
+    for number, line in deferred.comments:  # "% of sales" may be a name
         if line[:1] == "%" and layout.delimiter != " " and layout.parent_in(line) in index:
             yield number, _COMMENT
-    distinct = np.concatenate([np.delete(pairs, aside.marked, 0), np.unique(pairs[aside.marked], axis=0)])
+    distinct = np.concatenate(
+        [np.delete(pairs, deferred.marked, 0), np.unique(pairs[deferred.marked], axis=0)]
+    )
     uses = np.bincount(distinct.ravel())
-    for row in aside.marked:  # `#tag` is a name if its edge joins the graph, and `tag` is no node
+    for row in deferred.marked:  # `#tag` is a name if its edge joins the graph, and `tag` is no node
         bare = [names[node][1:] for node in pairs[row] if names[node][0] in "#%"]
         if len(bare) < 2 and (uses[pairs[row]].max() < 2 or any(name in index for name in bare)):
             yield edges.numbers[row], _COMMENT

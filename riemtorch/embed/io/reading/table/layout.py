@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import islice
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.io.reading.options import DELIMITERS, Options, delimiter_name
+from riemtorch.embed.io.reading.options import DELIMITERS, ReadingOptions, delimiter_name
 from riemtorch.embed.io.reading.table import titles
 from riemtorch.embed.io.reading.table.rows import Line, Lines, Row, has_gap, is_marked, split, width_of
 from riemtorch.embed.io.reading.table.titles import WORDS, Columns, Table, is_number, key, titled, values
@@ -16,10 +16,13 @@ _RULE = re.compile(r"(?=.*--)[-+:|,;\s]+")  # SQL shells and Markdown draw one u
 _has_comma = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d*,\d+([eE][-+]?\d+)?").fullmatch  # 1,234 may be a thousand
 
 
-class Layout:
-    """`width` is the usual number of cells, `titles` are the rows above the table, and `body` its first rows."""
+class TableLayout:
+    """A table's delimiter, header and columns, inferred from its first rows.
 
-    def __init__(self, name: str, lines: Lines, options: Options) -> None:
+    `width` is the usual number of cells, `titles` are the rows above the table, and `body` its first rows.
+    """
+
+    def __init__(self, name: str, lines: Lines, options: ReadingOptions) -> None:
         self.name, self.options, self._lines = name, options, lines
         self.delimiter = options.delimiter or self._find_delimiter()
         rows, comments, table = self._sample(self.delimiter)
@@ -52,12 +55,15 @@ class Layout:
         return InputError(f"{self.name}, line {number}: {message}")
 
     def columns_error(self, cause: str, flags: str) -> InputError:
-        """The one refusal for columns that are in doubt. It shows the first rows as they were split."""
+        """Return the error for ambiguous columns, which shows the first rows as they were split."""
         shown = f"the rows start {[self.header] * bool(self.header) + self.body[:3]!r:.200}"
         return self.error(self.header_line or self.start, f"{cause}; {shown}; pass {flags} (columns=)")
 
     def advice(self) -> str:
-        """The flags for the likeliest graph. A first row is a header if it has a gap, or only words of its own."""
+        """Return the flags for the likeliest graph.
+
+        A first row is a header if it has a gap, or only words of its own.
+        """
         first, *rest = self.body
         own = not any(map(is_number, first)) and not any(set(first) & set(row) for row in rest)
         if self.header or not rest or not (own or first[:1] == [""]):
@@ -66,11 +72,11 @@ class Layout:
         return "--header " + titles.suggest(rest, self.width)
 
     def parent_in(self, line: str) -> str:
-        """The parent that a line would name if its quotes and its # meant nothing."""
+        """Return the parent that a line would name if its quotes and its # meant nothing."""
         return "".join(line.split(self.delimiter.strip(" ") or None)[self.columns.parent :][:1]).strip('" \n')
 
     def _sample(self, mark: str) -> tuple[list[Row], list[Line], Table]:
-        """The first rows, the comments and lines like `#a remark` among them, and the rows that `mark` splits."""
+        """Return the first rows, their comments (with lines like `#a remark`), and the rows that `mark` splits."""
         comments: list[Line] = []
         rows = list(islice(split(self._lines(), mark, self.options, comments), _SAMPLE_ROWS))
         remarks = {
@@ -86,7 +92,7 @@ class Layout:
         return rows, sorted([*comments, *remarks.items()]), table
 
     def _find_delimiter(self) -> str:
-        """The first of `DELIMITERS` that splits most rows, unless another makes as good a graph of them."""
+        """Return the first of `DELIMITERS` that splits most rows, unless another makes as good a graph of them."""
         samples, tables = {}, {}
         for mark in DELIMITERS.values():
             samples[mark], _, tables[mark] = self._sample(mark)
@@ -114,7 +120,7 @@ class Layout:
         return best
 
     def _find_header(self, rows: list[Row], comments: list[Line]) -> tuple[int, list[str]]:
-        """Its line and titles, or 0 and none."""
+        """Return the header's line number and titles, or 0 and an empty list."""
         options = self.options
         top = [(number, cells) for number, cells, _ in rows[:_TOP_ROWS]]
         first = next(number for number, cells, _ in rows if width_of(cells) == self.width)

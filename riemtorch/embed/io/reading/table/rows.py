@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from riemtorch.embed.io.reading import limits
-from riemtorch.embed.io.reading.options import Options
+from riemtorch.embed.io.reading.options import ReadingOptions
 
 Line = tuple[int, str]
 Lines = Callable[[], Iterable[Line]]
@@ -16,8 +16,10 @@ Row = tuple[int, list[str], str]
 has_gap = re.compile(r"^[ \t]|\s\s\S").search
 
 
-def split(lines: Iterable[Line], delimiter: str, options: Options, comments: list[Line]) -> Iterator[Row]:
-    """The rows that are not blank. Comments go to `comments` unparsed, since a quote in one opens no cell."""
+def split(
+    lines: Iterable[Line], delimiter: str, options: ReadingOptions, comments: list[Line]
+) -> Iterator[Row]:
+    """Yield the rows that are not blank. Comments go to `comments` unparsed, since a quote in one opens no cell."""
     held: list[str] = []
     first = size = 0
 
@@ -54,7 +56,7 @@ def split(lines: Iterable[Line], delimiter: str, options: Options, comments: lis
 
 
 def _as_typed(line: str, delimiter: str) -> list[str]:
-    """The cells of a line where text follows a closing quote, as in `"Big" Ben`."""
+    """Return the cells of a line where text follows a closing quote, as in `"Big" Ben`."""
     cells = [cell.strip() for cell in line.split(delimiter.strip(" ") or None)]
     if any(cell.startswith('"') and cell.count('"') % 2 for cell in cells):
         return []
@@ -64,12 +66,12 @@ def _as_typed(line: str, delimiter: str) -> list[str]:
     ]
 
 
-def is_marked(line: str, options: Options) -> bool:
+def is_marked(line: str, options: ReadingOptions) -> bool:
     return options.comments is not False and line.lstrip().startswith(("#", "%"))
 
 
-def is_comment(line: str, options: Options) -> bool:
-    """Whether it is one whatever its cells are. Unless the user says so, `#tag` may be a name."""
+def is_comment(line: str, options: ReadingOptions) -> bool:
+    """Return whether a line is a comment whatever its cells are. Unless the user says so, `#tag` may be a name."""
     after = line.strip().lstrip("#%")
     return is_marked(line, options) and bool(options.comments or after[:1] in ("", " "))
 

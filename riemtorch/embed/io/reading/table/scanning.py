@@ -4,51 +4,55 @@ from itertools import chain
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
-from riemtorch.embed.io.reading.options import Options, delimiter_name
+from riemtorch.embed.io.reading.options import ReadingOptions, delimiter_name
 from riemtorch.embed.io.reading.report import Reading
-from riemtorch.embed.io.reading.table.judging import NEVER_NAMES, NULLS, Aside, float_parents, judge
-from riemtorch.embed.io.reading.table.layout import Layout
+from riemtorch.embed.io.reading.table.judging import NEVER_NAMES, NULLS, DeferredRows, float_parents, judge
+from riemtorch.embed.io.reading.table.layout import TableLayout
 from riemtorch.embed.io.reading.table.rows import Lines, Row, has_gap, is_comment, is_marked, split, width_of
 
 
-def read_table(name: str, lines: Lines, options: Options, nulls: set[str] = NULLS) -> Reading:
-    """A parent among `nulls` means none, unless it turns out to be a name."""
-    layout = Layout(name, lines, options)
-    reading, aside = _report(layout), Aside()
-    _scan(lines, layout, set() if options.nulls is False else nulls, reading, aside)
+def read_table(name: str, lines: Lines, options: ReadingOptions, nulls: set[str] = NULLS) -> Reading:
+    """Read a table's edges. A parent among `nulls` means none, unless it turns out to be a name."""
+    layout = TableLayout(name, lines, options)
+    reading, deferred = _report(layout), DeferredRows()
+    _scan(lines, layout, set() if options.nulls is False else nulls, reading, deferred)
     edges = reading.edges
-    names = aside.nulls.keys() & chain(edges.index, aside.roots)  # these have a row of their own
+    names = deferred.nulls.keys() & chain(edges.index, deferred.roots)  # these have a row of their own
     if options.part and not options.nulls:  # or may have one in the rest of the graph
-        names |= aside.nulls.keys() - NEVER_NAMES
+        names |= deferred.nulls.keys() - NEVER_NAMES
     if names:
         return read_table(name, lines, options, nulls - names)
     if not edges.numbers:
         cause = f" of the relation {options.relation!r}: pass {layout.advice()}" if options.relation else ""
         raise InputError(f"{name} holds no edges{cause}")
-    reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in aside.nulls]
+    reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in deferred.nulls]
     if floats := float_parents(edges):
         edges.rename(floats)
         reading.notes.append("took parents such as {} for {}".format(*next(iter(floats.items()))))
-    judge(edges, layout, aside)
-    reading.note("kept", len(aside.roots.keys() - edges.index.keys()), "node (with no parent and no child)")
-    reading.note("kept", len(aside.spanning), "row (of several lines)")
-    reading.note("kept", len(aside.marked), "edge (from a line that starts with # or %; see --comments)")
-    for root in aside.roots:
+    judge(edges, layout, deferred)
+    reading.note(
+        "kept", len(deferred.roots.keys() - edges.index.keys()), "node (with no parent and no child)"
+    )
+    reading.note("kept", len(deferred.spanning), "row (of several lines)")
+    reading.note("kept", len(deferred.marked), "edge (from a line that starts with # or %; see --comments)")
+    for root in deferred.roots:
         edges.declare(root)
     return reading
 
 
-def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside: Aside) -> None:
+def _scan(
+    lines: Lines, layout: TableLayout, nulls: set[str], reading: Reading, deferred: DeferredRows
+) -> None:
     """Take each row for an edge, a root or a comment, or refuse it."""
     options, header, edges, skipped = layout.options, layout.header, reading.edges, reading.skipped
     (child, parent, weight, _), relation, width = layout.columns, options.relation, layout.width
     any_width, spaced = bool(options.columns or relation), layout.delimiter == " "
-    for row in split(lines(), layout.delimiter, options, aside.comments):
+    for row in split(lines(), layout.delimiter, options, deferred.comments):
         number, cells, line = row
         spans = '"' in line and "\n" in line[:-1]
         marked = ("#" in line or "%" in line) and is_marked(line, options)
         if spans:
-            aside.spanning.append(row)
+            deferred.spanning.append(row)
         if number < layout.start:
             skipped["comment line"] += marked and number != layout.header_line and row not in layout.titles
             continue
@@ -64,24 +68,24 @@ def _scan(lines: Lines, layout: Layout, nulls: set[str], reading: Reading, aside
         if relation and cells and (relation not in cells or relation in (own, above)):
             skipped["row (of another relation)"] += 1
         elif fits and above in nulls:
-            aside.nulls.setdefault(above, number)
+            deferred.nulls.setdefault(above, number)
             if own != above:
-                aside.roots[own] = number, cells, line
+                deferred.roots[own] = number, cells, line
         elif fits and above and "\n" not in above and (weight is None or value is not None):
             if marked:
-                aside.marked.append(len(edges.numbers))
+                deferred.marked.append(len(edges.numbers))
             edges.add(own, above, value, number)
         elif (marked and not spans) or (width_of(cells) == 1 and is_comment(cells[0], options)):
             skipped["comment line"] += 1  # a spreadsheet puts quotes around one that holds the delimiter
         elif fits and not above:
-            aside.roots[own] = number, cells, line
+            deferred.roots[own] = number, cells, line
         else:
             raise layout.error(number, _fault(line.strip()[:80], cells, layout))
-    skipped["comment line"] += sum(number != layout.header_line for number, _ in aside.comments)
+    skipped["comment line"] += sum(number != layout.header_line for number, _ in deferred.comments)
 
 
-def _with_empty_cells(row: Row, layout: Layout) -> list[str]:
-    """Where single spaces separate the cells, two enclose an empty one. Aligned columns do not show its place."""
+def _with_empty_cells(row: Row, layout: TableLayout) -> list[str]:
+    """Split a row at single spaces, so that two enclose an empty cell. Refuse it if the columns are aligned."""
     number, cells, line = row
     if not layout.aligned and '"' not in line and line.count(" ") + 1 == layout.width:
         return [cell.strip() for cell in line.split(" ")]
@@ -98,7 +102,7 @@ def _number(cell: str, decimal: str) -> float | None:
         return None
 
 
-def _fault(line: str, cells: list[str], layout: Layout) -> str:
+def _fault(line: str, cells: list[str], layout: TableLayout) -> str:
     child, parent, weight, _ = layout.columns
     ends, unweighted = cells[child:][:1] + cells[parent:][:1], f"--columns {child + 1},{parent + 1}"
     if not cells or "\n" in "".join(ends):
@@ -121,8 +125,8 @@ def _fault(line: str, cells: list[str], layout: Layout) -> str:
     return f"the weight {fault} in {line!r}; {advice}; {unweighted} ignores the weights"
 
 
-def _report(layout: Layout) -> Reading:
-    """An empty reading that describes the layout. Lines and columns count from 1."""
+def _report(layout: TableLayout) -> Reading:
+    """Return an empty reading that describes the layout. Lines and columns count from 1."""
     child, parent, weight, settled = layout.columns
     form = [
         f"{delimiter_name(layout.delimiter)}-separated",

@@ -25,22 +25,22 @@ class Columns(NamedTuple):
     """Whether the header or the user said which is the child. `source,target` does not."""
 
     def flag(self, shift: int = 0) -> str:
-        """The flag that chooses these columns, or those `shift` places to the right."""
+        """Return the flag that chooses these columns, or those `shift` places to the right."""
         return "--columns " + ",".join(str(place + shift + 1) for place in self[:3] if place is not None)
 
 
 def key(cell: str) -> str:
-    """`Parent_ID` and `#parent name` are `parent`."""
+    """Normalise a title, so that `Parent_ID` and `#parent name` both become `parent`."""
     return re.sub(r"(?<=.)(nodeid|id|name|node)$", "", re.sub(r'^[#%]+|[\s_"-]', "", cell.casefold()))
 
 
 def values(table: Table, column: int) -> set[str]:
-    """The names in a column. pandas writes 7 as 7.0 in one with gaps."""
+    """Return the names in a column. pandas writes 7 as 7.0 in one with gaps."""
     return {cell.removesuffix(".0") for row in table for cell in row[column : column + 1] if cell}
 
 
 def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | None:
-    """The columns that a header names, if it is a known one. `loosely`, a title like `Parent SKU` is enough."""
+    """Return the columns that a header names, if it is a known one. `loosely`, a title like `Parent SKU` is enough."""
     keys = list(map(key, header))
 
     def under(words: set[str]) -> list[int]:
@@ -62,7 +62,7 @@ def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | N
         children = [place for place in others if place in known or len(values(body, place)) >= most]
 
     def fit(pair: tuple[int, int]) -> tuple[int, ...]:
-        """The child's column is the one that holds the parents' names, whatever its title."""
+        """Score a (child, parent) pair of columns. The child's holds the parents' names, whatever its title."""
         own, named = values(body, pair[0]), values(body, pair[1])
         alike = all(map(is_number, own)) == all(map(is_number, named))
         return len(own & named) * (1 + (pair[0] in known)), pair[0] in known, alike, len(own), pair[0] in ids
@@ -74,7 +74,7 @@ def titled(header: list[str], body: Table, loosely: bool = False) -> Columns | N
 
 
 def rival(header: list[str], body: Table, columns: Columns) -> int | None:
-    """A column whose title and values make it as good a child as the chosen one, but with other names."""
+    """Return a column whose title and values make it as good a child as the chosen one, but with other names."""
     own, named = values(body, columns.child), values(body, columns.parent)
     for place, title in enumerate(header):
         names = values(body, place)
@@ -85,12 +85,12 @@ def rival(header: list[str], body: Table, columns: Columns) -> int | None:
 
 
 def relation_column(table: Table) -> int:
-    """Of a triple's three columns, the one with the fewest different values."""
+    """Return which of a triple's three columns has the fewest different values."""
     return min((1, 2, 0), key=lambda column: len(values(table, column)))
 
 
 def suggest(table: Table, width: int) -> str:
-    """The flags that would read the likeliest graph: that of the two columns which share the most names."""
+    """Return the flags that would read the likeliest graph: that of the two columns which share the most names."""
     names = [values(table, column) for column in range(min(width, 30))]
     shared = {pair: len(names[pair[0]] & names[pair[1]]) for pair in permutations(range(len(names)), 2)}
     pair = max(shared, key=lambda pair: (shared[pair], shared[pair] and len(names[pair[0]])))

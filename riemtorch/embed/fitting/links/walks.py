@@ -1,4 +1,4 @@
-"""Steps of a random walk on an undirected graph, and the layout that many of them leave."""
+"""A random walk on an undirected graph, and starting points that are smoothed by it."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from riemtorch.embed.graphs.graph import Graph
-from riemtorch.embed.spaces import Factor
+from riemtorch.embed.spaces import SpaceFactor
 
 _JUMP = 0.1  # in edges
 _ROUNDS, _STEPS_A_ROUND = 10, 10
@@ -14,7 +14,7 @@ _NEAREST_RADIUS, _RADIUS_SLOPE = 0.5, 0.25
 _PRIOR_DEGREE = 5  # a few edges say little about a node's popularity
 
 
-class Walk:
+class RandomWalk:
     """A step follows an edge, chosen by weight, or jumps to any node, chosen by its degree plus one.
 
     The jump counts as a tenth of an edge, so that it is all that an isolated node has, and nothing to a hub.
@@ -44,7 +44,7 @@ class Walk:
         ]
         return np.where(drawn < degrees, neighbours, rng.choice(self._landings, nodes.shape))
 
-    def layout(self, factors: Sequence[Factor], rng: np.random.Generator) -> np.ndarray:
+    def layout(self, factors: Sequence[SpaceFactor], rng: np.random.Generator) -> np.ndarray:
         """Return tangents at the origin that are short for hubs, and point the same way within a community.
 
         Random directions are averaged over lazy walks, which leaves the graph's slowest modes.
@@ -55,7 +55,7 @@ class Walk:
                 directions += (self._edges @ directions + directions) / (self.degrees[:, None] + 1)
             # Otherwise small components, which mix with nothing, would come to outweigh the largest.
             directions = _unit(directions - directions.mean(0))
-        directions += 0.01 * rng.standard_normal(directions.shape)  # no gradient parts equal points
+        directions += 0.01 * rng.standard_normal(directions.shape)  # equal points would never separate
         popularity = self.degrees + _PRIOR_DEGREE
         radii = _NEAREST_RADIUS + _RADIUS_SLOPE * np.log(popularity.max() / popularity)
         parts = np.split(directions, np.cumsum([factor.dim for factor in factors])[:-1], 1)

@@ -10,21 +10,21 @@ from scipy import sparse
 from scipy.spatial import cKDTree
 
 from riemtorch.embed.jit import Lists, jit, lists_of
-from riemtorch.embed.spaces import HYPERBOLIC, Geometry
+from riemtorch.embed.spaces import HYPERBOLIC, ModelGeometry
 
 _TILE = 128  # points that share a bounding box
-_PAIRS_A_CALL = 10**8  # so that Ctrl-C is heard between calls
+_PAIRS_A_CALL = 10**8  # so that Ctrl-C is handled between calls
 
 _Factors: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Where each factor's axes start, its curvature, and its scale."""
 
 
-def count_intruders(
-    geometry: Geometry, nodes: np.ndarray, wanted: sparse.csr_array, excused: sparse.csr_array
+def count_nearer(
+    geometry: ModelGeometry, nodes: np.ndarray, wanted: sparse.csr_array, excluded: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each of `nodes` and each entry of its row of `wanted`, nearest first: how many others are as near.
+    """Count, for each of `nodes` and each entry of its row of `wanted`, nearest first, the others that are as near.
 
-    The node itself and its row of `excused` are not counted. It yields some nodes at a time, with their counts.
+    The node itself and its row of `excluded` are not counted. It yields some nodes at a time, with their counts.
     """
     coordinates = np.hstack([chart.coordinates for chart in geometry.charts])
     point_scales = np.column_stack([chart.scale for chart in geometry.charts])
@@ -46,7 +46,7 @@ def count_intruders(
     boxes = tiles.min(2).T.copy(), tiles.max(2).T.copy(), scales.min(2).T.copy()
 
     def count(some: np.ndarray) -> np.ndarray:
-        return _count(some, lists_of(wanted), lists_of(excused), places, tiles, scales, boxes, factors)
+        return _count(some, lists_of(wanted), lists_of(excluded), places, tiles, scales, boxes, factors)
 
     calls = min(len(nodes), max((len(nodes) * len(order) + 100 * wanted.nnz) // _PAIRS_A_CALL, 8))
     pool = ThreadPoolExecutor(torch.get_num_threads())
@@ -61,14 +61,17 @@ def count_intruders(
 def _count(
     nodes: np.ndarray,
     wanted: Lists,
-    excused: Lists,
+    excluded: Lists,
     places: np.ndarray,
     tiles: np.ndarray,
     scales: np.ndarray,
     boxes: tuple[np.ndarray, np.ndarray, np.ndarray],
     factors: _Factors,
 ) -> np.ndarray:
-    """A point's square in a factor is its squared offset from the node in the chart, times its scale there."""
+    """Do the work of `count_nearer` for some nodes, one tile of points at a time.
+
+    A point's "square" in a factor is its squared offset from the node in the chart, times its scale there. It grows
+    with the distance. A factor's "reach" is the square beyond which a point is farther than every target."""
     total, starts = 0, factors[0]
     for node in nodes:
         total += wanted[0][node + 1] - wanted[0][node]
@@ -89,15 +92,14 @@ def _count(
             tile, lane = divmod(places[wanted[1][wanted[0][node] + i]], _TILE)
             for factor in range(len(reaches)):
                 square = 0.0
-                for axis in range(
-                    starts[factor], starts[factor + 1]
-                ):  # as in `_measure`, so equal points tie
+                # The sum has the order of `_measure`, so that equal points tie.
+                for axis in range(starts[factor], starts[factor + 1]):
                     square += (tiles[tile, axis, lane] - own[axis]) ** 2
                 squares[factor, 0] = square * scales[tile, factor, lane]
             limits[i] = squares[0, 0] if len(reaches) == 1 else _in_product(squares, 0, own_scales, factors)
         _sort(limits)
         _find_reaches(limits[-1], own_scales, factors, reaches)
-        _mark(counted, False, node, excused, places)
+        _mark(counted, False, node, excluded, places)
         _measure_boxes(own, boxes, starts, reaches, gaps, near)
         for tile in range(len(tiles)):
             if near[tile] and _measure(own, tiles, scales, tile, starts, reaches, squares):
@@ -106,7 +108,7 @@ def _count(
                 for lane in range(_TILE):
                     if squares[0, lane] <= limits[-1] and counted[tile * _TILE + lane]:
                         counts[done + _first_at_least(limits, squares[0, lane])] += 1
-        _mark(counted, True, node, excused, places)
+        _mark(counted, True, node, excluded, places)
         for i in range(1, len(limits)):
             counts[done + i] += counts[done + i - 1]
         done += len(limits)
@@ -115,7 +117,7 @@ def _count(
 
 @jit
 def _join(squares: np.ndarray, reaches: np.ndarray, own_scales: np.ndarray, factors: _Factors) -> None:
-    """Replace the first row of `squares` by how remote each point is in the product."""
+    """Replace the first row of `squares` by each point's `_in_product`, or by infinity if it is out of reach."""
     for lane in range(_TILE):
         within = True
         for factor in range(len(reaches)):
@@ -125,7 +127,7 @@ def _join(squares: np.ndarray, reaches: np.ndarray, own_scales: np.ndarray, fact
 
 @jit
 def _in_product(squares: np.ndarray, lane: int, own_scales: np.ndarray, factors: _Factors) -> float:
-    """A quarter of the squared distance."""
+    """Return a quarter of the squared distance in the product."""
     total = 0.0
     for factor in range(len(own_scales)):
         half = np.sqrt(squares[factor, lane] * own_scales[factor]) / 2
@@ -149,10 +151,10 @@ def _find_reaches(limit: float, own_scales: np.ndarray, factors: _Factors, reach
 
 
 @jit
-def _mark(counted: np.ndarray, value: bool, node: int, excused: Lists, places: np.ndarray) -> None:
+def _mark(counted: np.ndarray, value: bool, node: int, excluded: Lists, places: np.ndarray) -> None:
     counted[places[node]] = value
-    for entry in range(excused[0][node], excused[0][node + 1]):
-        counted[places[excused[1][entry]]] = value
+    for entry in range(excluded[0][node], excluded[0][node + 1]):
+        counted[places[excluded[1][entry]]] = value
 
 
 @jit
@@ -187,7 +189,7 @@ def _measure(
     reaches: np.ndarray,
     squares: np.ndarray,
 ) -> bool:
-    """Fill `squares` with a tile's, and say whether every factor has a point within reach."""
+    """Fill `squares` for a tile's points, and return whether every factor has a point within reach."""
     for factor in range(len(reaches)):
         lanes, reach, within = squares.shape[1], reaches[factor], 0
         for lane in range(lanes):
@@ -215,7 +217,7 @@ def _first_at_least(limits: np.ndarray, value: float) -> int:
 
 @jit
 def _sort(values: np.ndarray) -> None:
-    """Shell's sort, since numba's own takes seconds to compile."""
+    """Sort in place by Shell's method, since numba's own sort takes seconds to compile."""
     gap = len(values)
     while gap > 1:
         gap = max(gap * 4 // 9, 1)

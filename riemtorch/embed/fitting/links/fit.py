@@ -1,4 +1,4 @@
-"""The link objective: an edge that the graph lacks should be shorter than a pair with no edge."""
+"""Fit points to a logistic loss on edges and random pairs, and stop early on edges that were set aside."""
 
 import math
 from typing import Any
@@ -8,11 +8,11 @@ import torch
 from torch.nn.functional import softplus
 
 from riemtorch.embed import limits
-from riemtorch.embed.auc import among, auc_of
-from riemtorch.embed.fitting.fit import Diverged, Fit, Options
+from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
+from riemtorch.embed.fitting.links.walks import RandomWalk
 from riemtorch.embed.fitting.product import Product
-from riemtorch.embed.fitting.walks import Walk
 from riemtorch.embed.graphs.graph import Graph
+from riemtorch.embed.measures.auc import among, auc_of
 
 _EPOCHS, _TRIAL_EPOCHS = 400, 60
 _DRAWS = 4  # partners of each kind for a node in an epoch
@@ -27,17 +27,17 @@ _PATIENCE = 10  # checks without a new best
 _ISOLATED_WEIGHT = 0.4
 _LR = 1.5  # times the optimizer's usual rate
 _SCALES = {"lorentz": 2.0, "poincare": 2.0, "euclidean": 2.0, "sphere": 4.0}  # at the start
-_PACES = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 0.4, "sphere": 0.4}
+_LR_FACTORS = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 0.4, "sphere": 0.4}
 
 
-class LinksFit(Fit):
-    """An epoch is one step, in which each node meets a few of its neighbours and as many random nodes.
+class LinksFitter(Fitter):
+    """The "links" objective. An epoch is one step, which pairs each node with a few neighbours and random nodes.
 
-    A probe, with at most half of the epochs, trains without some edges and stops once their AUC no longer
-    rises. The model is then fitted afresh on all edges, for as long as the probe improved.
+    A first run, the probe, has at most half of the epochs. It trains without some edges and stops once their AUC no
+    longer rises. The model is then fitted afresh on all edges, for as long as the probe improved.
     """
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: FitOptions) -> None:
         super().__init__(graph, options)
         self._blocks = min(math.ceil(len(graph) / _BLOCK), _MOST_BLOCKS)
         _check_size(graph, sum(factor.dim for factor in options.factors), self._blocks)
@@ -65,7 +65,7 @@ class LinksFit(Fit):
 
     def _start(self, graph: Graph) -> None:
         factors, init, device = self.options.factors, self.options.init, self.options.device
-        self._walk, rng = Walk(graph), np.random.default_rng(self.options.seed)
+        self._walk, rng = RandomWalk(graph), np.random.default_rng(self.options.seed)
         scales = [_SCALES[factor.kind] / math.sqrt(len(factors)) for factor in factors]
         if init is None:
             self._product = Product.from_tangents(factors, self._walk.layout(factors, rng), scales, device)
@@ -80,19 +80,19 @@ class LinksFit(Fit):
         if not math.isfinite(loss):
             raise Diverged
         first, last = (0, self._probe_epochs) if self._probing else (self._probe_epochs, self.epochs)
-        paces = [_PACES[factor.kind] for factor in self.options.factors]
-        self.step(epoch - first, last - first, paces)
+        lr_factors = [_LR_FACTORS[factor.kind] for factor in self.options.factors]
+        self.step(epoch - first, last - first, lr_factors)
         self._product.confine()
         if self._probing:
-            self._judge(epoch + 1)
+            self._validate(epoch + 1)
         return {"loss": loss}
 
     def _backward(self, nodes: np.ndarray, rng: np.random.Generator) -> float:
         """Add the gradient of the logistic loss at these nodes, and return its sum over them."""
         count, device = len(self.graph), self.options.device
         sources = np.repeat(nodes[:, None], _DRAWS, 1)
-        strangers = (sources + rng.integers(1, count, sources.shape)) % count
-        partners = torch.as_tensor(np.hstack([self._walk.step(sources, rng), strangers]), device=device)
+        random_nodes = (sources + rng.integers(1, count, sources.shape)) % count
+        partners = torch.as_tensor(np.hstack([self._walk.step(sources, rng), random_nodes]), device=device)
         near, far = self._product.distances(torch.as_tensor(nodes[:, None], device=device), partners).chunk(
             2, 1
         )
@@ -105,7 +105,7 @@ class LinksFit(Fit):
         loss.backward()
         return loss.item() / _DRAWS
 
-    def _judge(self, done: int) -> None:
+    def _validate(self, done: int) -> None:
         """Score the edges that were set aside, and at the probe's end start on all edges."""
         planned = self._probe_epochs
         interval = math.ceil(planned / _CHECKS)
@@ -157,7 +157,7 @@ class LinksFit(Fit):
     def load(self, state: dict[str, Any]) -> None:
         self._probing, self._probe_epochs, self.epochs, self._best_auc, self._best_epochs = state["progress"]
         if not self._probing:
-            self._walk = Walk(self.graph)
+            self._walk = RandomWalk(self.graph)
         super().load(state)
 
 

@@ -23,6 +23,15 @@ def link_auc(graph: Any, embedding: Embedding, held_out: Any = None) -> float:
         graph: A `Graph` or some edges. Its related pairs and the model's edges, in either direction, count as linked.
         embedding: The model to score. It must not have been trained on any of the held-out edges.
         held_out: Pairs of names, or their file. The default is what `Graph.hold_out` kept from training.
+
+    Examples:
+        The held-out edge from b to c is shorter than all three pairs that have no edge.
+
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(list("abcd"), np.arange(4.0)[:, None], "euclidean")
+        >>> embed.link_auc([("a", "b"), ("c", "d")], model, held_out=[("b", "c")])
+        1.0
     """
     geometry, count = checked_geometry(embedding), len(embedding.names)
     graph = as_graph(graph, **embedding.kind)
@@ -75,7 +84,7 @@ def is_sampled(nodes: int) -> bool:
 
 
 def _related(pairs: np.ndarray, graph: Graph, rows: np.ndarray, nodes: int) -> np.ndarray:
-    """Whether the graph, whose nodes are these `rows` of the model, relates each pair of the model's rows."""
+    """Return whether the graph, whose nodes are these `rows` of the model, relates each pair of the model's rows."""
     places = np.full(nodes, -1, np.int32)
     places[rows] = np.arange(len(rows))
     first, second = places[pairs].T
@@ -84,7 +93,7 @@ def _related(pairs: np.ndarray, graph: Graph, rows: np.ndarray, nodes: int) -> n
 
 
 def among(pairs: np.ndarray, others: np.ndarray, nodes: int) -> np.ndarray:
-    """Whether each pair of rows is one of the others, in either order."""
+    """Return whether each pair of rows is one of the others, in either order."""
 
     def keys(ends: np.ndarray) -> np.ndarray:
         first, second = np.asarray(ends, np.int64).reshape(-1, 2).T

@@ -8,10 +8,10 @@ import numpy as np
 from riemtorch.embed.checks import checked_geometry
 from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.graphs.paths import path_lengths
+from riemtorch.embed.measures.scoring import sample_of
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import rows_of
-from riemtorch.embed.scoring import sample_of
-from riemtorch.embed.spaces import Geometry
+from riemtorch.embed.spaces import ModelGeometry
 
 _ALL_NODES = 2000
 _SAMPLED_PAIRS = 10**7
@@ -30,6 +30,15 @@ def distortion(graph: Any, embedding: Embedding, sample: int | None = None) -> f
             found from a histogram and may understate the result by up to 0.0001.
         sample: The most nodes to measure from, each to all others. By default that is all of 2,000 nodes,
             500 of 20,000, and 100 of 100,000 or more. Edge lengths halve the last two.
+
+    Examples:
+        A path fits on a line with no distortion.
+
+        >>> import numpy as np
+        >>> from riemtorch import embed
+        >>> model = embed.Embedding(list("abc"), np.array([[0.0], [2.0], [4.0]]), "euclidean")
+        >>> embed.distortion([("a", "b"), ("b", "c")], model)
+        0.0
     """
     geometry = checked_geometry(embedding)
     graph = as_graph(graph, undirected=True, lengths=embedding.lengths is not None)
@@ -41,14 +50,14 @@ def distortion(graph: Any, embedding: Embedding, sample: int | None = None) -> f
 
 
 def sources_of(graph: Graph, sample: int | None) -> np.ndarray:
-    """The nodes that `distortion` measures from."""
+    """Return the nodes that `distortion` measures from."""
     cost = 1 if graph.lengths is None else 2  # Dijkstra's method is slower than a search by breadth
     default = min(max(_SAMPLED_PAIRS // len(graph), _LEAST_SAMPLE) // cost, _ALL_NODES)
     return sample_of(np.unique(graph.pairs), sample, default)
 
 
-def _ratios(graph: Graph, geometry: Geometry, sources: np.ndarray) -> Iterator[np.ndarray]:
-    """Embedded distance over shortest path, for the pairs of a few sources at a time."""
+def _ratios(graph: Graph, geometry: ModelGeometry, sources: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield embedded distance over shortest path, for the pairs of a few sources at a time."""
     step = max(_PAIRS_A_BLOCK // len(graph), 1)
     for start in range(0, len(sources), step):
         paths = path_lengths(graph, sources[start : start + step])
@@ -57,7 +66,10 @@ def _ratios(graph: Graph, geometry: Geometry, sources: np.ndarray) -> Iterator[n
 
 
 def _at_best_scale(ratios: Iterable[np.ndarray], typical_length: float) -> float:
-    """Σ |scale · ratio - 1| is least where 1 / scale is the median of the ratios, each weighing its value."""
+    """Return the mean of |scale · ratio - 1| at the scale that minimises it.
+
+    1 / scale is then the median of the ratios, each weighted by its value.
+    """
     counts, sums = np.zeros((2, 1 << (31 - _DROPPED_BITS)))
     for block in ratios:
         # The bits of a positive float grow with its value, so they number bins of even relative width.

@@ -1,0 +1,1 @@
+"""The link objective: an edge that the graph lacks should be shorter than a pair with no edge."""

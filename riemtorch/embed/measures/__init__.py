@@ -1,0 +1,1 @@
+"""Measures of an embedding: mean rank and MAP, distortion, and the AUC of link prediction."""
