@@ -14,12 +14,12 @@ _MOST_CANCELLATION = 16  # for float64 points, which have no wider type
 
 
 def cancelling_share(dtype: torch.dtype) -> float:
-    """Return the least share of its terms that a float64 difference must keep to serve points of this dtype."""
+    """Return the least ratio of a float64 difference to its terms at which it is still accurate in this dtype."""
     return min(_ROUNDINGS * torch.finfo(torch.float64).eps / torch.finfo(dtype).eps, 1 / _MOST_CANCELLATION)
 
 
 class DistanceKernels(Protocol):
-    """Both functions take contiguous points, and k is the manifold's one constant."""
+    """A module of kernels for a distance. Both functions take contiguous points, and the manifold's constant k."""
 
     def forward(self, x: Tensor, y: Tensor, k: float) -> tuple[Tensor, Tensor | None] | None:
         """Return the distances with anything that `backward` needs, or None if the points are out of its range."""
@@ -53,7 +53,7 @@ class _Distance(torch.autograd.Function):
 
 
 def _by_formula(formula: Formula, x: Tensor, y: Tensor, gradient: Tensor) -> list[Tensor | None]:
-    """torch.func would refuse to run inside an activation checkpoint."""
+    """Differentiate the torch formula with autograd. torch.func would refuse to run inside an activation checkpoint."""
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         points = x.view_as(x), y.view_as(y)  # two tensors, even if x is y
@@ -63,5 +63,5 @@ def _by_formula(formula: Formula, x: Tensor, y: Tensor, gradient: Tensor) -> lis
 
 
 def fused_distances(kernels: DistanceKernels, x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor:
-    """`formula` is the same in torch, for higher derivatives and for what the kernels decline."""
+    """Return the kernels' distances. `formula` is the same in torch, for higher derivatives and declined inputs."""
     return _Distance.apply(x.resolve_neg().contiguous(), y.resolve_neg().contiguous(), k, kernels, formula)

@@ -11,7 +11,7 @@ _FEWEST, _LARGEST = 8, 48  # beyond these, loading the kernel would not pay
 
 
 def batch_spectrum(a: Tensor) -> Spectrum:
-    """`linalg.spectral.spectrum`, without LAPACK's cost for each of many small matrices on a CPU."""
+    """Return `linalg.spectral.spectrum(a)`, without LAPACK's overhead for each of many small matrices on a CPU."""
     return spectrum(a, _eigenpairs)
 
 

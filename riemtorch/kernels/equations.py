@@ -12,9 +12,11 @@ def blend(gradient: Numbers, momentum: Numbers, step: Coefficients) -> tuple[Num
     return updated, step.from_momentum * updated + step.from_gradient * gradient
 
 
-def record(square: Numbers, average: Numbers, step: Coefficients) -> Numbers:
+def second_moment(square: Numbers, average: Numbers, step: Coefficients) -> Numbers:
+    """Return the new running average of the squared gradient."""
     return step.square_keep * average + step.square_intake * square
 
 
 def denominator(average: Numbers, step: Coefficients) -> Numbers:
+    """Return what the direction is divided by."""
     return step.scale * sqrt(average) + step.floor

@@ -15,7 +15,7 @@ _CPU_ENTRIES = 2**15  # for fewer, loading the kernel would not pay
 
 
 def paired_distances(x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor:
-    """Return `formula` of points that broadcast. It gives their distances, with the last axis kept."""
+    """Return the distances between points that broadcast, with the last axis kept: by a kernel, or else `formula`."""
     if torch.compiler.is_compiling():
         return formula(x, y)
     kernels = _triton_kernels("lorentz_pairs", x, y, k, formula)
@@ -29,7 +29,7 @@ def paired_distances(x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor
 
 
 def all_distances(x: Tensor, y: Tensor, k: float, formula: Formula) -> Tensor:
-    """Return `formula` of two lists of points. It gives the matrix of their distances."""
+    """Return the matrix of distances between two lists of points: by a kernel, or else `formula`."""
     if (
         torch.compiler.is_compiling()
         or (kernels := _triton_kernels("lorentz_cdist", x, y, k, formula)) is None
@@ -58,7 +58,7 @@ def _triton_kernels(name: str, x: Tensor, y: Tensor, k: float, formula: Formula)
 
 @torch.no_grad()
 def _probe(module: str, like: Tensor, k: float, formula: Formula) -> None:
-    """It uses no autograd, which would disturb an activation checkpoint around the caller."""
+    """Check a Triton kernel on a small input. It avoids autograd, which would disturb an activation checkpoint."""
     kernels, width = importlib.import_module(module), like.shape[-1]
     noise = torch.randn(2, 1, 4, width, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     x, y = (noise * (k / width) ** 0.5).to(like)

@@ -12,62 +12,109 @@ Numbers: TypeAlias = Any  # one number, or a vector with one for each row of a t
 
 
 class Constants(NamedTuple):
-    """The numbers that a manifold's formulas may read. The registry fills in `width` and `columns`."""
+    """The numbers that a manifold's formulas may read, which they get as their last argument.
+
+    Args:
+        curvature: The manifold's scale, such as the ball's c or the hyperboloid's k.
+        radius: The largest norm that a point may have, where there is one.
+        rotation_weight: The β of a Stiefel metric.
+        width: The number of entries of a point. The registry fills it in.
+        columns: The number of columns of a point that is a matrix. The registry fills it in.
+        norm: The norm of a point or of each of its columns, where that is fixed.
+
+    Examples:
+        >>> from riemtorch.kernels import Constants
+        >>> from riemtorch.kernels.geometry import ball
+        >>> ball.FORMULAS.gradient(0.25, 0.0, 1.0, 0.0, Constants(curvature=2.0))[1]  # (1 - c|x|²)²/4
+        0.0625
+    """
 
     curvature: float = 0.0
     radius: float = 0.0
-    """The largest norm that a point may have, where there is one."""
     rotation_weight: float = 0.0
-    """The β of a Stiefel metric."""
     width: int = 0
-    """The entries of a point."""
     columns: int = 0
-    """The columns of a point that is a matrix."""
     norm: float = 1.0
-    """The norm of a point or of each of its columns, where that is fixed."""
 
 
 class RowFormulas(NamedTuple):
-    """A manifold on which a step stays in the span of the point x, the gradient g and the momentum m.
+    """The geometry of a manifold on which a step stays in the span of the point, the gradient and the momentum.
 
-    A tangent is a multiple of x (along) plus a part orthogonal to x (⊥), so the geometry is arithmetic
-    on inner products. Each function takes the manifold's `Constants` last. It may use +, -, *, /, `min`,
-    `max`, `sqrt` imported from `math`, global numbers and other such functions, and no branch.
+    Call these x, g and m, and the step u. A tangent is a multiple of x (along) plus a part orthogonal to x (⊥), so
+    the geometry is arithmetic on inner products. Each function takes the manifold's `Constants` last. It may use
+    +, -, *, /, `min`, `max`, `sqrt` imported from `math`, global numbers and other such functions, and no branch.
+
+    Args:
+        gradient: Maps (x·x, g along, g⊥·g⊥, g's time coordinate) to (a, b, squared length) of the Riemannian
+            gradient a·x + b·g⊥.
+        pull: Maps x·x to the a with logmap(x, origin) = a·x, for decoupled weight decay. It may also use `asinh`
+            and `atanh`.
+        move: Maps (x·x, u along, m along, u⊥·u⊥, u⊥·m⊥) to (a, b, c, d, e) such that the retraction is
+            y = x + a·x + b·u⊥ and the transported momentum is c·m⊥ + d·x + e·u⊥.
+        settle: Maps (y·y, y·m) to the time coordinates of y and m. Without time it gives (a, b) such that a·y and
+            m - b·y are rid of the rounding error that took them off the manifold.
+        has_time: Whether the first coordinate is left out of the inner products, as on the hyperboloid.
+
+    Examples:
+        >>> from riemtorch.kernels import Constants, RowFormulas
+        >>> from riemtorch.kernels.geometry import sphere
+        >>> formulas = RowFormulas(sphere.gradient, sphere.pull, sphere.move, sphere.settle)
+        >>> a, b, *_ = formulas.move(1.0, 0.0, 0.0, 0.75**2, 0.0, Constants())  # a tangent step of length 0.75
+        >>> round(1 + a, 6), round(0.75 * b, 6)
+        (0.8, 0.6)
     """
 
     gradient: Callable[..., Any]
-    """(x·x, along, g⊥·g⊥, time) ↦ (a, b, squared length) of the Riemannian gradient a·x + b·g⊥."""
     pull: Callable[..., Any]
-    """x·x ↦ the a with logmap(x, origin) = a·x. It may also use `asinh` and `atanh`."""
     move: Callable[..., Any]
-    """(x·x, u along, m along, u⊥·u⊥, u⊥·m⊥) ↦ (a, b, c, d, e) such that the retraction is
-    y = x + a·x + b·u⊥ and the transported momentum is c·m⊥ + d·x + e·u⊥."""
     settle: Callable[..., Any] | None = None
-    """(y·y, y·m) ↦ the time coordinates of y and m. Without time it gives (a, b) such that a·y and m - b·y
-    are rid of the rounding error that took them off the manifold."""
     has_time: bool = False
-    """Whether the first coordinate stands apart from the inner products."""
 
 
 class MatrixFormulas(NamedTuple):
-    """A manifold of matrices. Each compiler has its own module for it, which is imported on first use."""
+    """The modules that hold the kernels' code for a manifold of matrices. Each is imported on first use.
+
+    Args:
+        cpu: The name of a module with `to_gradient` and `move`, as `riemtorch.kernels.cpu.geometry` describes.
+        triton: The name of a module like `riemtorch.kernels.triton.stiefel`, or None if there is no GPU kernel.
+        decay_needs: What the kernels lack for decoupled weight decay, in words for an error message. If it is
+            empty, that decay is zero on this manifold.
+
+    Examples:
+        >>> from riemtorch.kernels import MatrixFormulas
+        >>> from riemtorch.kernels.registry import kernel_geometry
+        >>> formulas = kernel_geometry(rt.Stiefel(), torch.Size([5, 3]), torch.float32).formulas
+        >>> isinstance(formulas, MatrixFormulas), formulas.cpu
+        (True, 'riemtorch.kernels.cpu.geometry.stiefel')
+    """
 
     cpu: str
     triton: str | None = None
     decay_needs: str = ""
-    """What the kernels lack for decoupled weight decay. If it is empty, the decay is zero."""
 
 
 class KernelGeometry(NamedTuple):
-    """A manifold in the kernels' terms."""
+    """All that a kernel needs to know of a manifold, for points of one shape and dtype.
+
+    Args:
+        formulas: The manifold's geometry, or None on flat space, where every entry is a point.
+        constants: The numbers that the formulas read.
+        transposed: Whether a matrix is stored column by column.
+        spread: Set by a reshaped manifold if a stored point is several of the kernel's, or has its entries in
+            another order.
+
+    Examples:
+        >>> from riemtorch.kernels import Constants, KernelGeometry
+        >>> from riemtorch.kernels.geometry import sphere
+        >>> geometry = KernelGeometry(sphere.FORMULAS, Constants(norm=2.0))  # the sphere of radius 2
+        >>> geometry.formulas.settle(16.0, 0.0, geometry.constants)  # a point of norm 4 is halved
+        (0.5, 0.0)
+    """
 
     formulas: RowFormulas | MatrixFormulas | None
-    """None on flat space, where every entry is a point."""
     constants: Constants = Constants()
     transposed: bool = False
-    """Whether a matrix is stored column by column."""
     spread: Spread | None = None
-    """Set if a stored point is several of the kernel's, or has its entries in another order."""
 
 
 Describe = TypeVar("Describe", bound=Callable[[Any, torch.Size, torch.dtype], KernelGeometry | None])
@@ -76,9 +123,27 @@ _FLAT = KernelGeometry(None)
 
 
 def register_kernel(*manifold_types: type) -> Callable[[Describe], Describe]:
-    """Decorate a function of a manifold, a point's shape and its dtype that gives a `KernelGeometry`, or None.
+    """Return a decorator that gives manifolds the fused kernels of SGD and Adam.
 
-    Types match exactly, since a subclass may change the geometry.
+    The decorated function takes a manifold, a point's shape and its dtype. It returns a `KernelGeometry`, or None
+    to leave such points to torch operations.
+
+    Args:
+        *manifold_types: The manifold classes. They match exactly, since a subclass may change the geometry.
+
+    Examples:
+        >>> from riemtorch.kernels import KernelGeometry, register_kernel
+        >>> from riemtorch.kernels.geometry import sphere
+        >>> class Directions(rt.Sphere):
+        ...     pass
+        >>> @register_kernel(Directions)
+        ... def describe(manifold, shape, dtype):
+        ...     return KernelGeometry(sphere.FORMULAS)
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), Directions())
+        >>> x.grad = torch.tensor([0.0, -0.75])
+        >>> rt.optim.RiemannianSGD([x], lr=1.0, fused=True).step()
+        >>> torch.allclose(x, torch.tensor([0.8, 0.6]))
+        True
     """
     if not manifold_types or not all(isinstance(kind, type) for kind in manifold_types):
         raise TypeError(f"register_kernel takes one or more manifold classes; got {manifold_types!r}")
@@ -112,4 +177,5 @@ def globals_used(function: Any) -> dict[str, Any]:
 
 
 def helpers_of(function: Any) -> list[FunctionType]:
+    """Return the Python functions that a formula calls."""
     return [value for value in globals_used(function).values() if isinstance(value, FunctionType)]

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 LONGEST_GRADIENT = 1e16
-"""A point with a longer one is skipped: its square would swamp a second moment for good, or overflow it."""
+"""A point with a longer gradient is skipped: the square would swamp a second moment for good, or overflow it."""
 LARGEST_GROWTH = 2e4
-"""So is one whose largest coordinate would grow by more, from at least 1. On Lorentz that is a step of 10."""
+"""A point is also skipped if its largest coordinate, taken as at least 1, would grow by more than this factor.
+On Lorentz that is a step of length 10."""
 
 
 class Trust(NamedTuple):
-    """g is multiplied by `gradient_scale` and clamped to ±clip, and `inner_floor` is added to v under the root.
+    """The settings of a trust ratio, as in LAMB.
 
+    g is multiplied by `gradient_scale` and clamped to ±clip, and `inner_floor` is added to v under the root.
     The direction gains the decoupled decay, and is then scaled to the length clamp(|x|, least, most).
     """
 

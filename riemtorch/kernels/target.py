@@ -10,7 +10,10 @@ from riemtorch.kernels.spread import Spread
 
 
 class Target(NamedTuple):
-    """Its tensors are detached, so they keep their memory alive even if the user gives the parameter other data."""
+    """A parameter, its state and its geometry.
+
+    The tensors are detached, so they keep their memory alive even if the user gives the parameter other data.
+    """
 
     geometry: KernelGeometry
     points: Tensor
@@ -25,4 +28,4 @@ class Target(NamedTuple):
     spread: Spread | None = None
     """How its gradient is to be ordered."""
     copies: Sequence[tuple[Tensor, Tensor]] = ()
-    """Where the tensors above are copies in the kernel's order: each with the view that it stands for."""
+    """If the tensors above are copies in the kernel's order, each is paired here with a view of its original."""

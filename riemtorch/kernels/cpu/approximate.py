@@ -23,7 +23,7 @@ def _reinterpret(typing_context: Any, value: Any) -> Any:
 
 @piece
 def log(x: float) -> float:
-    """Of a positive, normal number."""
+    """Return the logarithm of a positive, normal number."""
     bits = _reinterpret(x)
     exponent = (bits - _BITS_OF_ROOT_HALF) >> 52
     mantissa = _reinterpret(bits - (exponent << 52))
@@ -34,7 +34,7 @@ def log(x: float) -> float:
 
 @piece
 def exp(x: float) -> float:
-    """Of x clamped to ±300, so that a product of two results is still normal."""
+    """Return exp of x clamped to ±300, so that a product of two results is still normal."""
     x = min(max(x, -300.0), 300.0)
     exponent = np.floor(x * (1 / _LOG_2) + 0.5)
     r = x - exponent * _LOG_2

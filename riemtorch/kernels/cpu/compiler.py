@@ -1,4 +1,4 @@
-"""Compile a kernel, through numba's disk cache where that can be used."""
+"""Compile with numba, through its disk cache where that can be used."""
 
 import functools
 import hashlib
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba import types
+from numba.misc.appdirs import user_cache_dir
 
 from riemtorch.kernels.cpu.lanes import CPU_FEATURES
 from riemtorch.kernels.cpu.primitives import COMPILER_OPTIONS
@@ -16,48 +18,46 @@ from riemtorch.kernels.cpu.primitives import COMPILER_OPTIONS
 _KERNELS = Path(__file__).parent.parent
 
 
-@contextmanager
-def users_cache() -> Iterator[bool]:
-    """Point numba's cache at a folder of the user's, and yield whether that can be written.
+def cached(decorator: Callable[..., Any], function: Callable[..., Any], name: str) -> Any:
+    """Apply `numba.njit` or `numba.cfunc`, with the cache in NUMBA_CACHE_DIR or else numba's folder for this user.
 
-    If it cannot, numba must not cache: it would write into the package, where files outlive `pip uninstall`.
-    Each kind of processor has its own folder, since machines that share one would race for a kernel's file.
+    Left to itself, numba would write into the package, where files outlive `pip uninstall`. `name` picks the
+    cache file. Each kind of processor gets its own, since machines that share a folder would race for it.
     """
-    given = numba.config.CACHE_DIR
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "riemtorch")
-    folder = Path(given or home, _digest(f"{numba.config.CPU_NAME} {CPU_FEATURES}".encode()))
-    if located := bool(given) or home.is_absolute():
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        yield located and os.access(folder, os.W_OK)
-    finally:
-        numba.config.CACHE_DIR = given
+    function.__qualname__ = f"{name}_{_digest(f'{numba.config.CPU_NAME} {CPU_FEATURES}'.encode())}"
+    folder = numba.config.CACHE_DIR or user_cache_dir("numba", appauthor=False)
+    # The folder may be read-only, or a file in it damaged. An error in the function itself is raised again below.
+    with suppress(Exception), _setting("CACHE_DIR", folder):
+        if not folder.startswith("~"):  # as it does for a user with no home
+            os.makedirs(folder, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return decorator(cache=True, **COMPILER_OPTIONS)(function)
+    return decorator(**COMPILER_OPTIONS)(function)
+
+
+def compile_kernel(function: Callable[..., Any], name: str, *formulas: Any, result: Any = types.void) -> Any:
+    """Compile a function of a job's address to a C function. `name` must differ between its variants.
+
+    `formulas` are the functions that a manifold gave it. It is not cached if one is from outside the package.
+    """
+    decorator = functools.partial(numba.cfunc, result(types.int64))
+    with _setting("DISABLE_JIT", 0):  # a kernel works on raw memory, so it cannot run as Python
+        if not all(formula.__module__.startswith("riemtorch.") for formula in formulas):
+            return decorator(**COMPILER_OPTIONS)(function)
+        # numba notices edits only in the function's own file, so the name covers all that it may call.
+        sources = _source_digest(_KERNELS, Path(function.__code__.co_filename).parent)
+        return cached(decorator, function, f"{name}_{sources}")
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT lets users debug their own functions as Python. A kernel on raw memory cannot run so."""
-    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+def _setting(name: str, value: Any) -> Iterator[None]:
+    """Change one of numba's settings for our own functions, and not for the user's."""
+    given = getattr(numba.config, name)
+    setattr(numba.config, name, value)
     try:
         yield
     finally:
-        numba.config.DISABLE_JIT = disabled
-
-
-@_compiling()
-def compile_cached(function: Callable[..., Any], name: str, signature: Any, *pieces: Any) -> Any:
-    """`pieces` are the functions that a manifold gave it. It is not cached if one is from outside the package."""
-    # The name picks the cache file. numba watches only the function's own source file, so the name
-    # covers all others. One file for each kernel also keeps concurrent processes from mixing them up.
-    folders = _KERNELS, Path(function.__code__.co_filename).parent
-    function.__name__ = function.__qualname__ = f"{name}_{_source_digest(*folders)}"
-    if all(piece.__module__.startswith("riemtorch.") for piece in pieces):
-        # A cache file may be damaged. A fault of the kernel itself is raised again below.
-        with suppress(Exception), users_cache() as writable:
-            return numba.cfunc(signature, cache=writable, **COMPILER_OPTIONS)(function)
-    return numba.cfunc(signature, **COMPILER_OPTIONS)(function)
+        setattr(numba.config, name, given)
 
 
 @functools.cache

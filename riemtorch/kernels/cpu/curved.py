@@ -11,15 +11,14 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from riemtorch.kernels.cpu import tile as passes
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.job import Job, read_job, report_skip
 from riemtorch.kernels.cpu.lanes import REGISTER_BYTES, any_infinite, convert, if_below, zeros
 from riemtorch.kernels.cpu.primitives import formula, piece, pointer
 from riemtorch.kernels.cpu.rows import next_chunk
-from riemtorch.kernels.cpu.rule import blend, denominator, record
+from riemtorch.kernels.cpu.rule import blend, denominator, second_moment
 from riemtorch.kernels.cpu.tile import Tile, note, noted
 from riemtorch.kernels.registry import Numbers, RowFormulas
 from riemtorch.kernels.rule import LARGEST_GROWTH, LONGEST_GRADIENT
@@ -30,7 +29,7 @@ _OVERFLOW_SCALE = 2.0**-68
 
 @functools.cache
 def kernel(formulas: RowFormulas, width: int, slot_count: int, double: bool) -> Any:
-    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     count = -(-(width - formulas.has_time) * (8 if double else 4) // REGISTER_BYTES)
     return _build(
         formulas, count if count <= _UNROLLED else 0, slot_count, np.float64 if double else np.float32
@@ -104,11 +103,12 @@ def _build(formulas: RowFormulas, fixed_count: int, slot_count: int, real: type)
         scratch[0] = places[0] = 0  # keeps the arrays alive while pointers into them are used
 
     name = f"{move.__module__.rpartition('.')[2]}_{fixed_count}x{lanes}_{slot_count}_{real.__name__}"
-    return compile_cached(run, name, types.void(types.int64), *filter(callable, formulas))
+    return compile_kernel(run, name, *filter(callable, formulas))
 
 
 @piece
 def _across_products(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
+    """Return g⊥·g⊥, g⊥·m⊥ and m⊥·m⊥, computed again at a smaller scale where they overflow."""
     gg, gm, mm = passes.split_rows(tile, count, job)
     both = gg + mm
     if any_infinite(both):
@@ -121,13 +121,15 @@ def _across_products(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
 
 @piece
 def _factor(tile: Tile, count: int, square: Numbers, slot_count: int, real: type, job: Job) -> Numbers:
-    """-lr over the rule's denominator, with the second moments updated."""
+    """Update the second moments, and return -lr over the rule's denominator."""
     if slot_count < 2:
         return convert(zeros(tile.rows), np.float64) - job.step.lr
     averages, peaks = pointer(job.square, real), pointer(job.peak, real)
     average = passes.read_per_point(tile, count, averages, job)
     note(tile, passes.OLD_AVERAGE, average, real)
-    average = passes.write_per_point(tile, count, averages, record(square, average, job.step), real, job)
+    average = passes.write_per_point(
+        tile, count, averages, second_moment(square, average, job.step), real, job
+    )
     if slot_count > 2:
         peak = passes.read_per_point(tile, count, peaks, job)
         note(tile, passes.OLD_PEAK, peak, real)

@@ -26,7 +26,7 @@ def _first_lanes(typing_context: Any, lanes: Any) -> Any:
 
 @intrinsic
 def _split(typing_context: Any, lanes: Any) -> Any:
-    """m between √½ and √2, and the whole number e, such that a positive, normal number is m·2ᵉ."""
+    """Return m between √½ and √2, and the whole number e, such that a positive, normal number is m·2ᵉ."""
     result = types.UniTuple(lanes, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -47,7 +47,7 @@ def row(address: int, index: int, length: int, real: Any) -> Pointer:
 
 @piece
 def read(numbers: Pointer, start: int, stop: int) -> Any:
-    """The next `DOUBLES` numbers of a row, with zeros from `stop` on."""
+    """Return the next `DOUBLES` numbers of a row, with zeros from `stop` on."""
     return convert(_first_lanes(load(shift(numbers, start), min(stop - start, DOUBLES))), np.float64)
 
 
@@ -66,7 +66,10 @@ def dot(a: Pointer, b: Pointer, size: int) -> float:
 
 @piece
 def asinh(sinh: Any, cosh: Any) -> Any:
-    """To a few roundings, as e·log 2 + 2 atanh z. Near 0, z is tanh of half the result, which does not cancel."""
+    """Return asinh to a few roundings, given also the result's cosh.
+
+    It is e·log 2 + 2 atanh z. Near 0, z is tanh of half the result, which does not cancel.
+    """
     size = max(sinh, 0.0 - sinh)
     power = size + cosh
     mantissa, exponent = _split(power)

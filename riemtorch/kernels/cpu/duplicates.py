@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.job import Job, read_job
 from riemtorch.kernels.cpu.primitives import pointer
 from riemtorch.kernels.cpu.records import word_of
@@ -16,7 +16,7 @@ _WORK = word_of(Job, "work")
 
 
 def _link(address: int) -> int:
-    """Fill a job's `heads` and `following`, and count its distinct rows. Returns 0 for an index out of range.
+    """Fill a job's `heads` and `following`, and count its distinct rows. Return 0 for an index out of range.
 
     `heads` lists each distinct row's first entry, and `following` each entry's next one, or -1.
     """
@@ -47,4 +47,4 @@ def _link(address: int) -> int:
 
 @functools.cache
 def linker() -> Any:
-    return compile_cached(_link, "link", types.int64(types.int64))
+    return compile_kernel(_link, "link", result=types.int64)

@@ -1,7 +1,7 @@
 """The whole step of SOAP, after the first. `optim/soap/rule.py` defines the result.
 
-A thread takes one parameter at a time, whose arrays then stay in its cache. An array is always a matrix.
-With an axis as its rows, transposing it brings up the next axis, and with one as its columns the axis before.
+A thread takes one parameter at a time, whose arrays then stay in its cache. A tensor is handled as a matrix whose
+rows are one axis and whose columns are all the others. Transposing that matrix makes the next axis the rows.
 """
 
 import functools
@@ -9,13 +9,12 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from riemtorch.kernels.cpu import householder
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.descent import Descent, read_gradient
 from riemtorch.kernels.cpu.lanes import lane_count, load
-from riemtorch.kernels.cpu.matrices import combine, dot, mirror, product, put, transpose
+from riemtorch.kernels.cpu.matrices import combine, dot, mirror, multiply_add, product, put, transpose
 from riemtorch.kernels.cpu.primitives import (
     ALIGNMENT,
     Pointer,
@@ -29,26 +28,26 @@ from riemtorch.kernels.cpu.primitives import (
 from riemtorch.kernels.cpu.records import Int64s, reader
 
 
-class Parameter(NamedTuple):
+class SoapParameter(NamedTuple):
     entries: int
     axis_count: int
     """0 if no axis is rotated."""
     # Addresses.
     axes: int
-    """Of an `Axis` for each."""
+    """The address of one `SoapAxis` for each axis."""
     x: int
     mean: int
     square: int
 
 
-class Axis(NamedTuple):
+class SoapAxis(NamedTuple):
     size: int
     # Addresses, which are 0 if it is not rotated.
     statistics: int
     basis: int
 
 
-class Moments(NamedTuple):
+class AdamSettings(NamedTuple):
     beta1: float
     beta2: float
     statistics_beta: float
@@ -57,26 +56,26 @@ class Moments(NamedTuple):
     """The direction is m/(scale·√v + floor)."""
 
 
-class Job(NamedTuple):
+class SoapJob(NamedTuple):
     ticket: int
     parameter_count: int
     most_entries: int
     longest_refreshed: int
     """The longest axis whose basis is refreshed at this step, or 0."""
     parameters: Int64s
-    """The address of each `Parameter`."""
+    """The address of each `SoapParameter`."""
     gradients: Int64s
     descent: Descent
-    moments: Moments
+    moments: AdamSettings
 
 
-_read_job, _read_parameter, _read_axis = reader(Job), reader(Parameter), reader(Axis)
-_AXIS_BYTES = 8 * len(Axis._fields)
+_read_job, _read_parameter, _read_axis = reader(SoapJob), reader(SoapParameter), reader(SoapAxis)
+_AXIS_BYTES = 8 * len(SoapAxis._fields)
 
 
 @functools.cache
 def kernel(double: bool) -> Any:
-    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     real = np.float64 if double else np.float32
 
     def run(address: int) -> None:
@@ -105,17 +104,12 @@ def kernel(double: bool) -> Any:
             index = take_ticket(pointer(address, np.int64))
         memory[0] = 0  # keeps the array alive while pointers into it are used
 
-    return compile_cached(run, f"eigenbasis_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"eigenbasis_{real.__name__}")
 
 
 @piece
-def _axis(param: Parameter, position: int, real: Any) -> Axis:
+def _axis(param: SoapParameter, position: int, real: Any) -> SoapAxis:
     return _read_axis(param.axes + position * _AXIS_BYTES, real)
-
-
-@routine
-def _multiply(c: Pointer, a: Pointer, b: Pointer, rows: int, depth: int, columns: int) -> None:
-    product(c, a, b, rows, depth, columns, (depth, 1, columns), (0.0, 1.0), (False, False))
 
 
 @piece
@@ -125,7 +119,8 @@ def _copy(c: Pointer, a: Pointer, size: int) -> None:
 
 
 @routine
-def _accumulate(gradient: Pointer, spare: Pointer, param: Parameter, beta: float, real: Any) -> None:
+def _accumulate(gradient: Pointer, spare: Pointer, param: SoapParameter, beta: float, real: Any) -> None:
+    """Update each rotated axis's running average of the gradient's Gram matrix."""
     a = gradient
     for position in range(param.axis_count):
         axis = _axis(param, position, real)
@@ -140,32 +135,34 @@ def _accumulate(gradient: Pointer, spare: Pointer, param: Parameter, beta: float
 
 
 @routine
-def _rotate(a: Pointer, spare: Pointer, param: Parameter, real: Any) -> None:
+def _rotate(a: Pointer, spare: Pointer, param: SoapParameter, real: Any) -> None:
+    """Express `a` in the eigenbases, in place."""
     for position in range(param.axis_count):
         axis = _axis(param, position, real)
         n, k = axis.size, param.entries // axis.size
         if axis.basis:
-            _multiply(spare, pointer(axis.basis, real), a, n, n, k)
+            multiply_add(spare, 0.0, 1.0, pointer(axis.basis, real), a, n, n, k)
         else:
             _copy(spare, a, n * k)
         transpose(a, spare, n, k)
 
 
 @routine
-def _rotate_back(a: Pointer, spare: Pointer, param: Parameter, real: Any) -> None:
+def _rotate_back(a: Pointer, spare: Pointer, param: SoapParameter, real: Any) -> None:
+    """Undo `_rotate`."""
     for position in range(param.axis_count - 1, -1, -1):
         axis = _axis(param, position, real)
         n, k = axis.size, param.entries // axis.size
         if axis.basis:
-            _multiply(spare, a, pointer(axis.basis, real), k, n, n)
+            multiply_add(spare, 0.0, 1.0, a, pointer(axis.basis, real), k, n, n)
         else:
             _copy(spare, a, n * k)
         transpose(a, spare, k, n)
 
 
 @piece
-def _adam(a: Pointer, param: Parameter, moments: Moments, real: Any) -> None:
-    """Take the gradient `a` into the moments, and replace it by the direction."""
+def _adam(a: Pointer, param: SoapParameter, moments: AdamSettings, real: Any) -> None:
+    """Update Adam's moments with the gradient `a`, and replace it by the direction."""
     for i in range(0, param.entries, lane_count(a)):
         mean, square = shift(pointer(param.mean, real), i), shift(pointer(param.square, real), i)
         count = param.entries - i
@@ -178,7 +175,7 @@ def _adam(a: Pointer, param: Parameter, moments: Moments, real: Any) -> None:
 
 
 @piece
-def _hold_idle_rows(direction: Pointer, param: Parameter, real: Any) -> None:
+def _hold_idle_rows(direction: Pointer, param: SoapParameter, real: Any) -> None:
     """Zero the rows that have had no gradient, which the rotations have mixed with the others."""
     if not param.axis_count:
         return
@@ -192,13 +189,13 @@ def _hold_idle_rows(direction: Pointer, param: Parameter, real: Any) -> None:
 
 
 @routine
-def _refresh(axis: Axis, spare: Pointer, image: Pointer, param: Parameter, real: Any) -> None:
-    """One step of subspace iteration. The second moment is reordered with the basis, and left transposed."""
+def _refresh(axis: SoapAxis, spare: Pointer, image: Pointer, param: SoapParameter, real: Any) -> None:
+    """Take one step of subspace iteration. The second moment is reordered with the basis, and left transposed."""
     n, k = axis.size, param.entries // axis.size
     basis, square, values = pointer(axis.basis, real), pointer(param.square, real), shift(image, n * n)
     peak = trace = real(0)
     if axis.basis:
-        _multiply(image, basis, pointer(axis.statistics, real), n, n, n)
+        multiply_add(image, 0.0, 1.0, basis, pointer(axis.statistics, real), n, n, n)
         for i in range(n):
             values[i] = dot(shift(basis, i * n), shift(image, i * n), n)
             peak, trace = max(peak, values[i]), trace + values[i]
@@ -216,7 +213,7 @@ def _refresh(axis: Axis, spare: Pointer, image: Pointer, param: Parameter, real:
 
 @piece
 def _rank(values: Pointer, i: int, n: int) -> int:
-    """The place of an entry after a stable descending sort."""
+    """Return the position of an entry after a stable descending sort."""
     place = 0
     for j in range(n):
         place += (values[j] > values[i]) | ((values[j] == values[i]) & (j < i))

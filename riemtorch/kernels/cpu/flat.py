@@ -4,19 +4,18 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.job import Job, read_job, report_skip
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift
 from riemtorch.kernels.cpu.rows import locate, next_chunk, next_duplicate
-from riemtorch.kernels.cpu.rule import all_moderate, blend, denominator, record
+from riemtorch.kernels.cpu.rule import all_moderate, blend, denominator, second_moment
 from riemtorch.kernels.rule import LONGEST_GRADIENT
 
 
 @functools.cache
 def kernel(slot_count: int, double: bool) -> Any:
-    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     real = np.float64 if double else np.float32
 
     def run(address: int) -> None:
@@ -41,7 +40,7 @@ def kernel(slot_count: int, double: bool) -> Any:
             start, stop = next_chunk(address, job)
         scratch[0] = 0  # keeps the array alive while pointers into it are used
 
-    return compile_cached(run, f"flat_{slot_count}_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"flat_{slot_count}_{real.__name__}")
 
 
 @piece
@@ -55,7 +54,7 @@ def _update(at: int, gradient: float, slot_count: int, real: type, job: Job) -> 
     if slot_count > 0:
         momenta[at], direction = blend(g, momenta[at], job.step)
     if slot_count > 1:
-        square = average[at] = record(g * g, average[at], job.step)
+        square = average[at] = second_moment(g * g, average[at], job.step)
         if slot_count > 2:
             square = peak[at] = max(square, peak[at])
         direction /= denominator(square, job.step)
@@ -64,7 +63,7 @@ def _update(at: int, gradient: float, slot_count: int, real: type, job: Job) -> 
 
 @piece
 def _row_gradient(values: Pointer, entry: int, summed: Pointer, job: Job) -> Pointer:
-    """The entry itself if it is its row's only one, or else their sum in `summed`."""
+    """Return the entry itself if it is its row's only one, or else the sum of the row's entries in `summed`."""
     result = shift(values, entry * job.space.width)
     entry = next_duplicate(entry, job)
     while entry >= 0:

@@ -1,6 +1,6 @@
 """Eigenpairs of many small symmetric matrices by cyclic Jacobi rotations, with one matrix in each lane.
 
-A lane turns only while its own matrix needs it, so no result depends on the rest of the batch.
+A lane is rotated only while its own matrix needs it, so no result depends on the rest of the batch.
 """
 
 import ctypes
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
 from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.lanes import REGISTER_BYTES, if_below, lane_count, registers, total, zeros
 from riemtorch.kernels.cpu.primitives import ALIGNMENT, Pointer, aligned, piece, pointer, shift, take_ticket
 from riemtorch.kernels.cpu.records import pack, reader
@@ -38,7 +37,7 @@ _read_job = reader(JacobiJob)
 
 
 def outruns_lapack(count: int, size: int, itemsize: int) -> bool:
-    """Jacobi's method does more arithmetic, so larger matrices need wide registers and no empty lanes."""
+    """Return whether this beats LAPACK. It does more arithmetic, so larger matrices need wide, full registers."""
     lanes = REGISTER_BYTES // itemsize
     return size <= max(16, 3 * lanes) and (size <= 24 or count >= 2 * lanes)
 
@@ -161,4 +160,4 @@ def _kernel(bits: int) -> Any:
                         values[i // n] = vectors[i] = math.nan
         scratch[0] = 0  # keeps the array alive while pointers into it are used
 
-    return compile_cached(run, f"jacobi_{bits}", types.void(types.int64))
+    return compile_kernel(run, f"jacobi_{bits}")

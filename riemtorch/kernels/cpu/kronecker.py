@@ -1,8 +1,8 @@
 """The whole step of whitening PSGD with Kronecker factors and the bounded update.
 
-A thread takes one parameter at a time.
-`optim/psgd/` defines the result. For a small network its hundred operations a parameter cost several times the
-arithmetic. Here an array is always a matrix, with the axis in hand as its rows. Transposing it brings up the next.
+`optim/psgd/` defines the result. There a parameter takes about a hundred torch operations, which for a small network
+cost several times the arithmetic. A thread takes one parameter at a time. A tensor is handled as a matrix whose
+rows are one axis and whose columns are all the others. Transposing that matrix makes the next axis the rows.
 """
 
 import functools
@@ -10,12 +10,20 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.descent import Descent, read_gradient
 from riemtorch.kernels.cpu.lanes import lane_count, load, total
-from riemtorch.kernels.cpu.matrices import combine, dot, gram_matrix, mirror, product, put, transpose
+from riemtorch.kernels.cpu.matrices import (
+    combine,
+    dot,
+    gram_matrix,
+    mirror,
+    multiply_add,
+    product,
+    put,
+    transpose,
+)
 from riemtorch.kernels.cpu.primitives import (
     ALIGNMENT,
     Pointer,
@@ -29,19 +37,19 @@ from riemtorch.kernels.cpu.primitives import (
 from riemtorch.kernels.cpu.records import Int64s, reader
 
 
-class Parameter(NamedTuple):
+class KroneckerParameter(NamedTuple):
     entries: int
     rows: int
     axes: int
     # Addresses.
     factors: int
-    """Of a `Factor` for each axis."""
+    """The address of one `KroneckerFactor` for each axis."""
     x: int
     momentum: int
     gain: int
 
 
-class Factor(NamedTuple):
+class KroneckerFactor(NamedTuple):
     size: int
     dense: int
     # Addresses.
@@ -49,7 +57,9 @@ class Factor(NamedTuple):
     bound: int
 
 
-class Fit(NamedTuple):
+class FitSettings(NamedTuple):
+    """How the factors are fitted at this step. `optim/psgd/backend.py` gives each field's source."""
+
     happens: int
     of_momentum: int
     balances: int
@@ -69,7 +79,9 @@ class Fit(NamedTuple):
     shortest: float
 
 
-class Move(NamedTuple):
+class MoveSettings(NamedTuple):
+    """The momentum, and the limits on the parameter's step."""
+
     beta: float
     max_rms: float
     max_entry: float
@@ -77,26 +89,30 @@ class Move(NamedTuple):
     max_step: float
 
 
-class Job(NamedTuple):
+class KroneckerJob(NamedTuple):
     ticket: int
     parameter_count: int
     longest: int
     """The most entries of a parameter or a factor."""
     parameters: Int64s
-    """The address of each `Parameter`."""
+    """The address of each `KroneckerParameter`."""
     gradients: Int64s
     descent: Descent
-    fit: Fit
-    move: Move
+    fit: FitSettings
+    move: MoveSettings
 
 
-_read_job, _read_parameter, _read_factor = reader(Job), reader(Parameter), reader(Factor)
-_FACTOR_BYTES = 8 * len(Factor._fields)
+_read_job, _read_parameter, _read_factor = (
+    reader(KroneckerJob),
+    reader(KroneckerParameter),
+    reader(KroneckerFactor),
+)
+_FACTOR_BYTES = 8 * len(KroneckerFactor._fields)
 
 
 @functools.cache
 def kernel(double: bool) -> Any:
-    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     real = np.float64 if double else np.float32
     info = np.finfo(real)
     limits = float(info.eps), float(info.tiny), float(info.max)
@@ -130,29 +146,17 @@ def kernel(double: bool) -> Any:
             index = take_ticket(pointer(address, np.int64))
         memory[0] = 0  # keeps the array alive while pointers into it are used
 
-    return compile_cached(run, f"kronecker_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"kronecker_{real.__name__}")
 
 
 @piece
-def _factor(param: Parameter, axis: int, real: Any) -> Factor:
+def _factor(param: KroneckerParameter, axis: int, real: Any) -> KroneckerFactor:
     return _read_factor(param.factors + axis * _FACTOR_BYTES, real)
 
 
 @piece
 def _square_sum(a: Pointer, size: int) -> float:
     return dot(a, a, size)
-
-
-@routine
-def _multiply(
-    c: Pointer, beta: float, alpha: float, a: Pointer, b: Pointer, rows: int, depth: int, columns: int
-) -> None:
-    """C ← βC + αAB."""
-    if columns > 1:
-        product(c, a, b, rows, depth, columns, (depth, 1, columns), (beta, alpha), (False, False))
-        return
-    for i in range(rows):  # a single column would fill one lane of each register
-        c[i] = (beta * c[i] if beta else 0.0) + alpha * dot(shift(a, i * depth), b, depth)
 
 
 @routine
@@ -174,8 +178,8 @@ def _damp(
     h: Pointer,
     waves: Pointer,
     gain: Pointer,
-    param: Parameter,
-    fit: Fit,
+    param: KroneckerParameter,
+    fit: FitSettings,
     limits: Any,
     real: Any,
 ) -> bool:
@@ -207,13 +211,13 @@ def _damp(
 
 
 @routine
-def _precondition(a: Pointer, spare: Pointer, param: Parameter, real: Any) -> None:
+def _precondition(a: Pointer, spare: Pointer, param: KroneckerParameter, real: Any) -> None:
     """a ← Pa."""
     for axis in range(param.axes):
         factor = _factor(param, axis, real)
         q, n, k = pointer(factor.q, real), factor.size, param.entries // factor.size
         if factor.dense:
-            _multiply(spare, 0.0, 1.0, q, a, n, n, k)
+            multiply_add(spare, 0.0, 1.0, q, a, n, n, k)
             _overlap(a, spare, q, k, n, n)
         else:
             for i in range(n):
@@ -223,7 +227,9 @@ def _precondition(a: Pointer, spare: Pointer, param: Parameter, real: Any) -> No
 
 
 @routine
-def _fit(a: Pointer, scratch: Any, param: Parameter, fit: Fit, limits: Any, real: Any) -> bool:
+def _fit(
+    a: Pointer, scratch: Any, param: KroneckerParameter, fit: FitSettings, limits: Any, real: Any
+) -> bool:
     """Step all factors on a = Ph, which is overwritten. Return False, and change none, if that would overflow."""
     spare, gram, c, d = scratch
     entries, square = param.entries, _square_sum(a, param.entries)
@@ -256,18 +262,18 @@ def _fit(a: Pointer, scratch: Any, param: Parameter, fit: Fit, limits: Any, real
                     _symmetric_product(gram, a, spare, n, k)
             if not has_gram:
                 norm, has_gram = (
-                    _norm_from_above(gram, c, d, min(n, k), limits[1], real),
+                    _spectral_norm_bound(gram, c, d, min(n, k), limits[1], real),
                     param.axes == 2,
                 )
             size = scale * _step_size(pointer(factor.bound, real), norm + k, fit)
             if k < n:
                 _overlap(c, a, q, k, n, n)
-                _multiply(q, scale + size * k, -size, a, c, n, k, n)
+                multiply_add(q, scale + size * k, -size, a, c, n, k, n)
             else:
                 combine(c, real(1), q, real(0), q, n * n)
-                _multiply(q, scale + size * k, -size, gram, c, n, n, n)
+                multiply_add(q, scale + size * k, -size, gram, c, n, n, n)
             if n <= fit.longest_turned:
-                _turn_toward_symmetry(q, (spare, c, d), n, fit, real)
+                _rotate_toward_symmetry(q, (spare, c, d), n, fit, real)
         if axis + 1 < param.axes:
             transpose(spare, a, n, k)
             a, spare = spare, a
@@ -277,13 +283,15 @@ def _fit(a: Pointer, scratch: Any, param: Parameter, fit: Fit, limits: Any, real
 
 
 @piece
-def _step_size(remembered: Pointer, bound: float, fit: Fit) -> float:
+def _step_size(remembered: Pointer, bound: float, fit: FitSettings) -> float:
+    """Update a factor's running bound on the curvature, and return the step size that it allows."""
     remembered[0] = max(bound, bound + fit.bound_decay * (remembered[0] - bound))
     return fit.rate / remembered[0]
 
 
 @routine
-def _norm_from_above(gram: Pointer, c: Pointer, d: Pointer, n: int, tiny: float, real: Any) -> float:
+def _spectral_norm_bound(gram: Pointer, c: Pointer, d: Pointer, n: int, tiny: float, real: Any) -> float:
+    """Return an upper bound on a Gram matrix's largest eigenvalue: its Schatten 8-norm."""
     largest = tiny
     for i in range(n):
         largest = max(largest, gram[i * n + i])
@@ -294,7 +302,10 @@ def _norm_from_above(gram: Pointer, c: Pointer, d: Pointer, n: int, tiny: float,
 
 
 @routine
-def _norm_by_power_method(skew: Pointer, row: Pointer, unit: Pointer, n: int, fit: Fit, real: Any) -> float:
+def _norm_by_power_method(
+    skew: Pointer, row: Pointer, unit: Pointer, n: int, fit: FitSettings, real: Any
+) -> float:
+    """Estimate a skew-symmetric matrix's spectral norm, starting from its longest row."""
     longest, square = 0, 0.0
     for i in range(n):
         own = _square_sum(shift(skew, i * n), n)
@@ -304,17 +315,18 @@ def _norm_by_power_method(skew: Pointer, row: Pointer, unit: Pointer, n: int, fi
         row[j] = skew[longest * n + j]
     for _ in range(fit.power_steps):
         combine(unit, real(1 / max(math.sqrt(_square_sum(row, n)), fit.shortest)), row, real(0), row, n)
-        _multiply(row, 0.0, -1.0, skew, unit, n, n, 1)
+        multiply_add(row, 0.0, -1.0, skew, unit, n, n, 1)
     return max(math.sqrt(_square_sum(row, n)), fit.shortest)
 
 
 @routine
-def _turn_toward_symmetry(q: Pointer, scratch: Any, n: int, fit: Fit, real: Any) -> None:
+def _rotate_toward_symmetry(q: Pointer, scratch: Any, n: int, fit: FitSettings, real: Any) -> None:
+    """Multiply q by a small rotation that increases its trace. That keeps q'q, to second order."""
     skew, once, twice = scratch
     transpose(skew, q, n, n)
     combine(skew, real(1), skew, real(-1), q, n * n)
     norm = _norm_by_power_method(skew, once, twice, n, fit, real)
-    _multiply(once, 0.0, 1 / norm, skew, q, n, n, n)
+    multiply_add(once, 0.0, 1 / norm, skew, q, n, n, n)
     slope = 0.0
     for i in range(n):
         slope += once[i * n + i]
@@ -322,11 +334,11 @@ def _turn_toward_symmetry(q: Pointer, scratch: Any, n: int, fit: Fit, real: Any)
     bend = -dot(skew, once, n * n) / norm
     angle = min(-slope / bend, fit.longest_turn) if bend < 0 else fit.longest_turn
     combine(q, real(1), q, real(angle), once, n * n)
-    _multiply(q, 1.0, angle * angle / (2 * norm), skew, once, n, n, n)
+    multiply_add(q, 1.0, angle * angle / (2 * norm), skew, once, n, n, n)
 
 
 @routine
-def _balance(param: Parameter, real: Any) -> None:
+def _balance(param: KroneckerParameter, real: Any) -> None:
     """Give all factors one magnitude, and keep their product."""
     mean = 0.0
     for axis in range(param.axes):
@@ -340,7 +352,7 @@ def _balance(param: Parameter, real: Any) -> None:
 
 
 @piece
-def _peak(factor: Factor, real: Any) -> float:
+def _peak(factor: KroneckerFactor, real: Any) -> float:
     q, peak = pointer(factor.q, real), 0.0
     for i in range(factor.size ** (1 + factor.dense)):
         peak = max(peak, abs(q[i]))
@@ -349,7 +361,13 @@ def _peak(factor: Factor, real: Any) -> float:
 
 @routine
 def _move(
-    x: Pointer, direction: Pointer, mean: Pointer, param: Parameter, move: Move, descent: Descent, real: Any
+    x: Pointer,
+    direction: Pointer,
+    mean: Pointer,
+    param: KroneckerParameter,
+    move: MoveSettings,
+    descent: Descent,
+    real: Any,
 ) -> None:
     """Hold the rows that have no momentum, clip the direction, and step along it."""
     entries, columns = param.entries, param.entries // param.rows

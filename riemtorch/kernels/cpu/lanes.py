@@ -113,7 +113,7 @@ def registers(typing_context: Any, start: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def local_registers(typing_context: Any, like: Any, count: Any) -> Any:
-    """A pointer to a constant number of registers on the caller's stack, for the numbers that `like` points to."""
+    """Reserve a constant number of registers on the caller's stack, for the numbers that `like` points to."""
     result = types.CPointer(Lanes(like.dtype))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -124,13 +124,13 @@ def local_registers(typing_context: Any, like: Any, count: Any) -> Any:
 
 @intrinsic
 def zeros(typing_context: Any, row: Any) -> Any:
-    """A register of zeros, of the kind that `row` points to."""
+    """Return a register of zeros, of the kind that `row` points to."""
     return row.dtype(row), lambda context, builder, _, args: context.get_value_type(row.dtype)(None)
 
 
 @intrinsic
 def convert(typing_context: Any, lanes: Any, kind: Any) -> Any:
-    """The same lanes in another precision."""
+    """Return the same lanes in another precision."""
     result = Lanes(kind.instance_type, lanes.count)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -154,7 +154,7 @@ def any_infinite(typing_context: Any, lanes: Any) -> Any:
 
 @intrinsic
 def totals(typing_context: Any, start: Any) -> Any:
-    """Lane i is the sum of register i, of as many registers as there are lanes."""
+    """Return a register whose lane i is the sum of register i, for as many registers as there are lanes."""
     count = start.dtype.count
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -193,7 +193,7 @@ def transpose_registers(typing_context: Any, start: Any) -> Any:
 
 @intrinsic
 def total(typing_context: Any, lanes: Any) -> Any:
-    """The sum of a register's lanes."""
+    """Return the sum of a register's lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return functools.reduce(
@@ -205,12 +205,12 @@ def total(typing_context: Any, lanes: Any) -> Any:
 
 @intrinsic
 def lane_count(typing_context: Any, start: Any) -> Any:
-    """How many of the numbers at a pointer fill a register."""
+    """Return how many of the numbers at a pointer fill a register."""
     return types.int64(start), lambda context, *_: context.get_constant(types.int64, Lanes(start.dtype).count)
 
 
 def _place(builder: Any, lanes: Lanes, vector: Any, start: Any, count: Any) -> tuple[Any, Any, Any]:
-    """The address, alignment and mask of a masked access."""
+    """Return the address, alignment and mask of a masked access."""
     limit = _broadcast(builder, builder.trunc(count, _INT32), lanes.count)
     mask = builder.icmp_signed("<", limit.type(list(range(lanes.count))), limit)
     return builder.bitcast(start, vector.as_pointer()), _INT32(lanes.real.bitwidth // 8), mask
@@ -218,7 +218,7 @@ def _place(builder: Any, lanes: Lanes, vector: Any, start: Any, count: Any) -> t
 
 @intrinsic
 def load(typing_context: Any, start: Any, count: Any) -> Any:
-    """A register of the first `count` numbers at a pointer, then zeros. No more memory is read."""
+    """Return a register of the first `count` numbers at a pointer, then zeros. No more memory is read."""
     lanes = Lanes(start.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -8,30 +8,26 @@ the point p and the weight w has the normal n = w + shift·p, whose time coordin
 All but the products is computed in float64. `d_name` is the gradient of `name`.
 """
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
-from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.chunks import CHUNK_ENTRIES, decline, next_range, rows_per_chunk, run_in_chunks
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.doubles import DOUBLES, asinh, dot, read, row, write
 from riemtorch.kernels.cpu.lanes import total
-from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift, take_ticket
-from riemtorch.kernels.cpu.records import pack, reader, word_of
+from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift
+from riemtorch.kernels.cpu.records import pack, reader
 
-_CHUNK = 2**14  # entries that a thread takes at a time
-_LEAST_ROWS = 16  # in a chunk of logits, since each chunk has its own sums over the batch
 _PREPARE, _LOGITS, _PULL_BACK, _FINISH = range(4)
 
 
 class Limits(NamedTuple):
-    """The kernels decline a point or class that reaches one."""
+    """Bounds on the inputs. The kernels decline a point or class that reaches one."""
 
     of_x: float
     """On c|x|²."""
@@ -41,7 +37,9 @@ class Limits(NamedTuple):
     """On every squared norm."""
 
 
-class Job(NamedTuple):
+class LogitsJob(NamedTuple):
+    ticket: int
+    declined: int
     c: float
     on_ball: int
     rows: int
@@ -52,10 +50,8 @@ class Job(NamedTuple):
     narrow: int
     """Whether the logits are float32, which they may be while all else is float64."""
     stage: int = 0
-    ticket: int = 0
     chunk: int = 0
     end: int = 0
-    declined: int = 0
     # Addresses.
     x: int = 0
     points: int = 0
@@ -82,8 +78,7 @@ class Job(NamedTuple):
     """The share of each class, and then of each point."""
 
 
-_read_job = reader(Job)
-_TICKET, _DECLINED = word_of(Job, "ticket"), word_of(Job, "declined")
+_read_job = reader(LogitsJob)
 _NO_LIMITS = Limits(math.inf, math.inf, math.inf)
 
 
@@ -94,76 +89,85 @@ def forward(
     rows, classes, normals = x.shape[0], points.shape[0], torch.empty_like(points)
     class_notes, row_notes = (x.new_empty(shape, dtype=torch.float64) for shape in ((4, classes), (rows, 3)))
     job = _job(on_ball, c, limits, dtype, x, points, weight, normals, class_notes, row_notes)
-    _run(job, x.dtype, _PREPARE)
+    _run_stage(job, x.dtype, _PREPARE)
     if job.declined:
         return None
     sinhs = x @ normals.T if on_ball else x[:, 1:] @ normals[:, 1:].T
     logits = torch.empty_like(sinhs, dtype=dtype)
     job.sinhs, job.logits = sinhs.data_ptr(), logits.data_ptr()
-    _run(job, x.dtype, _LOGITS)
+    _run_stage(job, x.dtype, _LOGITS)
     return logits, sinhs, normals, class_notes, row_notes
 
 
 def backward(
     on_ball: bool, c: float, tracks_x: bool, gradient: Tensor, *saved: Tensor
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """`saved` is x, the points, the weight and what `forward` gave. Return their gradients, and the terms of c's."""
+    """Return the gradients of x, the points and the weight, and the terms that sum to the gradient of c.
+
+    `saved` is x, the points, the weight and what `forward` returned after the logits.
+    """
     x, points, weight, sinhs, normals, *notes = saved
     job = _job(on_ball, c, _NO_LIMITS, gradient.dtype, x, points, weight, normals, *notes)
     d_products, d_weight = torch.empty_like(sinhs), torch.empty_like(weight)
-    chunks = -(-job.rows // _rows_in_chunk(job.classes))
+    chunks = -(-job.rows // rows_per_chunk(job.classes))
     class_sums = notes[0].new_zeros(chunks, 2, job.classes)
     d_squares, d_c = notes[0].new_empty(job.rows), notes[0].new_empty(job.classes + job.rows)
     job.sinhs, job.logits, job.d_products = sinhs.data_ptr(), gradient.data_ptr(), d_products.data_ptr()
     job.class_sums, job.d_squares, job.d_c = class_sums.data_ptr(), d_squares.data_ptr(), d_c.data_ptr()
-    _run(job, x.dtype, _PULL_BACK)
+    _run_stage(job, x.dtype, _PULL_BACK)
     d_points, d_x = d_products.T @ x, d_products @ normals if tracks_x else None
     job.d_points, job.d_weight = d_points.data_ptr(), d_weight.data_ptr()
     job.d_x = 0 if d_x is None else d_x.data_ptr()
-    _run(job, x.dtype, _FINISH)
+    _run_stage(job, x.dtype, _FINISH)
     return d_x, d_points, d_weight, d_c
 
 
 def _job(on_ball: bool, c: float, limits: Limits, dtype: torch.dtype, *tensors: Tensor) -> Any:
     rows, (classes, width) = tensors[0].shape[0], tensors[1].shape
     job = pack(
-        Job(c, on_ball, rows, classes, width, pack(limits), torch.finfo(dtype).tiny, dtype is torch.float32)
+        LogitsJob(
+            0,
+            0,
+            c,
+            on_ball,
+            rows,
+            classes,
+            width,
+            pack(limits),
+            torch.finfo(dtype).tiny,
+            dtype is torch.float32,
+        )
     )
     job.x, job.points, job.weight, job.normals, job.class_notes, job.row_notes = map(Tensor.data_ptr, tensors)
     return job
 
 
-def _run(job: Any, dtype: torch.dtype, stage: int) -> None:
-    """A stage goes over the rows of logits, or over the classes and then the points."""
+def _run_stage(job: Any, dtype: torch.dtype, stage: int) -> None:
+    """Run one stage, which goes over the rows of logits, or over the classes and then the points."""
     if stage in (_LOGITS, _PULL_BACK):
-        count, chunk = job.rows, _rows_in_chunk(job.classes)
+        count, chunk = job.rows, rows_per_chunk(job.classes)
     else:
-        count, chunk = job.classes + job.rows, max(_CHUNK // job.width, 1)
-    job.stage, job.ticket, job.end, job.chunk = stage, 0, count, chunk
-    threads.run(_kernel(dtype, stage >= _PULL_BACK), ctypes.addressof(job), -(-count // chunk))
+        count, chunk = job.classes + job.rows, max(CHUNK_ENTRIES // job.width, 1)
+    job.stage, job.end, job.chunk = stage, count, chunk
+    run_in_chunks(_kernel(dtype, stage >= _PULL_BACK), job, count, chunk)
 
 
 @piece
-def _rows_in_chunk(classes: int) -> int:
-    return max(_CHUNK // classes, _LEAST_ROWS)
-
-
-@piece
-def _vector(job: Job, address: int, index: int, real: Any) -> Pointer:
-    """A row's spatial coordinates."""
+def _vector(job: LogitsJob, address: int, index: int, real: Any) -> Pointer:
+    """Return a pointer to a row's spatial coordinates."""
     return shift(pointer(address, real), index * job.width + 1 - job.on_ball)
 
 
 @piece
-def _lift(job: Job, square: float) -> tuple[float, float]:
-    """f and h."""
+def _lift(job: LogitsJob, square: float) -> tuple[float, float]:
+    """Return the conformal factor f and the height h of a point with this squared norm."""
     if job.on_ball:
         return 2 / (1 - job.c * square), (1 + job.c * square) / 2
     return 1.0, math.sqrt(1 + job.c * square)
 
 
 @piece
-def _prepare_class(job: Job, j: int, real: Any) -> bool:
+def _prepare_class(job: LogitsJob, j: int, real: Any) -> bool:
     size, classes, notes = job.width - 1 + job.on_ball, job.classes, pointer(job.class_notes, np.float64)
     p, w = _vector(job, job.points, j, real), row(job.weight, j, size, real)
     pp, ww = dot(p, p, size), dot(w, w, size)
@@ -179,7 +183,7 @@ def _prepare_class(job: Job, j: int, real: Any) -> bool:
 
 
 @piece
-def _prepare_point(job: Job, i: int, real: Any) -> bool:
+def _prepare_point(job: LogitsJob, i: int, real: Any) -> bool:
     x, notes = _vector(job, job.x, i, real), row(job.row_notes, i, 3, np.float64)
     notes[2] = xx = dot(x, x, job.width - 1 + job.on_ball)
     notes[0], notes[1] = _lift(job, xx)
@@ -187,7 +191,7 @@ def _prepare_point(job: Job, i: int, real: Any) -> bool:
 
 
 @piece
-def _logits(job: Job, i: int, real: Any) -> None:
+def _logits(job: LogitsJob, i: int, real: Any) -> None:
     end, notes, scales = (
         job.classes,
         row(job.row_notes, i, 3, np.float64),
@@ -206,7 +210,7 @@ def _logits(job: Job, i: int, real: Any) -> None:
 
 
 @piece
-def _pull_back(job: Job, i: int, real: Any) -> None:
+def _pull_back(job: LogitsJob, i: int, real: Any) -> None:
     end, notes, scales = (
         job.classes,
         row(job.row_notes, i, 3, np.float64),
@@ -239,14 +243,14 @@ def _pull_back(job: Job, i: int, real: Any) -> None:
 
 
 @piece
-def _finish_class(job: Job, j: int, real: Any) -> None:
+def _finish_class(job: LogitsJob, j: int, real: Any) -> None:
     c, size, classes = job.c, job.width - 1 + job.on_ball, job.classes
     notes, sums = pointer(job.class_notes, np.float64), pointer(job.class_sums, np.float64)
     scale, time, pp = notes[j], notes[2 * classes + j], notes[3 * classes + j]
     p, w = _vector(job, job.points, j, real), row(job.weight, j, size, real)
     d_p, d_w = _vector(job, job.d_points, j, real), row(job.d_weight, j, size, real)
     d_scale = d_time = 0.0
-    for chunk in range(-(-job.rows // _rows_in_chunk(classes))):
+    for chunk in range(-(-job.rows // rows_per_chunk(classes))):
         d_scale, d_time = (
             d_scale + sums[2 * chunk * classes + j],
             d_time + sums[(2 * chunk + 1) * classes + j],
@@ -266,18 +270,11 @@ def _finish_class(job: Job, j: int, real: Any) -> None:
 
 
 @piece
-def _finish_point(job: Job, i: int, real: Any) -> None:
+def _finish_point(job: LogitsJob, i: int, real: Any) -> None:
     size, along_x = job.width - 1 + job.on_ball, 2 * job.c * pointer(job.d_squares, np.float64)[i]
     x, d_x = _vector(job, job.x, i, real), _vector(job, job.d_x, i, real)
     for k in range(0, size, DOUBLES):
         write(d_x, k, size, read(d_x, k, size) + along_x * read(x, k, size), real)
-
-
-@piece
-def _next_chunk(address: int, job: Job) -> tuple[int, int]:
-    words = pointer(address, np.int64)
-    start = job.end if words[_DECLINED] else take_ticket(shift(words, _TICKET)) * job.chunk
-    return start, min(start + job.chunk, job.end)
 
 
 @functools.cache
@@ -286,7 +283,7 @@ def _kernel(dtype: torch.dtype, backwards: bool) -> Any:
 
     def run_forward(address: int) -> None:
         job = _read_job(address, np.float64)
-        start, stop = _next_chunk(address, job)
+        start, stop = next_range(address, job.end, job.chunk)
         while start < stop:
             for i in range(start, stop):
                 if job.stage == _LOGITS:
@@ -296,12 +293,12 @@ def _kernel(dtype: torch.dtype, backwards: bool) -> Any:
                     if i < job.classes
                     else _prepare_point(job, i - job.classes, real)
                 ):
-                    pointer(address, np.int64)[_DECLINED] = 1
-            start, stop = _next_chunk(address, job)
+                    decline(address)
+            start, stop = next_range(address, job.end, job.chunk)
 
     def run_backward(address: int) -> None:
         job = _read_job(address, np.float64)
-        start, stop = _next_chunk(address, job)
+        start, stop = next_range(address, job.end, job.chunk)
         while start < stop:
             for i in range(start, stop):
                 if job.stage == _PULL_BACK:
@@ -310,7 +307,7 @@ def _kernel(dtype: torch.dtype, backwards: bool) -> Any:
                     _finish_class(job, i, real)
                 elif job.d_x:
                     _finish_point(job, i - job.classes, real)
-            start, stop = _next_chunk(address, job)
+            start, stop = next_range(address, job.end, job.chunk)
 
     run, name = (run_backward, "logits_gradient") if backwards else (run_forward, "logits")
-    return compile_cached(run, f"{name}_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"{name}_{real.__name__}")

@@ -4,21 +4,19 @@ They compute in float64, where the short formula cosh d - 1 = (|e|² - (y₀ - x
 for float32 as long as x₀² stays below 1e9·k.
 """
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
-from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.chunks import decline, next_range, run_in_chunks
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.lanes import convert, lane_count, load, store
-from riemtorch.kernels.cpu.primitives import piece, pointer, shift, take_ticket
-from riemtorch.kernels.cpu.records import pack, reader, word_of
+from riemtorch.kernels.cpu.primitives import pointer, shift
+from riemtorch.kernels.cpu.records import pack, reader
 
 _CHUNK = 2048
 _FARTHEST = 1e9
@@ -26,7 +24,7 @@ _FARTHEST = 1e9
 
 class PairsJob(NamedTuple):
     ticket: int
-    too_far: int
+    declined: int
     k: float
     pairs: int
     width: int
@@ -40,7 +38,7 @@ class PairsJob(NamedTuple):
     of_y: int = 0
 
 
-_read_job, _TOO_FAR = reader(PairsJob), word_of(PairsJob, "too_far")
+_read_job = reader(PairsJob)
 
 
 def forward(x: Tensor, y: Tensor, k: float) -> tuple[Tensor, Tensor] | None:
@@ -58,27 +56,20 @@ def backward(x: Tensor, y: Tensor, k: float, notes: Tensor, gradient: Tensor) ->
 def _run(kernel: Any, k: float, **tensors: Tensor) -> bool:
     addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     pairs, width = tensors["distances"].numel(), tensors["x"].shape[-1]
-    job = pack(PairsJob(ticket=0, too_far=0, k=k, pairs=pairs, width=width, **addresses))
-    threads.run(kernel, ctypes.addressof(job), -(-pairs // _CHUNK))
-    return bool(job.too_far)
-
-
-@piece
-def _next_pairs(address: int, job: PairsJob) -> tuple[int, int]:
-    start = min(take_ticket(pointer(address, np.int64)) * _CHUNK, job.pairs)
-    return start, min(start + _CHUNK, job.pairs)
+    job = pack(PairsJob(ticket=0, declined=0, k=k, pairs=pairs, width=width, **addresses))
+    return run_in_chunks(kernel, job, pairs, _CHUNK)
 
 
 @functools.cache
 def _forward_kernel() -> Any:
-    """Writes exp(d/√k) - 1, and the three numbers that the gradient needs."""
+    """Return the kernel that writes exp(d/√k) - 1, and the three numbers that the gradient needs."""
 
     def run(address: int) -> None:
         job = _read_job(address, np.float64)
         k, width = job.k, job.width
         xs, ys = pointer(job.x, np.float32), pointer(job.y, np.float32)
         notes, result = pointer(job.notes, np.float64), pointer(job.distances, np.float32)
-        start, stop = _next_pairs(address, job)
+        start, stop = next_range(address, job.pairs, _CHUNK)
         while start < stop:
             for i in range(start, stop):
                 xx = yy = ee = rise = 0.0
@@ -91,7 +82,7 @@ def _forward_kernel() -> Any:
                         rise + (b - a) * (b + a),
                     )
                 if not xx + yy < _FARTHEST * k:
-                    pointer(address, np.int64)[_TOO_FAR] = 1
+                    decline(address)
                 x0, y0 = math.sqrt(k + xx), math.sqrt(k + yy)
                 shared = 1 / ((x0 + y0) * x0 * y0)
                 lapse = rise * shared * x0 * y0
@@ -100,9 +91,9 @@ def _forward_kernel() -> Any:
                 result[i] = gap + sinh
                 notes[3 * i] = 1 / (math.sqrt(k) * sinh) if sinh > 0 else 0.0
                 notes[3 * i + 1], notes[3 * i + 2] = rise * shared * y0, rise * shared * x0
-            start, stop = _next_pairs(address, job)
+            start, stop = next_range(address, job.pairs, _CHUNK)
 
-    return compile_cached(run, "lorentz_distance", types.void(types.int64))
+    return compile_kernel(run, "lorentz_distance")
 
 
 @functools.cache
@@ -112,7 +103,7 @@ def _backward_kernel() -> Any:
         width, notes, gradient = job.width, pointer(job.notes, np.float64), pointer(job.distances, np.float32)
         xs, ys = pointer(job.x, np.float32), pointer(job.y, np.float32)
         of_x, of_y = pointer(job.of_x, np.float32), pointer(job.of_y, np.float32)
-        start, stop = _next_pairs(address, job)
+        start, stop = next_range(address, job.pairs, _CHUNK)
         while start < stop:
             for i in range(start, stop):
                 weight, end = gradient[i] * notes[3 * i], (i + 1) * width
@@ -130,6 +121,6 @@ def _backward_kernel() -> Any:
                         end - j,
                         convert(weight * ((b - a) - notes[3 * i + 2] * b), np.float32),
                     )
-            start, stop = _next_pairs(address, job)
+            start, stop = next_range(address, job.pairs, _CHUNK)
 
-    return compile_cached(run, "lorentz_distance_gradient", types.void(types.int64))
+    return compile_kernel(run, "lorentz_distance_gradient")

@@ -69,7 +69,7 @@ def product(
 def _six_rows(
     c: Pointer, a: Pointer, panel: Pointer, depth: int, strides: tuple[int, int, int], keep: float
 ) -> None:
-    """Six rows by two whole registers of the product: with the operands, they fill AVX2's sixteen."""
+    """Compute six rows by two whole registers of the product. With the operands, they fill AVX2's sixteen."""
     lanes, step, pitch = lane_count(c), strides[0], strides[2]
     for i in range(6):
         prefetch(shift(c, i * pitch))
@@ -99,7 +99,7 @@ def _four_rows(
     height: int,
     width: int,
 ) -> None:
-    """Up to four rows by two registers, at an edge of the product. Past the last row it is computed again."""
+    """Compute up to four rows by two registers, at an edge of the product. Missing rows repeat the last."""
     lanes, step, pitch = lane_count(c), strides[0], strides[2]
     at1, at2, at3 = min(1, height - 1) * step, min(2, height - 1) * step, min(3, height - 1) * step
     s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = zeros(panel)
@@ -122,7 +122,7 @@ def _deposit(at: Pointer, count: int, value: Any, keep: float) -> None:
 
 @piece
 def put(at: Pointer, count: int, value: Any) -> None:
-    """`store`, with no mask for a whole register. On AMD's processors a masked store is many times slower."""
+    """Do as `store`, but with no mask for a whole register. On AMD's processors a masked store is many times slower."""
     lanes = lane_count(at)
     if count >= lanes:
         store(at, lanes, value)
@@ -134,6 +134,18 @@ def put(at: Pointer, count: int, value: Any) -> None:
 def multiply(c: Pointer, a: Pointer, b: Pointer, n: int, p: int, add: bool) -> None:
     """C = AB or C += AB, for n×p A and p×p B."""
     product(c, a, b, n, p, p, (p, 1, p), (1.0 * add, 1.0), (False, False))
+
+
+@routine
+def multiply_add(
+    c: Pointer, beta: float, alpha: float, a: Pointer, b: Pointer, rows: int, depth: int, columns: int
+) -> None:
+    """C ← βC + αAB."""
+    if columns > 1:
+        product(c, a, b, rows, depth, columns, (depth, 1, columns), (beta, alpha), (False, False))
+        return
+    for i in range(rows):  # a single column would fill one lane of each register
+        c[i] = (beta * c[i] if beta else 0.0) + alpha * dot(shift(a, i * depth), b, depth)
 
 
 @shorthand
@@ -196,7 +208,7 @@ def mirror(a: Pointer, p: int) -> None:
 def _transpose_square(
     c: Pointer, a: Pointer, square: Pointer, n: int, p: int, height: int, width: int
 ) -> None:
-    """As much of a matrix's corner as fits in a square of registers. Rows lie n apart in C, and p in A."""
+    """Transpose the corner that fits in a square of registers. Rows lie n apart in C, and p in A."""
     lanes = lane_count(c)
     for i in range(lanes):
         square[i] = load(shift(a, min(i, height - 1) * p), width)
@@ -208,7 +220,7 @@ def _transpose_square(
 
 @routine
 def dot(a: Pointer, b: Pointer, size: int) -> float:
-    """In runs, whose sums are added in double precision. As in torch, a product may overflow."""
+    """Return the dot product, summed in runs that are added in float64. As in torch, a product may overflow."""
     result = 0.0
     for first in range(0, size, _RUN):
         sums, stop = load(a, 0), min(first + _RUN, size)
@@ -220,7 +232,7 @@ def dot(a: Pointer, b: Pointer, size: int) -> float:
 
 @routine
 def square_sum(a: Pointer, size: int) -> float:
-    """In double precision, which no square of a float32 overflows."""
+    """Return the sum of squares in float64, which no square of a float32 overflows."""
     s0 = s1 = s2 = s3 = 0.0
     for i in range(0, size - 3, 4):
         a0, a1, a2, a3 = 1.0 * a[i], 1.0 * a[i + 1], 1.0 * a[i + 2], 1.0 * a[i + 3]

@@ -4,14 +4,13 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.job import read_job, report_skip
 from riemtorch.kernels.cpu.matrices import combine, transpose
 from riemtorch.kernels.cpu.primitives import pointer, shift
 from riemtorch.kernels.cpu.rows import next_chunk
-from riemtorch.kernels.cpu.rule import denominator, record
+from riemtorch.kernels.cpu.rule import denominator, second_moment
 from riemtorch.kernels.rule import LONGEST_GRADIENT
 
 _SQUARE_SCRATCH = 5
@@ -19,7 +18,7 @@ _SQUARE_SCRATCH = 5
 
 @functools.cache
 def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
-    """A C function of a job's address. Any number of threads may run it at once to share the job."""
+    """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     real = np.float64 if double else np.float32
     eps = float(np.finfo(real).eps)
     to_gradient, move = geometry.to_gradient, geometry.move
@@ -52,7 +51,7 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
                     report_skip(address)
                     continue
                 if slot_count > 1:
-                    average[i] = record(square, average[i], job.step)
+                    average[i] = second_moment(square, average[i], job.step)
                     if slot_count > 2:
                         peak[i] = max(average[i], peak[i])
                     rate /= denominator(peak[i] if slot_count > 2 else average[i], job.step)
@@ -71,4 +70,4 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
         memory[0] = 0  # keeps the array alive while pointers into it are used
 
     name = f"{geometry.__name__.rpartition('.')[2]}_{slot_count}_{real.__name__}"
-    return compile_cached(run, name, types.void(types.int64), move)
+    return compile_kernel(run, name, move)

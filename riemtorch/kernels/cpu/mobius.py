@@ -7,29 +7,25 @@ From |x|², the image Wx and the bias b, with the names of `nn/fused/mobius.py`:
 It is computed in float64. `d_name` is the gradient of `name`.
 """
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
-from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.chunks import decline, next_range, rows_per_chunk, run_in_chunks
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.doubles import DOUBLES, dot, read, row, write
 from riemtorch.kernels.cpu.lanes import total
-from riemtorch.kernels.cpu.primitives import piece, pointer, take_ticket
-from riemtorch.kernels.cpu.records import pack, reader, word_of
+from riemtorch.kernels.cpu.primitives import piece, pointer
+from riemtorch.kernels.cpu.records import pack, reader
 
-_CHUNK = 2**14  # entries that a thread takes at a time
-_LEAST_ROWS = 16  # in a chunk, since each has its own sum for the bias
 _SERIES_BELOW = 1e-4
 
 
-class Job(NamedTuple):
+class MobiusJob(NamedTuple):
     ticket: int
     declined: int
     c: float
@@ -51,7 +47,7 @@ class Job(NamedTuple):
     """For each chunk, its shares of d_b and then of d_c."""
 
 
-_read_job, _DECLINED = reader(Job), word_of(Job, "declined")
+_read_job = reader(MobiusJob)
 
 
 def forward(
@@ -65,28 +61,23 @@ def forward(
 def backward(
     c: float, gradient: Tensor, square: Tensor, image: Tensor, bias: Tensor, notes: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of square, image, bias and c."""
+    """Return the gradients of square, image, bias and c."""
     d_square, d_image, width = torch.empty_like(square), torch.empty_like(image), bias.numel()
-    sums = notes.new_zeros(-(-square.numel() // _rows_in_chunk(width)), width + 1)
+    sums = notes.new_zeros(-(-square.numel() // rows_per_chunk(width)), width + 1)
     _run(True, c, 0.0, square, image, bias, notes, gradient, d_square, d_image, sums)
     sums = sums.sum(0)
     return d_square, d_image, sums[:-1].to(bias.dtype), sums[-1]
 
 
-def _rows_in_chunk(width: int) -> int:
-    return max(_CHUNK // width, _LEAST_ROWS)
-
-
 def _run(backwards: bool, c: float, margin: float, *tensors: Tensor) -> bool:
     rows, width = tensors[0].numel(), tensors[2].numel()
-    job = pack(Job(0, 0, c, margin, rows, width, _rows_in_chunk(width), *map(Tensor.data_ptr, tensors)))
-    threads.run(_kernel(tensors[0].dtype, backwards), ctypes.addressof(job), -(-rows // job.chunk))
-    return bool(job.declined)
+    job = pack(MobiusJob(0, 0, c, margin, rows, width, rows_per_chunk(width), *map(Tensor.data_ptr, tensors)))
+    return run_in_chunks(_kernel(tensors[0].dtype, backwards), job, rows, job.chunk)
 
 
 @piece
 def _atanh_ratio(z: float) -> tuple[float, float]:
-    """atanh(√z)/√z and its derivative."""
+    """Return atanh(√z)/√z and its derivative."""
     if z < _SERIES_BELOW:
         return 1 + z * (1 / 3 + z * (1 / 5 + z / 7)), 1 / 3 + z * (2 / 5 + z * (3 / 7 + z * (4 / 9)))
     ratio = math.atanh(math.sqrt(z)) / math.sqrt(z)
@@ -95,7 +86,7 @@ def _atanh_ratio(z: float) -> tuple[float, float]:
 
 @piece
 def _tanh_ratio(z: float) -> tuple[float, float]:
-    """tanh(√z)/√z and its derivative."""
+    """Return tanh(√z)/√z and its derivative."""
     if z < _SERIES_BELOW:
         slope = -1 / 3 + z * (4 / 15 + z * (-17 / 105 + z * (248 / 2835)))
         return 1 + z * (-1 / 3 + z * (2 / 15 - z * (17 / 315))), slope
@@ -104,7 +95,7 @@ def _tanh_ratio(z: float) -> tuple[float, float]:
 
 
 @piece
-def _forward_row(job: Job, i: int, bias_square: float, real: Any) -> bool:
+def _forward_row(job: MobiusJob, i: int, bias_square: float, real: Any) -> bool:
     c, end, notes = job.c, job.width, row(job.notes, i, 2, np.float64)
     image, bias, y = row(job.image, i, end, real), pointer(job.bias, real), row(job.y, i, end, real)
     notes[0] = dot(image, image, end)
@@ -125,7 +116,7 @@ def _forward_row(job: Job, i: int, bias_square: float, real: Any) -> bool:
 
 
 @piece
-def _backward_row(job: Job, i: int, bias_square: float, real: Any) -> None:
+def _backward_row(job: MobiusJob, i: int, bias_square: float, real: Any) -> None:
     c, end, notes, square = job.c, job.width, row(job.notes, i, 2, np.float64), pointer(job.square, real)[i]
     image, bias, d_y = row(job.image, i, end, real), pointer(job.bias, real), row(job.y, i, end, real)
     d_image, sums = row(job.d_image, i, end, real), row(job.sums, i // job.chunk, end + 1, np.float64)
@@ -168,15 +159,15 @@ def _kernel(dtype: torch.dtype, backwards: bool) -> Any:
     real = np.float32 if dtype is torch.float32 else np.float64
 
     def run(address: int) -> None:
-        job, words = _read_job(address, np.float64), pointer(address, np.int64)
+        job = _read_job(address, np.float64)
         bias_square = dot(pointer(job.bias, real), pointer(job.bias, real), job.width)
-        start = take_ticket(words) * job.chunk
-        while start < job.rows:
-            for i in range(start, min(start + job.chunk, job.rows)):
+        start, stop = next_range(address, job.rows, job.chunk)
+        while start < stop:
+            for i in range(start, stop):
                 if backwards:
                     _backward_row(job, i, bias_square, real)
                 elif not _forward_row(job, i, bias_square, real):
-                    words[_DECLINED] = 1
-            start = take_ticket(words) * job.chunk
+                    decline(address)
+            start, stop = next_range(address, job.rows, job.chunk)
 
-    return compile_cached(run, f"mobius{'_gradient' * backwards}_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"mobius{'_gradient' * backwards}_{real.__name__}")

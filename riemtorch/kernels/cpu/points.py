@@ -1,42 +1,40 @@
 """The logarithm at the origin and the centroid at curvature -c, and their gradients, computed in float64.
 
-Points come in sets. A set is a matrix with a line for each point, or if it lies `across`, as an image does, for each
-coordinate. A block is the part of a set that is taken at once. z is c|x|², and `d_name` is the gradient of `name`.
+Points come in sets. A set is a matrix with one row ("line") for each point. If `across` is set, as for an image whose
+channels are the coordinates, it has one for each coordinate instead. A block is the part of a set that is processed
+at once. z is c|x|², and `d_name` is the gradient of `name`.
 """
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from torch import Tensor
 
-from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.chunks import CHUNK_ENTRIES, decline, next_range, run_in_chunks
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.doubles import DOUBLES, asinh, dot, read, row, write
 from riemtorch.kernels.cpu.lanes import if_below, total
-from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, routine, shift, take_ticket
-from riemtorch.kernels.cpu.records import reader, structure, word_of
+from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, routine, shift
+from riemtorch.kernels.cpu.records import reader, structure
 
-_CHUNK = 2**14  # entries that a thread takes at a time
 _LEAST_SPAN = 256  # points in a block of the logarithm, so that its lines are long if it lies across
 _BAND = 8  # lines that are summed in a register
 _SERIES_BELOW = 1e-4
-_HIDDEN = 4 * 2.0**-52  # the share of a squared time that is lost in its rounding
+_TIME_ROUNDING = 4 * 2.0**-52  # the share of a squared time that is lost in its rounding
 
 Block = tuple[Pointer, int]
 """Where the spatial coordinates begin, and the step from line to line."""
 
 
-class Job(NamedTuple):
+class PointsJob(NamedTuple):
     ticket: int
     declined: int
     c: float
     limit: float
-    """On z."""
+    """The bound on z."""
     on_ball: int
     across: int
     points: int
@@ -48,7 +46,7 @@ class Job(NamedTuple):
     span: int
     """The most points in a block."""
     chunk: int
-    """In blocks."""
+    """The blocks that a thread takes at a time."""
     # Addresses.
     x: int
     weights: int
@@ -62,7 +60,7 @@ class Job(NamedTuple):
     d_weights: int
 
 
-_Packed, _read_job, _DECLINED = structure(Job), reader(Job), word_of(Job, "declined")
+_Packed, _read_job = structure(PointsJob), reader(PointsJob)
 
 
 def forward(
@@ -77,12 +75,15 @@ def forward(
     points, size = x.numel() // width, width - 1 + on_ball
     if weights is None:
         count = inner if inner > 1 else points
-        span, sums = min(count, max(_CHUNK // width, _LEAST_SPAN if inner > 1 else 1)), 0
+        span, sums = min(count, max(CHUNK_ENTRIES // width, _LEAST_SPAN if inner > 1 else 1)), 0
         y = x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :])
     else:
         span = count = weights.shape[-2]
         y, sums = x.new_empty(*weights.shape[:-2], 1, width), points // count * (size + 4)
-    notes, chunk = x.new_empty(2 * points + sums, dtype=torch.float64), max(_CHUNK // (span * width), 1)
+    notes, chunk = (
+        x.new_empty(2 * points + sums, dtype=torch.float64),
+        max(CHUNK_ENTRIES // (span * width), 1),
+    )
     job = _Packed(0, 0, c, limit, on_ball, inner > 1, points, count, width, size, span, chunk)
     _run(job, x, weights, y, notes)
     return None if job.declined else (job, y, notes)
@@ -91,10 +92,10 @@ def forward(
 def backward(
     job: Any, gradient: Tensor, x: Tensor, notes: Tensor, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The gradients of x and the weights, and a tensor whose first `job.points` entries sum to that of c."""
+    """Return the gradients of x and the weights, and a tensor whose first `job.points` entries sum to that of c."""
     job = _Packed.from_buffer_copy(job)  # several threads may differentiate one graph
     d_x, work, d_weights = torch.empty_like(x), torch.empty_like(notes), None
-    job.ticket, job.work, job.d_x = 0, work.data_ptr(), d_x.data_ptr()
+    job.work, job.d_x = work.data_ptr(), d_x.data_ptr()
     if weights is not None:
         d_weights = torch.empty_like(weights)
         job.d_weights = d_weights.data_ptr()
@@ -107,11 +108,11 @@ def _run(job: Any, x: Tensor, weights: Tensor | None, y: Tensor, notes: Tensor) 
     job.weights = 0 if weights is None else weights.data_ptr()
     kernel = _kernel(x.dtype, weights is not None, bool(job.d_x))
     blocks = job.points // job.in_set * -(-job.in_set // job.span)
-    threads.run(kernel, ctypes.addressof(job), -(-blocks // job.chunk))
+    run_in_chunks(kernel, job, blocks, job.chunk)
 
 
 @piece
-def _block(job: Job, address: int, first: int, width: int, real: Any) -> Block:
+def _block(job: PointsJob, address: int, first: int, width: int, real: Any) -> Block:
     start, skipped = pointer(address, real), width - job.size
     if job.across:
         place = first % job.in_set
@@ -125,14 +126,14 @@ def _line(block: Block, i: int) -> Pointer:
 
 
 @piece
-def _column(job: Job, address: int, index: int, first: int) -> Pointer:
-    """One of the numbers that each point has, from the point `first` on."""
+def _column(job: PointsJob, address: int, index: int, first: int) -> Pointer:
+    """Return a pointer to one of the arrays with a number for each point, from the point `first` on."""
     return row(address, 1, index * job.points + first, np.float64)
 
 
 @piece
 def _dot(a: Pointer, b: Pointer, end: int) -> float:
-    """`dot` with no mask on whole registers, and two sums that do not wait for each other."""
+    """Return the dot product, with no mask on whole registers, and in two sums that do not wait for each other."""
     whole = end & -(2 * DOUBLES)
     even = odd = read(a, 0, 0)
     for k in range(0, whole, 2 * DOUBLES):
@@ -146,7 +147,7 @@ def _dot(a: Pointer, b: Pointer, end: int) -> float:
 
 @routine
 def _inner(out: Pointer, a: Block, b: Block, lines: int, end: int, across: int) -> None:
-    """The inner product of each point of a with its own in b."""
+    """Write the inner product of each point of a with the same point of b."""
     if not across:
         for i in range(lines):
             out[i] = _dot(_line(a, i), _line(b, i), end)
@@ -161,7 +162,7 @@ def _inner(out: Pointer, a: Block, b: Block, lines: int, end: int, across: int) 
 
 @routine
 def _product(out: Pointer, a: Block, vector: Pointer, lines: int, end: int, along: int) -> None:
-    """The block times a vector that runs along its lines, or else from line to line."""
+    """Write the block times a vector, which runs along its lines, or else from line to line."""
     if along:
         for i in range(lines):
             out[i] = _dot(_line(a, i), vector, end)
@@ -175,15 +176,15 @@ def _product(out: Pointer, a: Block, vector: Pointer, lines: int, end: int, alon
 
 
 @piece
-def _clear_times(job: Job, d_x: Block, n: int) -> None:
+def _clear_times(job: PointsJob, d_x: Block, n: int) -> None:
     """The time coordinate is not read, so its gradient is 0."""
     for j in range(0 if job.on_ball else n):
         d_x[0][j - job.in_set if job.across else j * job.width - 1] = 0
 
 
 @piece
-def _logarithm(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> bool:
-    """y is x times a ratio: the distance from the origin in radii, over √z."""
+def _logarithm(job: PointsJob, first: int, n: int, lines: int, end: int, real: Any) -> bool:
+    """Write y, which is x times the distance from the origin in radii over √z. Return False past the limit."""
     x, y = _block(job, job.x, first, job.width, real), _block(job, job.y, first, job.size, real)
     squares, ratios = _column(job, job.notes, 0, first), _column(job, job.notes, 1, first)
     _inner(squares, x, x, lines, end, job.across)
@@ -208,7 +209,7 @@ def _logarithm(job: Job, first: int, n: int, lines: int, end: int, real: Any) ->
 
 
 @piece
-def _logarithm_gradient(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> bool:
+def _logarithm_gradient(job: PointsJob, first: int, n: int, lines: int, end: int, real: Any) -> bool:
     x, d_y = _block(job, job.x, first, job.width, real), _block(job, job.y, first, job.size, real)
     squares, ratios = _column(job, job.notes, 0, first), _column(job, job.notes, 1, first)
     d_c, radial = _column(job, job.work, 0, first), _column(job, job.work, 1, first)
@@ -237,14 +238,17 @@ def _logarithm_gradient(job: Job, first: int, n: int, lines: int, end: int, real
 
 
 @piece
-def _lift(job: Job, z: float) -> tuple[float, float]:
-    """The factor from a point to its spatial coordinates on the hyperboloid, and its time there in radii."""
+def _lift(job: PointsJob, z: float) -> tuple[float, float]:
+    """Return the factor from a point to its spatial coordinates on the hyperboloid, and its time there in radii."""
     return (2 / (1 - z), 2 / (1 - z) - 1) if job.on_ball else (1.0, math.sqrt(1 + z))
 
 
 @piece
-def _centroid(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> bool:
-    """As in `centroid_from_sums`. `space` and `time` are the weighted mean, and `length` is its Minkowski length."""
+def _centroid(job: PointsJob, first: int, n: int, lines: int, end: int, real: Any) -> bool:
+    """Write a set's centroid, as `from_sums` defines it. Return False past the limit, or for a negative weight.
+
+    `space` and `time` are the weighted mean, and `length` is its Minkowski length.
+    """
     x, weights = _block(job, job.x, first, job.width, real), _column(job, job.weights, 0, first)
     squares, shares = _column(job, job.notes, 0, first), _column(job, job.notes, 1, first)
     size, space = job.size, _column(job, job.notes, 2, first // n * (job.size + 4))
@@ -262,7 +266,7 @@ def _centroid(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> 
     _product(space, x, shares, lines, end, job.across)
     space_square = dot(space, space, size)
     square = time * time - job.c * space_square
-    length = 1.0 if square - 1 < _HIDDEN * time * time else math.sqrt(square)
+    length = 1.0 if square - 1 < _TIME_ROUNDING * time * time else math.sqrt(square)
     space[size], space[size + 1], space[size + 2], space[size + 3] = space_square, time, length, inverse
     y, ratio = row(job.y, first // n, job.width, real), 1 / (length + job.on_ball * time)
     y[0] = math.sqrt(1 / job.c + ratio * ratio * space_square)  # on the ball this is overwritten
@@ -272,7 +276,7 @@ def _centroid(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> 
 
 
 @piece
-def _centroid_gradient(job: Job, first: int, n: int, lines: int, end: int, real: Any) -> bool:
+def _centroid_gradient(job: PointsJob, first: int, n: int, lines: int, end: int, real: Any) -> bool:
     c, size, place = job.c, job.size, first // n * (job.size + 4)
     x, d_x = _block(job, job.x, first, job.width, real), _block(job, job.d_x, first, job.width, real)
     d_weights = _column(job, job.d_weights, 0, first)
@@ -320,16 +324,17 @@ def _kernel(dtype: torch.dtype, pools: bool, backwards: bool) -> Any:
     on_block = ((_logarithm, _logarithm_gradient), (_centroid, _centroid_gradient))[pools][backwards]
 
     def run(address: int) -> None:
-        job, words = _read_job(address, np.float64), pointer(address, np.int64)
+        job = _read_job(address, np.float64)
         parts = -(-job.in_set // job.span)
-        blocks, start = job.points // job.in_set * parts, take_ticket(words) * job.chunk
-        while start < blocks:
-            for i in range(start, min(start + job.chunk, blocks)):
+        blocks = job.points // job.in_set * parts
+        start, stop = next_range(address, blocks, job.chunk)
+        while start < stop:
+            for i in range(start, stop):
                 place = i % parts * job.span
                 n = min(job.span, job.in_set - place)
                 lines, end = (job.size, n) if job.across else (n, job.size)
                 if not on_block(job, i // parts * job.in_set + place, n, lines, end, real):
-                    words[_DECLINED] = 1
-            start = take_ticket(words) * job.chunk
+                    decline(address)
+            start, stop = next_range(address, blocks, job.chunk)
 
-    return compile_cached(run, f"points{on_block.__name__}_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"points{on_block.__name__}_{real.__name__}")

@@ -1,4 +1,4 @@
-"""What the pieces are written in: raw pointers, which spare each row an array's bookkeeping."""
+"""Decorators for the functions that kernels call, and raw pointers, which cost less for each row than arrays."""
 
 import functools
 from collections.abc import Callable
@@ -19,31 +19,31 @@ ALIGNMENT = 64  # bytes of a cache line
 
 
 def piece(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function callable in kernels. It stays a plain function, which numba's cache can name."""
+    """Make a function callable in kernels, and inline it. It stays a plain function, which numba's cache can name."""
     return register_jitable(forceinline=True, **COMPILER_OPTIONS)(function)
 
 
 @functools.cache
 def formula(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a piece of a plain function that Triton compiles too, and of the functions that it calls."""
+    """Apply `piece` to a plain function that Triton compiles too, and to the functions that it calls."""
     for helper in helpers_of(function):
         formula(helper)
     return piece(function)
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A piece that is too long to copy into each of its callers."""
+    """Make a function callable in kernels, without forcing it inline: it is too long to copy into each caller."""
     return register_jitable(**COMPILER_OPTIONS)(function)
 
 
 def shorthand(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A few lines around a long routine. Compiled by themselves, they would have that routine compiled again."""
+    """Inline a thin wrapper of a `routine` before typing. Compiled by itself, it would compile the routine again."""
     return register_jitable(inline="always", **COMPILER_OPTIONS)(function)
 
 
 @intrinsic
 def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
-    """A pointer to numbers of this kind at an integer address."""
+    """Return a pointer to numbers of this kind at an integer address."""
     result = types.CPointer(kind.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -54,13 +54,13 @@ def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
 
 @intrinsic
 def shift(typing_context: Any, start: Any, count: Any) -> Any:
-    """The pointer `count` entries further on."""
+    """Return the pointer `count` entries further on."""
     return start(start, types.intp), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
 
 
 @piece
 def aligned(memory: Any, real: Any) -> Pointer:
-    """A pointer to the array's first entry whose address is a multiple of `ALIGNMENT`."""
+    """Return a pointer to the array's first entry whose address is a multiple of `ALIGNMENT`."""
     return pointer((np.int64(memory.ctypes.data) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT, real)
 
 

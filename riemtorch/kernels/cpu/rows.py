@@ -8,7 +8,7 @@ from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, take_ticke
 
 @piece
 def next_chunk(address: int, job: Job) -> tuple[int, int]:
-    """The range of work that this thread takes next; empty when none is left."""
+    """Return the range of work that this thread takes next, which is empty when none is left."""
     # Last chunk first: the end of a gradient that was just written is still in the cache.
     index = (job.work - 1) // job.chunk - take_ticket(pointer(address, np.int64))
     start = index * job.chunk if index >= 0 else job.work
@@ -17,7 +17,7 @@ def next_chunk(address: int, job: Job) -> tuple[int, int]:
 
 @piece
 def locate(i: int, job: Job) -> tuple[int, int]:
-    """For the i-th distinct row: its index in the table, and its first entry in the gradient."""
+    """Return the i-th distinct row's index in the table, and its first entry in the gradient."""
     if job.indices == 0:
         return i, i
     entry = pointer(job.heads, np.int64)[i]
@@ -26,6 +26,6 @@ def locate(i: int, job: Job) -> tuple[int, int]:
 
 @piece
 def next_duplicate(entry: int, job: Job) -> int:
-    """The gradient's next entry for the same row, or -1."""
+    """Return the gradient's next entry for the same row, or -1."""
     following: Pointer = pointer(job.following, np.int64)
     return -1 if job.indices == 0 else following[entry]

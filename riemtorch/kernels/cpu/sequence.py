@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.primitives import pointer
 
 
@@ -24,7 +24,7 @@ def _call(typing_context: Any, function: Any, argument: Any) -> Any:
 
 @functools.cache
 def kernel() -> Any:
-    """A C function of a list that holds a kernel's address and its job's, in turns, and ends with 0."""
+    """Return a C function of a list of addresses: a kernel's, its job's, the next kernel's and so on, and then 0."""
 
     def run(address: int) -> None:
         calls, i = pointer(address, np.int64), 0
@@ -32,4 +32,4 @@ def kernel() -> Any:
             _call(calls[i], calls[i + 1])
             i += 2
 
-    return compile_cached(run, "sequence", types.void(types.int64))
+    return compile_kernel(run, "sequence")

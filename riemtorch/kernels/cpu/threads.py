@@ -15,7 +15,7 @@ from riemtorch.torch_private import EXTENSION_PATH
 
 
 def _find_openmp() -> Any:
-    """The entry point of a parallel region, which GNU's, LLVM's and Intel's runtimes all export on Unix."""
+    """Return the entry point of a parallel region, which GNU's, LLVM's and Intel's runtimes export on Unix, or None."""
     try:
         start = ctypes.CDLL(EXTENSION_PATH).GOMP_parallel
     except (OSError, AttributeError):
@@ -40,6 +40,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(kernel: Any, job_address: int, chunks: int) -> None:
+    """Call the kernel with the job's address on each thread, or on one if the job has too few chunks."""
     count = min(torch.get_num_threads(), chunks) if chunks > 1 else 1
     if count > 1 and _openmp is not None and not _forked:
         # Always the full team: OpenMP stops and restarts threads whenever the size changes.

@@ -1,8 +1,8 @@
 """The passes over a tile: as many rows as a register has lanes, copied into whole registers.
 
-No pass knows a manifold or a rule. Each takes one coefficient a row from the tile's notes, and
-returns inner products with one lane a row. Each also fetches a share of the next tile, so that
-memory is busy all the time.
+No pass knows a manifold or a rule. A note is a scratch register of the tile, with one number for each row.
+Each pass takes its coefficients from the notes, and returns inner products with one lane a row. Each also
+prefetches a share of the next tile, so that memory is busy all the time.
 """
 
 from typing import NamedTuple
@@ -78,7 +78,7 @@ def make_tile(
 
 @piece
 def height(tile: Tile) -> int:
-    """The rows in a tile: one a lane, or fewer if they would crowd the first-level cache."""
+    """Return the number of rows in a tile: one a lane, or fewer if they would crowd the first-level cache."""
     return max(1, min(tile.lanes, _TILE_BYTES // (3 * tile.n * REGISTER_BYTES)))
 
 
@@ -105,7 +105,7 @@ def find_rows(tile: Tile, start: int, job: Job) -> None:
 
 @piece
 def load_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
-    """Copy rows in, with duplicates summed and decay added. Returns x·x, x·g, x·m and g's time."""
+    """Copy rows in, with duplicates summed and decay added. Return x·x, x·g, x·m and g's time."""
     lanes, n, time = tile.lanes, tile.n, tile.time
     for r in range(count):
         _fetch(tile, 0, r, job)
@@ -135,7 +135,7 @@ def load_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
 
 @piece
 def split_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
-    """Subtract notes 0 and 1 times x from g and m. Returns g·g, g·m and m·m of what is left."""
+    """Subtract notes 0 and 1 times x from g and m. Return g·g, g·m and m·m of what is left."""
     lanes = tile.lanes
     for r in range(count):
         _fetch(tile, 1, r, job)
@@ -160,7 +160,7 @@ def split_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
 
 @piece
 def scaled_products(tile: Tile, count: int, scale: float) -> tuple[Numbers, ...]:
-    """g·g, g·m and m·m again, each times scale², for when they overflowed."""
+    """Return g·g, g·m and m·m times scale², for use when they have overflowed."""
     for r in range(count):
         _, g, m = _row(tile, r)
         gg = gm = mm = zeros(g)
@@ -173,7 +173,7 @@ def scaled_products(tile: Tile, count: int, scale: float) -> tuple[Numbers, ...]
 
 @piece
 def combine_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, Numbers]:
-    """Add to x the sum of x, g and m weighted by notes 0 to 2; set m to that by 3 to 5. Returns x·x and x·m."""
+    """Add to x the sum of x, g and m weighted by notes 0 to 2; set m to that by 3 to 5. Return x·x and x·m."""
     lanes = tile.lanes
     for r in range(count):
         _fetch(tile, 2, r, job)
@@ -195,7 +195,7 @@ def combine_rows(tile: Tile, count: int, job: Job) -> tuple[Numbers, Numbers]:
 
 @piece
 def store_rows(tile: Tile, count: int, adjust: bool, job: Job) -> bool:
-    """Copy rows out, and return whether a fault held any back.
+    """Copy rows out, and return whether any was skipped for a fault.
 
     Notes 0 and 1 are the time coordinates, or with `adjust` as `settle` describes.
     """
@@ -233,7 +233,7 @@ def read_per_point(tile: Tile, count: int, values: Pointer, job: Job) -> Numbers
 def write_per_point(
     tile: Tile, count: int, values: Pointer, numbers: Numbers, real: type, job: Job
 ) -> Numbers:
-    """Returns the numbers as they were stored."""
+    """Store one number for each point, and return the numbers as they were rounded."""
     rounded = convert(numbers, real)
     if job.indices == 0:
         store(shift(values, tile.places[0]), count, rounded)
@@ -246,11 +246,13 @@ def write_per_point(
 
 @piece
 def note(tile: Tile, index: int, numbers: Numbers, real: type) -> None:
+    """Store one number for each row in the note at this index."""
     registers(tile.notes)[index] = convert(numbers, real)
 
 
 @piece
 def noted(tile: Tile, index: int) -> Numbers:
+    """Return the note at this index."""
     return convert(registers(tile.notes)[index], np.float64)
 
 
@@ -272,7 +274,7 @@ def _sum(tile: Tile, index: int) -> Numbers:
 
 @piece
 def _fetch(tile: Tile, stage: int, r: int, job: Job) -> None:
-    """Each row of each of the four passes fetches a quarter of a row of the next tile."""
+    """Prefetch a quarter of a row of the next tile. Each of the four passes does so for each of its rows."""
     turn, lanes = stage * height(tile) + r, tile.lanes
     lines = min((tile.n * REGISTER_BYTES - 1) // (4 * _CACHE_LINE) + 1, _MOST_LINES)
     line = _CACHE_LINE * lanes // REGISTER_BYTES

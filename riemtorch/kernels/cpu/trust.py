@@ -5,14 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.job import Job, read_job, report_skip
 from riemtorch.kernels.cpu.lanes import convert, if_below, lane_count, load, store, total
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift
 from riemtorch.kernels.cpu.rows import next_chunk
-from riemtorch.kernels.cpu.rule import all_moderate, record
+from riemtorch.kernels.cpu.rule import all_moderate, second_moment
 from riemtorch.kernels.registry import Numbers
 from riemtorch.kernels.rule import LONGEST_GRADIENT
 
@@ -37,7 +36,7 @@ def _store_unless_skipped(
 
 @functools.cache
 def kernel(double: bool) -> Any:
-    """A C function of a job's address. The job is one tensor, which one thread takes."""
+    """Return a C function of a job's address. The job is one tensor, which one thread takes."""
     real = np.float64 if double else np.float32
 
     def run(address: int) -> None:
@@ -59,7 +58,7 @@ def kernel(double: bool) -> Any:
             g = if_below(g * g, LONGEST_GRADIENT**2, g, 0.0) if faulty else g
             g = min(max(g, -job.step.clip), job.step.clip)
             mean = job.step.keep * load(shift(means, i), count) + job.step.intake * g
-            square = record(g * g, load(shift(squares, i), count), job.step)
+            square = second_moment(g * g, load(shift(squares, i), count), job.step)
             _store_unless_skipped(means, gradient, i, count, mean, faulty)
             _store_unless_skipped(squares, gradient, i, count, square, faulty)
             wide_x, wide_u = convert(x, np.float64), convert(_direction(x, mean, square, job), np.float64)
@@ -80,4 +79,4 @@ def kernel(double: bool) -> Any:
                 points, gradient, i, count, x - rate * _direction(x, mean, square, job), faulty
             )
 
-    return compile_cached(run, f"trust_{real.__name__}", types.void(types.int64))
+    return compile_kernel(run, f"trust_{real.__name__}")

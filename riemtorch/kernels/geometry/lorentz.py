@@ -37,7 +37,7 @@ def settle(yy: Numbers, ym: Numbers, space: Constants) -> tuple[Numbers, Numbers
 
 
 def _hyperbolic_ratios(square: Numbers) -> tuple[Numbers, Numbers]:
-    """sinh(t)/t and (cosh(t) - 1)/t² from t², by a series at t/128 and doubling: there is no branch."""
+    """Return sinh(t)/t and (cosh(t) - 1)/t² from t², by a series at t/128 and doubling, with no branch."""
     s = square * 0.25**_DOUBLINGS
     sinh_ratio = 1 + s * (1 / 6 + s * (1 / 120 + s * (1 / 5040 + s * (1 / 362880 + s * (1 / 39916800)))))
     cosh_ratio = 1 / 2 + s * (

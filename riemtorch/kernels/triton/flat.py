@@ -13,7 +13,7 @@ _LONGEST_GRADIENT = tl.constexpr(rule.LONGEST_GRADIENT)
 
 @triton.jit
 def step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
-    """Return whether points were skipped."""
+    """Step this program's entries, and return whether any was skipped."""
     places, step = (
         memory.locate(job, tl.arange(0, variant.points), variant),
         memory.narrowed(job.step, variant.real),

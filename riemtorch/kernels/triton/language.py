@@ -27,20 +27,20 @@ DTYPES = {
 
 @triton.jit
 def sqrt(x: Block) -> Block:
-    """Triton's own is approximate in float32, and takes denormal numbers for zero."""
+    """Return the square root. Triton's own is approximate in float32, and takes denormal numbers for zero."""
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
 
 
 @triton.jit
 def log1p(x: Block) -> Block:
-    """The quotient makes up for the rounding of 1 + x."""
+    """Return log(1 + x). The quotient makes up for the rounding of 1 + x."""
     rounded = 1 + x
     return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
 
 
 @triton.jit
 def asinh(x: Block) -> Block:
-    """For x ≥ 0."""
+    """Return asinh(x) for x ≥ 0."""
     return log1p(x + x * x / (1 + sqrt(1 + x * x)))
 
 
@@ -57,13 +57,13 @@ def double(value: Block) -> Block:
 
 @triton.jit
 def constant(like: Block, value: tl.constexpr) -> Block:
-    """A bare number would be rounded to float32."""
+    """Return a constant of the dtype of `like`. A bare number would be rounded to float32."""
     return tl.full((), value, like.dtype)
 
 
 @triton.jit
 def minimum(a: Block, b: Block) -> Block:
-    """As for Python's floats, a NaN in the first argument is kept."""
+    """Return the minimum. As for Python's floats, a NaN in the first argument is kept."""
     return tl.where(b < a, b, a)
 
 
@@ -119,6 +119,6 @@ def register_limit(threads: int) -> int:
 
 @contextmanager
 def launching(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device. Its interpreter uses NumPy, which would warn of masked-out NaN."""
+    """Make the device current, since Triton launches there, and mute the interpreter's warnings of masked-out NaN."""
     with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
         yield

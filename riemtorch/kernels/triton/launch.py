@@ -31,7 +31,7 @@ _CAPTURED: list[Any] = []
 
 
 class Kernel(NamedTuple):
-    """What Triton compiles."""
+    """One kernel that Triton compiles."""
 
     body: Any
     variant: Variant
@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
 
 @functools.cache
 def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Kernel | None:
-    """Return None if there is none, or if a point is too large to be held in registers."""
+    """Return the kernel for this geometry, or None if there is none or a point is too large for the registers."""
     formulas, space, double = geometry.formulas, geometry.constants, dtype is torch.float64
     dtypes = DTYPES[dtype], DTYPES[torch.promote_types(dtype, torch.float32)]
     if formulas is None:
@@ -86,7 +86,7 @@ class Launcher:
     def __init__(
         self, kernel: Kernel, targets: Sequence[Target], steps: Sequence[Any], skips: Sequence[Tensor]
     ) -> None:
-        """`steps` are the parameters' step counts, of which tensors are read on the device. It adds to `skips`."""
+        """`steps` are the step counts, of which tensors are read on the device. `skips` counts skipped steps."""
         first = targets[0]
         self._kernel, self._device, self._first = kernel, first.points.device, first
         self._width = first.geometry.constants.width or 1
@@ -139,6 +139,7 @@ class Launcher:
         return bool(self._staging) or not self._stages
 
     def dense(self, gradients: Sequence[Tensor], step: "StepArguments") -> None:
+        """Step all the parameters with these gradients."""
         base = gradients[0].data_ptr()
         offsets = [address - base for address in map(Tensor.data_ptr, gradients)]
         arguments = {"gradient_base": base, "entries": 0, "rows": 0, "order": 0, "per_row": 1}
@@ -157,7 +158,7 @@ class Launcher:
         self._launch(self._programs, arguments, step)
 
     def sparse(self, indices: Tensor, values: Tensor, step: "StepArguments") -> None:
-        """Sorting brings duplicates together, and unlike coalescing needs no count on the host."""
+        """Step the listed rows. Sorting groups duplicates, and unlike coalescing needs no count on the host."""
         listed, order = indices.sort(stable=True)
         per_row = self._first.points[0].numel() // self._width
         programs = triton.cdiv(len(indices) * per_row, self._kernel.variant.points)

@@ -48,7 +48,10 @@ def _gradient_by_rows(
     products: Tensor,
     gradient: Tensor,
 ) -> Tensor:
-    """One program owns each row, so the sums have a fixed order. `products` and `gradient` have equal strides."""
+    """Return the gradient by x. One program owns each row, so the sums have a fixed order.
+
+    `products` and `gradient` have equal strides.
+    """
     (xs, x_times), (ys, y_times) = wide_x, wide_y
     weights, total = products.new_empty(products.shape), products.new_zeros(x.shape)
     sizes = x.shape[1], y.shape[1], x.shape[2], *products.stride()[1:]

@@ -18,7 +18,7 @@ OPTIONS = {"num_warps": THREADS // WARP, "maxnreg": register_limit(THREADS)}
 
 
 class Pairs(NamedTuple):
-    """A column of numbers with one for each pair."""
+    """What `measure` finds. Each field is a column with one number for each pair."""
 
     x: Block
     y: Block
@@ -49,7 +49,7 @@ def backward(x: Tensor, y: Tensor, k: float, notes: None, gradient: Tensor) -> t
 
 
 def lanes_for(width: int) -> int:
-    """Each lane repeats the arithmetic on a pair's inner products, so short rows get few."""
+    """Return the lanes for a row. Each repeats the arithmetic on a pair's inner products, so short rows get few."""
     return 4 if width <= 33 else 8 if width <= 257 else 32
 
 

@@ -14,7 +14,9 @@ from riemtorch.kernels.rule import Coefficients
 from riemtorch.kernels.triton.job import ProgramJob
 from riemtorch.kernels.triton.language import Block, maximum, rounded, sqrt, translated
 
-blend, record, denominator = map(translated, (equations.blend, equations.record, equations.denominator))
+blend, second_moment, denominator = map(
+    translated, (equations.blend, equations.second_moment, equations.denominator)
+)
 
 # A tile's last axis is its lanes. Threads that are left over must go to its rows, not to the pieces of a row, or
 # registers run out. Before 3.7, Triton gives them to the first of the other two axes; since then, to the second.
@@ -23,7 +25,7 @@ PIECES = tl.constexpr(1 - ROWS)
 
 
 class Places(NamedTuple):
-    """For each of a program's points."""
+    """Where each of a program's points and its gradient lie."""
 
     live: Block
     """Whether the program steps it."""
@@ -120,7 +122,7 @@ def load_moments(job: ProgramJob, at: Block, live: Block) -> tuple[Block, Block]
 @triton.jit
 def next_moments(job: ProgramJob, old: Block, square: Block, step: Coefficients) -> tuple[Block, ...]:
     """Return the new second moments, their peaks, and what the direction is divided by."""
-    average = record(square, old[0].to(square.dtype), step).to(old[0].dtype)
+    average = second_moment(square, old[0].to(square.dtype), step).to(old[0].dtype)
     peak = maximum(average, old[1])
     return average, peak, tl.where(job.slots > 1, denominator(peak.to(square.dtype), step), 1.0)
 

@@ -42,7 +42,7 @@ def _settled(yy: Block, ym: Block, space: Constants) -> tuple[Block, Block]:
 
 
 def _step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
-    """Return whether points were skipped."""
+    """Step this program's points, and return whether any was skipped."""
     real: tl.constexpr = variant.real
     space, step = job.space, job.step
     places = memory.locate(job, counted_along(ROWS, variant.points), variant)
@@ -109,7 +109,7 @@ def _step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
 
 @triton.jit
 def _wide_dot(a: Block, b: Block) -> Block:
-    """In float64, since near the ball's rim the square of a sound gradient can overflow float32."""
+    """Return dot products in float64, since near the ball's rim the square of a sound gradient can overflow float32."""
     return row_sums(a.to(tl.float64) * b.to(tl.float64))
 
 

@@ -27,7 +27,7 @@ def tile(rows: int, columns: int, double: bool) -> tuple[int, int, int] | None:
 
 @triton.jit
 def step_points(job: ProgramJob, variant: tl.constexpr) -> Block:
-    """Return whether the point was skipped."""
+    """Step this program's matrix, and return whether it was skipped."""
     real: tl.constexpr = variant.real
     eps: tl.constexpr = 2.0**-23 if real == tl.float32 else 2.0**-52
     step, beta = memory.narrowed(job.step, real), tl.cast(job.space.rotation_weight, real)

@@ -41,10 +41,12 @@ class _KroneckerUpdate(PlainUpdate):
         """Return the address of a record of the parameter and its state."""
         param, state = task.block.lead.param, task.states[0]
         factors = [
-            self.module.Factor(size, dense, state[f"q{axis}"].data_ptr(), state[f"bound{axis}"].data_ptr())
+            self.module.KroneckerFactor(
+                size, dense, state[f"q{axis}"].data_ptr(), state[f"bound{axis}"].data_ptr()
+            )
             for axis, (size, dense) in enumerate(zip(group.sizes, group.dense, strict=True))
         ]
-        record = self.module.Parameter(
+        record = self.module.KroneckerParameter(
             entries=param.numel(),
             rows=len(param) if param.ndim else 1,
             axes=len(factors),
@@ -60,6 +62,7 @@ class _KroneckerUpdate(PlainUpdate):
         if clock.fresh():
             self._initialize(options)
         self.launch(
+            self.module.KroneckerJob,
             gradients,
             options,
             longest=self._longest,
@@ -75,7 +78,7 @@ class _KroneckerUpdate(PlainUpdate):
                 state[name].copy_(value[0])
 
     def _fit(self, clock: Clock, options: Options) -> Any:
-        return self.module.Fit(
+        return self.module.FitSettings(
             rule.whitens_now(clock, options),
             rule.option("whiten", options) == "momentum",
             clock.when(lambda step: Randomness(options["seed"], step, 0).coin(kron.BALANCE_PROBABILITY)),
@@ -95,7 +98,7 @@ class _KroneckerUpdate(PlainUpdate):
 
     def _move(self, clock: Clock, options: Options) -> Any:
         limit = rule.option("max_rms", options)
-        return self.module.Move(
+        return self.module.MoveSettings(
             beta=rule.momentum_at(clock, options),
             max_rms=limit,
             max_entry=rule.PEAK_OVER_RMS * limit,

@@ -42,10 +42,10 @@ class _EigenbasisUpdate(PlainUpdate):
         param, (sizes, rotated) = task.block.lead.param, plan
         at = {name: task.states[0][name].data_ptr() for name in task.block.slots}
         axes = [
-            self.module.Axis(size, at.get(f"statistics{axis}", 0), at.get(f"basis{axis}", 0))
+            self.module.SoapAxis(size, at.get(f"statistics{axis}", 0), at.get(f"basis{axis}", 0))
             for axis, size in enumerate(sizes if rotated else ())
         ]
-        record = self.module.Parameter(
+        record = self.module.SoapParameter(
             param.numel(), len(axes), self.keep(axes), param.data_ptr(), at[rule.ROTATED_MEAN], at[SQUARE]
         )
         return self.keep(record)
@@ -57,12 +57,13 @@ class _EigenbasisUpdate(PlainUpdate):
             return
         corrections = clock.correction(beta1, lag=1), clock.correction(beta2, lag=1)
         self.launch(
+            self.module.SoapJob,
             gradients,
             options,
             most_entries=self._most_entries,
             longest_refreshed=self._longest if rule.refreshes_now(clock, options) else 0,
             parameters=self._parameters,
-            moments=self.module.Moments(
+            moments=self.module.AdamSettings(
                 beta1, beta2, rule.statistics_beta(options), *denominator(*corrections, options["eps"])
             ),
         )

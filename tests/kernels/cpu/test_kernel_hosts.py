@@ -53,11 +53,28 @@ def test_with_numbas_jit_disabled_and_no_writable_cache_nothing_is_written_into_
     assert set(Path(rt.__file__).parent.rglob("*.nb[ic]")) == before
 
 
-def test_processors_that_share_a_cache_have_a_folder_each(tmp_path, monkeypatch):
+def test_processors_that_share_a_cache_have_a_file_each_and_a_damaged_one_is_passed_over(
+    tmp_path, monkeypatch
+):
+    def successor(number):
+        return number + 1
+
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    hits = []
     for features in ("+avx2", "+avx2,+avx512f", "+avx2"):
         monkeypatch.setattr(compiler, "CPU_FEATURES", features)
-        with compiler.users_cache() as writable:
-            assert writable
-            assert Path(numba.config.CACHE_DIR).parent == tmp_path
-    assert len(list(tmp_path.iterdir())) == 2
+        hits.append(compiler.compile_kernel(successor, "successor", result=numba.int64).cache_hits)
+    assert hits == [0, 0, 1]
+    files = list(tmp_path.rglob("*.nbc"))
+    assert len(files) == 2
+    for file in files:
+        file.write_bytes(b"damaged")
+    assert compiler.compile_kernel(successor, "successor", result=numba.int64).ctypes(2) == 3
+
+
+def test_the_cache_is_in_numbas_folder_for_the_user_by_default(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(compiler, "user_cache_dir", lambda name, appauthor: str(tmp_path / name))
+    assert compiler.cached(numba.njit, lambda number: number + 1, "successor")(2) == 3
+    assert len(list(tmp_path.glob("numba/*/*.nbc"))) == 1
+    assert not numba.config.CACHE_DIR

@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 from torch import Tensor
 
 from riemtorch.embed.fitting.rank.recipe import Stage
 from riemtorch.embed.graphs.forest import Forest
 from riemtorch.kernels.cpu import threads
-from riemtorch.kernels.cpu.compiler import compile_cached
+from riemtorch.kernels.cpu.compiler import compile_kernel
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, shift, take_ticket
 from riemtorch.kernels.cpu.records import Int32s, Int64s, Reals, pack, reader
 
@@ -104,7 +103,7 @@ def launch(function: Any, batch: NodeBatch) -> None:
 
 @functools.cache
 def _compiled(function: Any) -> Any:
-    return compile_cached(function, function.__name__, types.void(types.int64))
+    return compile_kernel(function, function.__name__)
 
 
 def _draw_all(address: int) -> None:

@@ -76,11 +76,11 @@ class PlainUpdate(KernelUpdate):
         state = self.tasks[0].states[0]
         return Clock(state["step"] + 1, state["fresh"], float(options["lr"]))
 
-    def launch(self, gradients: Gradients, options: Options, **fields: Any) -> None:
+    def launch(self, job_class: Any, gradients: Gradients, options: Options, **fields: Any) -> None:
         """Run the kernel. `fields` are the entries of its record that are specific to the rule."""
         own, lr = self.dense_gradients(gradients), float(options["lr"])
         decay, decoupled = options["weight_decay"], options["decoupled_weight_decay"]
-        job = self.module.Job(
+        job = job_class(
             ticket=0,
             parameter_count=len(own),
             gradients=np.array(list(map(Tensor.data_ptr, own)), np.int64),
