@@ -199,7 +199,7 @@ def test_without_expmap_a_move_has_the_geodesics_acceleration(space):
 class Stretched(rt.Euclidean):
     """It inherits a frame that its metric makes wrong."""
 
-    flat = False
+    _is_flat = False
 
     def inner(self, x, u, v=None, *, keepdim=False):
         return 4 * super().inner(x, u, v, keepdim=keepdim)
