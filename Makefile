@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all test-gpu-kernels test-trainers test-package lint docs bench bench-counts bench-psgd bench-convergence bench-embedding bench-solvers gpu-check
 
@@ -8,19 +9,19 @@ demo: $(VENV)/.package
 	$(BIN)/riemtorch embed --dataset mammals --dim 10 --seed 0 --out mammals.npz
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8
+	$(PYTEST)
 
 test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --all
+	$(PYTEST) --all
 
 # Triton chooses between interpreting and compiling when it is imported, so these are two runs.
 test-gpu-kernels: $(VENV)/.triton
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/kernels/triton $(ARGS)
-	TRITON_INTERPRET=0 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/kernels/triton_builds $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels/triton $(ARGS)
+	TRITON_INTERPRET=0 $(PYTEST) tests/kernels/triton_builds $(ARGS)
 
 # It downloads distilgpt2 from the Hugging Face Hub, once.
 test-trainers: $(VENV)/.trainers
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/integration/trainers
+	$(PYTEST) tests/integration/trainers
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package

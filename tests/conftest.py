@@ -6,8 +6,20 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.catalogue import SPACES
+from tests.support.paths import ROOT
 from tests.support.processes import Processes
 from tests.support.selection import left_out, may_use_cuda
+
+ORDER = {
+    "kernels": 0,
+    "optim": 1,
+    "manifolds": 3,
+    "linalg": 3,
+    "nn": 4,
+    "embed": 5,
+    "cli": 5,
+    "integration": 6,
+}
 
 settings.register_profile(
     "seeded",
@@ -38,6 +50,9 @@ def pytest_collection_modifyitems(config, items):
     omitted = set() if config.getoption("all") else left_out(items)
     config.hook.pytest_deselected(items=list(omitted))
     items[:] = [item for item in items if item not in omitted]
+    # Workers get consecutive runs of tests. So the first compiles the CPU kernels, which the others load from
+    # the cache later, while those start on geometry, which needs none. Each process group starts once, too.
+    items.sort(key=lambda item: ORDER.get(item.path.relative_to(ROOT).parts[1], 2))
 
 
 def pytest_collection_finish():

@@ -3,21 +3,16 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import nn
 
 import riemtorch as rt
 from riemtorch import embed
 from tests.support.catalogue import assert_close, state_tensors, step_with
 from tests.support.paths import FIXTURES
+from tests.support.stored_networks import NETWORKS, stored_network, train_stored_network
 
 CHECKPOINTS = {
     name: case
     for file in ("optimizers_v1.pt", "preconditioners_v1.pt")
-    for name, case in torch.load(FIXTURES / file, weights_only=True).items()
-}
-NETWORKS = {
-    name: case
-    for file in ("networks_v1.pt", "kfac_v2.pt")
     for name, case in torch.load(FIXTURES / file, weights_only=True).items()
 }
 SOLVERS = {
@@ -55,31 +50,6 @@ def test_weights_with_radii_axes_and_blocks_resume():
     optimizer.load_state_dict(case["checkpoint"])
     step_with(optimizer, params, case["gradients"])
     assert_close(params, case["next_points"], 1e-9)
-
-
-def stored_network(optimizer, options):
-    """The layers that networks_v1.pt was written for, and their optimizer."""
-    table = rt.constrain(nn.Embedding(4, 3, sparse=True), "weight", rt.Sphere())
-    filters = rt.constrain(nn.Conv2d(1, 2, 2), "weight", rt.Stiefel())
-    model = nn.Sequential(table, filters, nn.Tanh(), nn.Flatten(), nn.Linear(4, 2)).double()
-    for layer in (table, filters):
-        layer.weight.proj_()
-    table.sparse = options.get("fit") != "newton"
-    if "affine_pairs" in options:
-        options = options | {"affine_pairs": [(model[4].weight, model[4].bias)]}
-    return model, getattr(rt.optim, optimizer)(
-        model if optimizer == "KFAC" else model.parameters(), **options
-    )
-
-
-def train_stored_network(model, optimizer, batches):
-    for batch in batches:
-        optimizer.zero_grad()
-        if optimizer.defaults.get("fit") == "newton":
-            optimizer.step(lambda batch=batch: model(batch).sin().mean())
-        else:
-            model(batch).sin().mean().backward()
-            optimizer.step()
 
 
 @pytest.mark.parametrize("case", NETWORKS.values(), ids=NETWORKS)

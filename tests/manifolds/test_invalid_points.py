@@ -5,6 +5,7 @@ import torch
 
 import riemtorch as rt
 from tests.support.catalogue import SPACES, assert_close, each, every_space_with
+from tests.support.singular import singular_by_luck
 
 SPD, SO = rt.SymmetricPositiveDefinite, rt.SpecialOrthogonal()
 REFLECTION = torch.tensor([1.0, 1, -1]).diag()
@@ -39,16 +40,6 @@ def test_a_reflection_is_at_no_distance(manifold):
 def test_columns_that_are_not_unit_vectors_give_nan(space, flaw):
     x = space.random(dtype=torch.float32)
     assert_nan_for_the_second(space.manifold, x, flaw(x))
-
-
-def singular_by_luck(count, size, dtype=torch.float32):
-    """Covariances that lack a rank, and which pass Cholesky all the same."""
-    signal = torch.randn(count, size, 100, dtype=dtype)
-    signal -= signal.mean(1, keepdim=True)
-    covariances = rt.linalg.sym(signal @ signal.mT / 100)
-    lucky = covariances[torch.linalg.cholesky_ex(covariances).info == 0]
-    assert len(lucky) > count / 5
-    return lucky
 
 
 INVALID = {

@@ -19,6 +19,7 @@ from tests.support.catalogue import (
     every_space,
     every_space_with,
 )
+from tests.support.operations import along_the_manifold, arguments, operations
 
 pytestmark = pytest.mark.usefixtures("device")
 draws = given(seed=st.integers(0, 2**31), batch=st.sampled_from([(), (3,), (2, 2)]))
@@ -71,32 +72,6 @@ def test_expmap_follows_a_geodesic(space, seed, batch):
     assert_close(manifold.expmap(middle, tangent / 2), manifold.expmap(x, u), 1e-6)
 
 
-def operations(space, manifold=None):
-    """Functions of two points and two tangents at the first."""
-    manifold = manifold or space.manifold
-    table = {
-        "projx": lambda x, y, u, v: manifold.projx(x + v / 4),
-        "proju": lambda x, y, u, v: manifold.proju(x, y),
-        "egrad2rgrad": lambda x, y, u, v: manifold.egrad2rgrad(x, y),
-        "inner": lambda x, y, u, v: manifold.inner(x, u, v),
-        "norm": lambda x, y, u, v: manifold.norm(x, u, keepdim=True),
-        "retr": lambda x, y, u, v: manifold.retr(x, u),
-        "retr_transp": lambda x, y, u, v: manifold.retr_transp(x, u, v)[1],
-        "transp": lambda x, y, u, v: manifold.transp(x, y, v),
-        "expmap": lambda x, y, u, v: manifold.expmap(x, u),
-        "logmap": lambda x, y, u, v: manifold.logmap(x, y),
-        "dist": lambda x, y, u, v: manifold.dist(x, y),
-        "dist2": lambda x, y, u, v: manifold.dist2(x, y),
-        "to_frame": lambda x, y, u, v: manifold.to_frame(x, u),
-    }
-    return {name: operation for name, operation in table.items() if space.defines(name)}
-
-
-def arguments(space, x):
-    u = space.tangent(x)
-    return x, space.manifold.retr(x, u).detach(), u, space.tangent(x)
-
-
 @every_built_in_space
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_batches_agree_with_a_loop_and_may_be_empty(space, dtype):
@@ -136,18 +111,6 @@ def test_operations_trace_as_one_graph(space):
         assert_close(
             torch.compile(all_operations, fullgraph=True, backend="eager")(*given), all_operations(*given)
         )
-
-
-def along_the_manifold(space, x, apart):
-    """Points and tangents that vary smoothly with t, so that no derivative leaves the manifold."""
-    manifold, (a, b, c, d, e) = space.manifold, (space.tangent(x) for _ in range(5))
-    far = manifold.retr(x, apart * e).detach()
-
-    def at(t):
-        first, second = manifold.retr(x, t[0] * a), manifold.retr(far, t[1] * manifold.proju(far, b))
-        return first, second, manifold.proju(first, (apart + t[2]) * c), manifold.proju(first, d)
-
-    return at
 
 
 @pytest.mark.thinned

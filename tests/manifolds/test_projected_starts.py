@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import riemtorch as rt
-from tests.manifolds.test_invalid_points import singular_by_luck
 from tests.support.catalogue import assert_close, each
+from tests.support.singular import singular_by_luck
 
 SPD = rt.SymmetricPositiveDefinite
 MATRICES = {

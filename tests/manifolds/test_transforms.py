@@ -7,8 +7,8 @@ from torch.func import hessian, jacfwd, jacrev, jvp, vmap
 
 import riemtorch as rt
 from riemtorch.optim.engine.params.member import as_real
-from tests.manifolds.test_manifold_laws import along_the_manifold, arguments, operations
 from tests.support.catalogue import SIBLINGS, SPACES, Space, assert_close, each
+from tests.support.operations import along_the_manifold, arguments, operations
 
 MORE = {
     "stiefel-polar": Space(rt.Stiefel(retraction="polar"), (4, 2)),

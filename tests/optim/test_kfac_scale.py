@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from riemtorch.optim import KFAC
-from tests.integration.test_stored_formats import NETWORKS, stored_network, train_stored_network
 from tests.support.catalogue import assert_close
 from tests.support.small_network import Network, batches
+from tests.support.stored_networks import NETWORKS, stored_network, train_stored_network
 
 
 def run(start, tokens, factor=1.0, scaler=None, clip=None, parts=1):

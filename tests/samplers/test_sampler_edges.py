@@ -8,8 +8,8 @@ import torch
 
 import riemtorch as rt
 from riemtorch.samplers import RSGLD, SGRHMC
-from tests.samplers.test_samplers import assert_mean
 from tests.support.catalogue import each
+from tests.support.sampling import assert_mean
 
 every_unadjusted = each(
     "make,steps",

@@ -15,7 +15,7 @@ from riemtorch.samplers import RHMC, RSGLD
 from riemtorch.samplers.capabilities import find_capabilities, probe_capabilities
 from riemtorch.samplers.site import Site
 from tests.support.catalogue import BUILT_IN, SPACES, Space, WeightedSphere, assert_close, each
-from tests.support.sampling import CHAINS, RUNS, chains_at, every_sampler
+from tests.support.sampling import CHAINS, RUNS, assert_mean, chains_at, every_sampler
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 every_run = each("run", RUNS)
@@ -28,12 +28,6 @@ def sample(run, params, closure):
     for _ in range(steps):
         sampler.step(closure)
     return sampler
-
-
-def assert_mean(values, expected):
-    values = values.detach()
-    errors = (values.mean(0) - expected) / (values.std(0) / math.sqrt(len(values)))
-    assert errors.abs().max() < 4, errors
 
 
 def mean_by_quadrature(function, density, low, high):

@@ -1,5 +1,6 @@
 """The samplers under test, and chains for them."""
 
+import math
 from functools import partial
 
 import riemtorch as rt
@@ -18,3 +19,9 @@ every_sampler = each("make", {name: make for name, (make, _) in RUNS.items()})
 
 def chains_at(manifold, *point, count=CHAINS, dtype=None):
     return rt.ManifoldParameter(manifold.origin(count, *point, dtype=dtype).detach(), manifold)
+
+
+def assert_mean(values, expected):
+    values = values.detach()
+    errors = (values.mean(0) - expected) / (values.std(0) / math.sqrt(len(values)))
+    assert errors.abs().max() < 4, errors

@@ -113,7 +113,8 @@ def test_one_edge(space):
 @pytest.mark.parametrize("optimizer", embed.OPTIMIZERS)
 def test_every_optimizer_rounds_a_cycle(optimizer):
     graph = embed.Graph(cycle(12), undirected=True)
-    assert errors(graph, fit(graph, 2, manifold="sphere", optimizer=optimizer, epochs=500)).mean() < 0.03
+    epochs = 500 if optimizer in ("sgd", "shampoo", "soap") else 200
+    assert errors(graph, fit(graph, 2, manifold="sphere", optimizer=optimizer, epochs=epochs)).mean() < 0.03
 
 
 @pytest.mark.parametrize(

@@ -43,18 +43,22 @@ def joint_distances(old, new):
 def test_a_few_new_nodes_leave_the_layout(objective, space):
     options = {"objective": objective, "epochs": 60 if objective == "rank" else 300}
     old = embed.train(OLD, 5, manifold=space, **options)
-    new, afresh = embed.train(NEW, init=old, **options), embed.train(NEW, 5, manifold=space, **options)
+    new = embed.train(NEW, init=old, **options)
     assert new.manifold == space
-    assert np.median(joint_distances(old, new)) < 0.1 < 0.3 < np.median(joint_distances(old, afresh))
     if objective == "rank":
+        assert joint_distances(old, new).max() < 1e-6
+        graph, model = embed.Graph(NEW), checked_geometry(new)
+        intruders = []
+        for row in map(new.names.index, "abc"):
+            apart, ancestors = model.from_rows([row])[0], graph.targets[[row]].indices
+            intruders += [np.sum(np.delete(apart, [row, *ancestors]) <= x) for x in apart[ancestors]]
+        assert 1 + np.mean(intruders) < 1.2
         assert (
-            embed.score(NEW, new).mean_average_precision
-            > embed.score(NEW, afresh).mean_average_precision - 0.02
+            embed.score(graph, new).mean_average_precision
+            > embed.score(OLD, old).mean_average_precision - 0.02
         )
-        ancestors = embed.Graph(NEW).targets[[new.names.index("b")]].indices
-        nearest = [name for name, _ in embed.neighbors(new, "b", len(ancestors))]
-        assert {"a", "n040"} <= set(nearest)
     else:
+        assert np.median(joint_distances(old, new)) < 0.1
         assert distances(new, ["b", "n040"])[0, 1] == pytest.approx(2, rel=0.3)
         assert embed.distortion(NEW, new) < 1.05 * embed.distortion(OLD, old)
 

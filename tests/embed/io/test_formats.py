@@ -15,7 +15,7 @@ from scipy.io import mmwrite
 from riemtorch.embed import InputError, as_edge_list, read_edges
 from riemtorch.embed.io.files import check_output, replacing
 from riemtorch.embed.io.reading import limits
-from tests.embed.io.test_reading import EDGES, TREE, advised, command, named
+from tests.support.edge_files import EDGES, TREE, advised, command, named
 
 WEIGHTED = {edge: 0.5 * int(edge[0]) for edge in TREE}
 BANNER = "%%MatrixMarket matrix coordinate "

@@ -1,11 +1,8 @@
-import argparse
 import csv
 import gzip
 import io
 import json
 import random
-import re
-import shlex
 import sys
 import tempfile
 import tracemalloc
@@ -17,13 +14,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from riemtorch.cli import arguments as cli_arguments
 from riemtorch.cli import source
 from riemtorch.embed import InputError, as_edge_list, dataset_path, read_edges
 from riemtorch.embed.io.reading import limits
+from tests.support.edge_files import EDGES, TREE, advised, command, named, parse
 
 BODY = "dog,mammal\ncat,mammal\nmammal,animal\nbird,animal\n"
-EDGES = [("dog", "mammal"), ("cat", "mammal"), ("mammal", "animal"), ("bird", "animal")]
 TABS, SPACES = BODY.replace(",", "\t"), BODY.replace(",", " ")
 TURNED = "".join(f"{parent},{child}\n" for child, parent in EDGES)
 STRAY_QUOTES = "child,parent,note\n" + BODY + 'ox,mammal,"big\nowl,bird,12"\n'
@@ -37,23 +33,6 @@ def write(tmp_path):
         return tmp_path / "edges"
 
     return write
-
-
-def named(edges):
-    weights = [None] * len(edges.pairs) if edges.weights is None else edges.weights
-    return {(edges.names[c], edges.names[p]): w for (c, p), w in zip(edges.pairs, weights, strict=True)}
-
-
-def parse(*arguments, required=True):
-    parser = argparse.ArgumentParser()
-    cli_arguments.source(parser, required)
-    return parser.parse_args(map(str, arguments))
-
-
-def command(*arguments):
-    said = []
-    edges, facts = source.read(parse(*arguments), said.append, undirected=False)
-    return edges, facts, "\n".join(said)
 
 
 @st.composite
@@ -361,20 +340,8 @@ def test_chains_stars_and_random_orders_pass(write):
         assert set(named(read)) == {(str(c), str(p)) for c, p in edges}
 
 
-TREE = [(str(node), str((node + 1) // 3)) for node in range(2, 31)]
-
-
 def rows(form, top=""):
     return top + "".join(form.format(c=child, p=parent) + "\n" for child, parent in TREE)
-
-
-def advised(*arguments):
-    """The flags that the refusal spells out, in its order."""
-    with pytest.raises(InputError) as error:
-        command(*arguments)
-    valued = "columns|relation|skip-rows|delimiter|sheet|input-format"
-    flags = rf"(?:--header |--skip-rows \d+ )?--(?:{valued}) (?:'.*?'|[^\s;]+)|--[a-z-]+"
-    return [shlex.split(flag) for flag in re.findall(flags, str(error.value))]
 
 
 @pytest.mark.parametrize(

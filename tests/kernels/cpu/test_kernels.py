@@ -16,10 +16,9 @@ from tests.support.catalogue import (
     at_radius_8,
     each,
     sparse_rows,
-    state_tensors,
     step_with,
-    twin,
 )
+from tests.support.kernel_steps import RULES, both
 
 every_kernel_manifold = each(
     "manifold",
@@ -30,31 +29,6 @@ every_kernel_manifold = each(
         "lorentz": rt.Lorentz(1.5),
     },
 )
-RULES = {
-    "sgd": partial(rt.optim.RiemannianSGD, lr=0.01, weight_decay=0.3, decoupled_weight_decay=True),
-    "momentum": partial(rt.optim.RiemannianSGD, lr=0.01, momentum=0.9, nesterov=True, maximize=True),
-    "adam": partial(rt.optim.RiemannianAdam, lr=0.1, weight_decay=0.1),
-    "amsgrad": partial(
-        rt.optim.RiemannianAdam,
-        lr=0.1,
-        betas=(0.5, 0.6),
-        amsgrad=True,
-        weight_decay=0.3,
-        decoupled_weight_decay=True,
-    ),
-}
-
-
-def both(make, param, gradients):
-    """The point and state after these steps: by the kernel, then by torch."""
-    results = []
-    for fused in (True, False):
-        copy = twin(param)
-        optimizer = make([copy], fused=fused)
-        for gradient in gradients:
-            step_with(optimizer, [copy], [gradient])
-        results.append({"point": copy.detach()} | state_tensors(optimizer, copy))
-    return results
 
 
 def dense_and_sparse(param):

@@ -8,7 +8,6 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import riemtorch as rt
-from tests.kernels.cpu.test_kernels import RULES, both
 from tests.support.catalogue import (
     WEIGHTS,
     Space,
@@ -19,6 +18,7 @@ from tests.support.catalogue import (
     twin,
     weight_space,
 )
+from tests.support.kernel_steps import RULES, both
 
 EUCLIDEAN, CANONICAL, SPD = rt.EuclideanStiefel(), rt.CanonicalStiefel(), rt.SymmetricPositiveDefinite()
 COUPLED = RULES | {name: partial(RULES[name], decoupled_weight_decay=False) for name in ("sgd", "amsgrad")}

@@ -15,8 +15,8 @@ from scipy.sparse.linalg import cg
 from torch import nn
 
 import riemtorch as rt
-from tests.optim.solvers.test_solvers import SOLVERS, Mixed, every_solver, nearest_point_problem, spectral
 from tests.support.catalogue import assert_close, each, every_space
+from tests.support.solver_problems import SOLVERS, Mixed, every_solver, nearest_point_problem, spectral
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 every_method = pytest.mark.parametrize("method", ["lbfgs", "cg", "trust-regions", "gd"])
