@@ -4,13 +4,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from hierarchies import write_edges
 from scipy import sparse
 from scipy.stats import mannwhitneyu
 
 from riemtorch import cli, embed
 from riemtorch.embed.fitting.links.fit import LinksFitter
 from riemtorch.embed.fitting.links.walks import RandomWalk
+from tests.support.hierarchies import write_edges
 
 
 def matrix(count, pairs, weights=None):
