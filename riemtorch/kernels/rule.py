@@ -25,14 +25,35 @@ class Trust(NamedTuple):
 
 
 class RowRule(NamedTuple):
-    """An update of this form, with g the Riemannian gradient of one point:
+    """The coefficients of an update that the fused kernels can run, for `Rule.row_rule`.
+
+    With g the Riemannian gradient of one point, the direction d is:
 
         m ← keep·m + intake·g
         v ← square_keep·v + square_intake·|g|²
         d = (from_momentum·m + from_gradient·g) / (scale·√v + floor)
 
-    `slots` names the state for m, v and the running maximum of v, as far as they are used.
-    Without v nothing is divided. A rule with a trust ratio has `trust`, and runs on flat space alone.
+    Args:
+        slots: The state's keys for m, v and the running maximum of v, as far as they are used. Without v nothing
+            is divided.
+        keep: The old m's weight in the new one.
+        intake: The gradient's weight in m.
+        from_momentum: The weight of m in the direction.
+        from_gradient: The gradient's weight in the direction.
+        square_keep: The old v's weight in the new one.
+        square_intake: The squared gradient's weight in v.
+        scale: The factor on √v in the denominator.
+        floor: Added to the denominator.
+        trust: The settings of a trust ratio, as LAMB has. Such a rule runs on flat space alone.
+        corrects_bias: Whether the step count t enters as in Adam: `scale` has the factor (1 - keepᵗ)/√(1 -
+            square_keepᵗ), and `floor` the factor 1 - keepᵗ. A kernel that has t only on the device then applies
+            those itself.
+
+    Examples:
+        >>> heavy_ball = rt.optim.engine.RowRule(("momentum_buffer",), keep=0.9, intake=1.0, from_momentum=1.0)
+        >>> sgd = rt.optim.RiemannianSGD([torch.zeros(2, requires_grad=True)], momentum=0.9)
+        >>> sgd.rule.row_rule(step=2, fresh=False, options=sgd.defaults) == heavy_ball
+        True
     """
 
     slots: tuple[str, ...] = ()
@@ -46,8 +67,6 @@ class RowRule(NamedTuple):
     floor: float = 0.0
     trust: Trust | None = None
     corrects_bias: bool = False
-    """Whether the step count t enters as in Adam: `scale` has the factor (1 - keepᵗ)/√(1 - square_keepᵗ), and `floor`
-    the factor 1 - keepᵗ. A kernel that has t only on the device then applies those itself."""
 
 
 class Coefficients(NamedTuple):

@@ -1,4 +1,4 @@
-"""Adam's moments for each entry of a frame array, which several rules build on. They are updated in place."""
+"""The moments of a frame array's entries, which several rules build on. They are updated in place."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,8 @@ from riemtorch.linalg.vectors import add_multiple
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Slot, State
 from riemtorch.optim.engine.step.clock import Clock, Number
 
-MEAN, SQUARE = "exp_avg", "exp_avg_sq"
+# The keys in the state, as torch.optim names them.
+MEAN, SQUARE, MOMENTUM = "exp_avg", "exp_avg_sq", "momentum_buffer"
 
 
 def moment_slots(layout: Layout) -> dict[str, Slot]:

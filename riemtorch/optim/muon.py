@@ -19,10 +19,9 @@ from riemtorch.optim.engine.options import (
     pair_of,
     whole_number,
 )
-from riemtorch.optim.moments import adam_update, moment_slots
+from riemtorch.optim.moments import MOMENTUM, adam_update, moment_slots
 from riemtorch.optim.spectral import newton_schulz, steepest_change
 
-MOMENTUM = "momentum_buffer"
 # A value of `use_muon`, not an option of its own: torch.distributed.checkpoint refuses a checkpoint that lacks a key.
 STEEPEST = "steepest"
 _FINITE = number(math.isfinite, "a finite number")

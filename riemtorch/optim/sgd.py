@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from riemtorch.kernels.rule import RowRule
 from riemtorch.optim.engine import Inputs, Kind, Layout, Options, Rule, RuleOptimizer, Slot, State
 from riemtorch.optim.engine.options import FLAG, FRACTION, NON_NEGATIVE, given_options
+from riemtorch.optim.moments import MOMENTUM
 
 
 class SGDRule(Rule):
@@ -21,27 +22,23 @@ class SGDRule(Rule):
             raise ValueError("nesterov=True needs momentum above 0 and dampening=0")
 
     def slots(self, layout: Layout, options: Options) -> dict[str, Slot]:
-        return {"momentum_buffer": Slot(Kind.TANGENT)} if options["momentum"] else {}
+        return {MOMENTUM: Slot(Kind.TANGENT)} if options["momentum"] else {}
 
     def direction(self, inputs: Inputs, state: State, options: Options) -> tuple[Tensor, State]:
         gradient, momentum = inputs.gradient, options["momentum"]
         if not momentum:
             return gradient, {}
-        buffer = (momentum * state["momentum_buffer"]).add_(
+        buffer = (momentum * state[MOMENTUM]).add_(
             gradient, alpha=_gradient_weight(bool(options["dampening"]) and inputs.clock.fresh(), options)
         )
-        return gradient.add(buffer, alpha=momentum) if options["nesterov"] else buffer, {
-            "momentum_buffer": buffer
-        }
+        return gradient.add(buffer, alpha=momentum) if options["nesterov"] else buffer, {MOMENTUM: buffer}
 
     def row_rule(self, step: int, fresh: bool, options: Options) -> RowRule:
         momentum = options["momentum"]
         if not momentum:
             return RowRule(from_gradient=1.0)
         from_momentum, from_gradient = (momentum, 1.0) if options["nesterov"] else (1.0, 0.0)
-        return RowRule(
-            ("momentum_buffer",), momentum, _gradient_weight(fresh, options), from_momentum, from_gradient
-        )
+        return RowRule((MOMENTUM,), momentum, _gradient_weight(fresh, options), from_momentum, from_gradient)
 
 
 def _gradient_weight(fresh: bool, options: Options) -> float:

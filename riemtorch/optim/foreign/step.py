@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from riemtorch.manifolds.internals.operations import Refusal, operations_allowed, refuse_operations
+from riemtorch.optim.engine.backends.stacked.backend import ACCELERATOR_STACK_SIZE
 from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
 from riemtorch.optim.engine.params.copies import refuse_copies
 from riemtorch.optim.engine.params.member import Member, parameter_name, settle_on_manifolds
@@ -24,7 +25,7 @@ from riemtorch.optim.foreign.traits import OptimizerTraits, StepNeeds
 from riemtorch.tensors import manifold_of
 from riemtorch.torch_private import plain_attributes
 
-_CPU_STACK_SIZE, _ACCELERATOR_STACK_SIZE = 2**18, 2**26  # entries of points that are retracted at once
+_CPU_STACK_SIZE = 2**18  # entries of points that are retracted at once
 
 
 def is_constrained(param: Tensor) -> bool:
@@ -194,7 +195,7 @@ class ForeignStep:
                 needs = traits.needs(group, gradient is not None and gradient.is_sparse)
                 alike[member if needs.by_rows else kind, needs].append(member)
         for (_, needs), members in alike.items():
-            limit = _CPU_STACK_SIZE if members[0].param.is_cpu else _ACCELERATOR_STACK_SIZE
+            limit = _CPU_STACK_SIZE if members[0].param.is_cpu else ACCELERATOR_STACK_SIZE
             count = max(1, limit // max(1, members[0].shape.numel()))
             if spread := members[0].placement.spread:  # each process retracts that many
                 count *= spread[0].size()

@@ -21,9 +21,8 @@ from riemtorch.optim.engine.options import (
     pair_of,
     whole_number,
 )
-from riemtorch.optim.moments import adam_update, moment_slots
+from riemtorch.optim.moments import MOMENTUM, adam_update, moment_slots
 
-MOMENTUM = "momentum_buffer"
 _SIDES = ("outputs", "inputs")
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from riemtorch.optim.engine import Clock, Options, Randomness, Task, Update
 from riemtorch.optim.engine.backends.plain import PlainBackend, PlainUpdate
 from riemtorch.optim.engine.step.context import Gradients, StepContext
+from riemtorch.optim.moments import MOMENTUM
 from riemtorch.optim.psgd import bounded, kron, learning, rule, symmetry
 from riemtorch.optim.psgd.group import make_group, update_of
-from riemtorch.optim.psgd.learning import GAIN, MOMENTUM
+from riemtorch.optim.psgd.learning import GAIN
 
 
 class KroneckerBackend(PlainBackend):

@@ -17,9 +17,10 @@ from riemtorch.linalg.modes import per_array
 from riemtorch.linalg.precision import can_branch_on
 from riemtorch.optim.engine import Clock, Options, Randomness, State
 from riemtorch.optim.engine.options import DECAY_RATE, FRACTION, NON_NEGATIVE, POSITIVE
+from riemtorch.optim.moments import MOMENTUM
 from riemtorch.optim.psgd.group import SETTING_CHECKS, LieGroup, Step
 
-GAIN, MOMENTUM = "gain", "momentum_buffer"
+GAIN = "gain"
 RETREAT = 1e-3
 _TURNS = (5**0.5 - 1) / 2, 2**0.5 - 1
 LEARNING_CHECKS = SETTING_CHECKS | {

@@ -21,9 +21,9 @@ from riemtorch.optim.engine.options import (
     pair_of,
     whole_number,
 )
+from riemtorch.optim.moments import MOMENTUM
 from riemtorch.optim.psgd import learning
 from riemtorch.optim.psgd.group import GROUPS, SETTING_CHECKS, make_group, unused_settings
-from riemtorch.optim.psgd.learning import MOMENTUM
 
 PEAK_OVER_RMS = 5
 _POSITIONS = pair_of(whole_number(0))

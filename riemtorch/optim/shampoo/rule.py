@@ -17,11 +17,10 @@ from riemtorch.optim.engine.options import (
     one_of,
     whole_number,
 )
+from riemtorch.optim.moments import MOMENTUM
 from riemtorch.optim.shampoo.factors import FactorUpdate, factor_slots
 from riemtorch.optim.shampoo.graft import GRAFT_BETA, GRAFTS, graft_direction, graft_history, graft_slots
 from riemtorch.optim.shampoo.partition import partition
-
-MOMENTUM = "momentum_buffer"
 
 
 class ShampooRule(Rule):

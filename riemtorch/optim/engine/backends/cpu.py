@@ -8,7 +8,15 @@ import torch
 from riemtorch.kernels.rule import Coefficients, coefficients
 from riemtorch.kernels.target import Target
 from riemtorch.optim.engine.backends.base import Update
-from riemtorch.optim.engine.backends.fused import FusedBackend, FusedUpdate, Targets, buckets, raw, row_values
+from riemtorch.optim.engine.backends.fused import (
+    FusedBackend,
+    FusedUpdate,
+    Targets,
+    buckets,
+    has_masked_loads,
+    raw,
+    row_values,
+)
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.engine.step.context import Gradients, StepContext
@@ -48,7 +56,7 @@ def _worth_running(group: Group, targets: Targets) -> Targets:
     One thread takes each matrix, so large ones are left to a threaded BLAS if they are too few. So are all but
     tiny ones on a processor without masked loads, on which the kernel's matrix products rely.
     """
-    masked = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    masked = has_masked_loads()
     limit, large = _LARGE_PRODUCT if masked else _TINY_PRODUCT, {}
     for task, target in targets.items():
         if (space := target.geometry.constants).width * space.columns > limit:

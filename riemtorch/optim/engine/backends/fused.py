@@ -128,6 +128,11 @@ class FusedUpdate(KernelUpdate):
         super().finish()
 
 
+def has_masked_loads() -> bool:
+    """Return whether the processor has AVX's masked loads, without which the kernels' matrix products are slow."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def buckets(targets: Targets, kind: Callable[[Target], Hashable]) -> Iterable[Targets]:
     """Return the sets of targets that can share one kernel call. Each sparse table gets its own."""
     alike: dict[Hashable, Targets] = defaultdict(dict)

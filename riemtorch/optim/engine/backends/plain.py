@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.optim.engine.backends.base import Backend, Update
-from riemtorch.optim.engine.backends.fused import KernelUpdate
+from riemtorch.optim.engine.backends.fused import KernelUpdate, has_masked_loads
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.engine.step.clock import Clock
@@ -28,8 +28,8 @@ class PlainBackend(Backend):
     """Takes plain, real parameters with dense gradients on a CPU."""
 
     def covers(self, options: Options) -> bool:
-        """Return whether to use the kernel. Its products rely on masked loads, which are slow without AVX."""
-        return bool(options["fused"]) or torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        """Return whether to use the kernel under these options, on this processor."""
+        return bool(options["fused"]) or has_masked_loads()
 
     @abstractmethod
     def cost(self, task: Task, options: Options) -> float:

@@ -20,7 +20,7 @@ class Placement:
     """
 
     def __init__(self, param: Tensor, whole_tensors: bool) -> None:
-        """With `whole_tensors`, the rule cannot work on a shard."""
+        """`whole_tensors` says that the rule needs the full tensor, and cannot step a shard."""
         self._param = param
         self.on_shard = shards.steps_on_shard(param, whole_tensors)
         self.gathered = shards.is_sharded(param) and not self.on_shard

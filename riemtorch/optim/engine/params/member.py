@@ -42,7 +42,7 @@ class Member:
     """A parameter with its manifold, shapes and working precision. The constructor raises if it cannot be stepped."""
 
     def __init__(self, param: Tensor, name: str, whole_tensors: bool) -> None:
-        """With `whole_tensors`, the rule cannot work on a shard."""
+        """`name` is for messages. `whole_tensors` says that the rule needs the full tensor, and cannot step a shard."""
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name} has no shape yet: run one forward pass before making the optimizer")
         self.param = param

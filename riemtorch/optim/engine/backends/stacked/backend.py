@@ -9,7 +9,7 @@ from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.step.context import Gradients, StepContext
 from riemtorch.optim.engine.step.task import Task
 
-_ACCELERATOR_STACK_SIZE = 2**26
+ACCELERATOR_STACK_SIZE = 2**26  # the most entries in a stack, on a device other than the CPU
 
 
 class StackedBackend(Backend):
@@ -38,7 +38,7 @@ def _capped(group: Group, tasks: list[Task]) -> Iterator[list[Task]]:
     """Split similar tasks into buckets that stay within the size limit."""
     # Random numbers are drawn for a whole bucket, so a rule with a seed has the same buckets on every device.
     as_on_cpu = tasks[0].block.lead.param.is_cpu or "seed" in group.options
-    limit = group.rule.stack_size if as_on_cpu else _ACCELERATOR_STACK_SIZE
+    limit = group.rule.stack_size if as_on_cpu else ACCELERATOR_STACK_SIZE
     bucket: list[Task] = []
     total = 0
     for task in tasks:
