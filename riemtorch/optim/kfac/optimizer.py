@@ -67,17 +67,16 @@ class KFAC(RuleOptimizer):
             Shared by all optimizers; see `RuleOptimizer`.
 
     Examples:
-        Recover the weights of a linear map.
+        Fit a linear model, and compare it with least squares.
 
-        >>> model, inputs = torch.nn.Linear(2, 1), torch.randn(64, 2)
-        >>> targets = inputs @ torch.tensor([[0.5], [-0.5]])
-        >>> with rt.optim.KFAC(model, lr=0.1, momentum=0.5, inverse_frequency=1) as optimizer:
-        ...     for _ in range(80):
+        >>> model, inputs, targets = torch.nn.Linear(2, 1, bias=False), torch.randn(64, 2), torch.randn(64, 1)
+        >>> with rt.optim.KFAC(model, lr=0.5, momentum=0.5) as optimizer:
+        ...     for _ in range(50):
         ...         optimizer.zero_grad()
         ...         torch.nn.functional.mse_loss(model(inputs), targets).backward()
         ...         optimizer.step()
-        >>> [round(w, 1) for w in model.weight[0].tolist()]
-        [0.5, -0.5]
+        >>> torch.allclose(model.weight.T, torch.linalg.lstsq(inputs, targets).solution, atol=1e-3)
+        True
     """
 
     rule: KFACRule = KFACRule()
