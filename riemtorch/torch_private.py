@@ -7,7 +7,7 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
@@ -191,20 +191,27 @@ def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def watch_state_dict_calls() -> None:
+def watch_state_dict_calls(required: bool = False) -> None:
     """Wrap the two functions through which `get_state_dict`, `set_state_dict` and their kin reach an optimizer.
 
     torch tells an optimizer neither their options nor their direction. This must precede such a call.
+    If torch lacks the functions, that is an error only where they are `required`.
     """
     feature = "checkpoints of sharded optimizer state"
-    _wrap_once(f"{_CHECKPOINTING}._get_optim_state_dict", feature, _noting_options)
-    _wrap_once(f"{_CHECKPOINTING}._load_optim_state_dict", feature, _noting_load)
+    with nullcontext() if required else suppress(RuntimeError):
+        _wrap_once(f"{_CHECKPOINTING}._get_optim_state_dict", feature, _noting_options)
+        _wrap_once(f"{_CHECKPOINTING}._load_optim_state_dict", feature, _noting_load)
 
 
-def running_state_dict_call() -> tuple[Any, bool]:
-    """Return the `StateDictOptions` of the watched call that is under way, or None, and whether it loads."""
-    watch_state_dict_calls()  # raises if they cannot be watched
-    return _state_dict_options.get(), _state_dict_is_loading.get()
+def running_state_dict_options() -> Any:
+    """Return the `StateDictOptions` of the watched call that is under way, or None."""
+    watch_state_dict_calls(required=True)
+    return _state_dict_options.get()
+
+
+def is_setting_state_dict() -> bool:
+    """Whether a watched `set_state_dict` or `set_optimizer_state_dict` is under way."""
+    return _state_dict_is_loading.get()
 
 
 def offer_communication_hook(wrapper: nn.parallel.DistributedDataParallel, hook: Callable[..., Any]) -> None:

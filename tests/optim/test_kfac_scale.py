@@ -5,6 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from riemtorch.optim import KFAC
 from tests.support.catalogue import assert_close
@@ -74,3 +79,15 @@ def test_a_checkpoint_with_no_unit_keeps_its_own_in_an_optimizer_that_has_run():
     train_stored_network(model, optimizer, case["batches"])
     assert optimizer.rule.first_unit == 1
     assert_close(dict(model.state_dict()), case["next_model"], 1e-9)
+
+
+def test_a_full_state_dict_with_no_unit_clears_that_of_an_optimizer_that_has_run():
+    case, full = NETWORKS["kfac"], StateDictOptions(full_state_dict=True)
+    model, optimizer = stored_network("KFAC", case["options"])
+    optimizer.load_state_dict(case["checkpoint"])
+    saved = get_optimizer_state_dict(model, optimizer, options=full)
+    model, optimizer = stored_network("KFAC", case["options"])
+    train_stored_network(model, optimizer, case["batches"])
+    assert optimizer.rule.first_unit is not None
+    set_optimizer_state_dict(model, optimizer, saved, options=full)
+    assert optimizer.rule.first_unit is None

@@ -18,7 +18,7 @@ from riemtorch.optim.kfac.recorder import Recorder, Request
 from riemtorch.optim.kfac.rule import KFACRule
 from riemtorch.optim.kfac.unit import first_unit, growth, summary
 from riemtorch.tensors.shards import is_sharded
-from riemtorch.torch_private import running_ddp
+from riemtorch.torch_private import is_setting_state_dict, running_ddp, watch_state_dict_calls
 
 
 class KFAC(RuleOptimizer):
@@ -160,9 +160,10 @@ class KFAC(RuleOptimizer):
         for lacking that key.
         """
         saved = super().state_dict()
-        # Zero stands for no unit yet: `set_state_dict` fills this from a full checkpoint, and needs the place.
-        for group in saved["param_groups"]:
-            group["layers"] = (*group["layers"], self.rule.first_unit or 0.0)
+        # `set_state_dict` fills this from a full checkpoint, and needs a place for the unit.
+        unit = 0.0 if is_setting_state_dict() else self.rule.first_unit
+        for group in saved["param_groups"] if unit is not None else ():
+            group["layers"] = (*group["layers"], unit)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -244,6 +245,7 @@ class KFAC(RuleOptimizer):
         self._remove_hooks = weakref.finalize(self, _detach, self._recorders)
 
     def _watch_layers(self) -> None:
+        watch_state_dict_calls()  # for `state_dict`
         for index, group in enumerate(self.param_groups):
             for entry in group["layers"]:
                 params = [group["params"][position] for position in entry[3:]]

@@ -1,7 +1,7 @@
 """Assign each block to one process, which keeps its state and steps it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,7 @@ class StateSharding:
         """Give new blocks an owner: the largest first, each to the least loaded process. Owners never change."""
         if not (self.divided or self.owners or any(m.placement.gathered for b in blocks for m in b.members)):
             return
-        with suppress(RuntimeError):  # steps do not need it, and `state_dict` raises the error again
-            watch_state_dict_calls()
+        watch_state_dict_calls()
         self.blocks |= {member.param: block for block in blocks for member in block.members}
         new = []
         for block in blocks:

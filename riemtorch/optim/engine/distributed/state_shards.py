@@ -11,7 +11,7 @@ from torch import distributed as dist
 
 from riemtorch.optim.engine.distributed.sharding import StateSharding
 from riemtorch.optim.engine.params.block import StateTable
-from riemtorch.torch_private import running_state_dict_call
+from riemtorch.torch_private import is_setting_state_dict, running_state_dict_options
 
 
 class StateDictShards:
@@ -23,7 +23,8 @@ class StateDictShards:
     def __init__(self, sharding: StateSharding, table: StateTable) -> None:
         """Within `get_state_dict(full_state_dict=True)`, which all processes call, this fetches the rest."""
         self._sharding, self.fetched = sharding, sharding.fetched or {}
-        options, self.loading = running_state_dict_call() if sharding.owners else (None, False)
+        options = running_state_dict_options() if sharding.owners else None
+        self.loading = bool(sharding.owners) and is_setting_state_dict()
         """Whether `set_state_dict` is asking, for a pattern to fill from a full checkpoint."""
         # After `consolidate_state_dict`, a program with `distributed` may ask on one process alone.
         consolidated = sharding.divided and sharding.fetched is not None
