@@ -22,6 +22,7 @@ plugins:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
             filters: public
+            line_length: 100
             merge_init_into_class: true
             separate_signature: true
             show_root_toc_entry: false
