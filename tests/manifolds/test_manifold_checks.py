@@ -89,9 +89,30 @@ def test_curvature_cannot_change_under_an_optimizer():
         rt.Lorentz(torch.ones((), requires_grad=True))
 
 
-@pytest.mark.parametrize("name", ["velocity", "flat", "for_weight", "geometry"])
+@pytest.mark.parametrize("name", ["velocity", "point_defect", "for_weight", "geometry"])
 def test_a_hook_under_its_old_name_is_refused(name):
-    mixin = type("Mixin", (), {name: None})
-    for bases, members in [((rt.Sphere,), {name: None}), ((mixin, rt.Manifold), {})]:
+    hook = {name: lambda self, x, u: u}
+    for bases, members in [((rt.Sphere,), hook), ((type("Mixin", (), hook), rt.Manifold), {})]:
         with pytest.raises(TypeError, match=f"Own defines {name}, which riemtorch does not call: define _"):
-            type("Own", bases, members)
+            type("Own", bases, members | {"settings": ()})
+
+
+def test_a_subclass_may_name_its_own_members_with_common_words():
+    class Own(rt.Sphere):
+        geometry = "spherical"
+
+        def flat(self, x, u):  # the musical isomorphism
+            return u
+
+        def velocity(self, x, y, t):
+            return self.logmap(x, y) / t
+
+        def release(self):
+            raise AssertionError
+
+        adopt = release
+
+    x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), Own())
+    x.grad = torch.tensor([0.0, -0.75])
+    rt.optim.RiemannianSGD([x], lr=1.0).step()
+    torch.testing.assert_close(x.detach(), torch.tensor([0.8, 0.6]))

@@ -1,18 +1,15 @@
 """Find out what a subclass of a manifold has replaced."""
 
-# A subclass that defined one of these names would no longer be heard, so it is refused.
+import inspect
+
+# Ignoring a subclass's version of one of these hooks could give a wrong result, so the old name is refused.
+# The defaults of the other renamed hooks are right for any subclass, which may use their old names freely.
 _RENAMED_HOOKS = {
-    "adopt": "_track_points",
-    "release": "_untrack_points",
-    "flat": "_is_flat",
     "geometry": "_stacking_key",
-    "may_be_relabelled": "_shares_points_with",
     "for_weight": "_takes_weight_as_stored",
     "velocity": "_velocity",
     "has_origin": "_has_origin",
     "has_frame": "_has_frame",
-    "frames_are_tangents": "_frames_are_tangents",
-    "tangent_of": "_tangent_of",
     "egrad2frame": "_egrad2frame",
     "project_frame": "_project_frame",
     "shape_problem": "_shape_problem",
@@ -33,8 +30,20 @@ def overrides(manifold: object, parent: type, *methods: str) -> bool:
 def refuse_renamed_hooks(manifold_class: type) -> None:
     """Raise if the class defines a hook of the engine under a name that the engine does not call."""
     for old, new in _RENAMED_HOOKS.items():
-        if hasattr(manifold_class, old):
+        if _defines_hook(manifold_class, old):
             raise TypeError(
                 f"{manifold_class.__name__} defines {old}, which riemtorch does not call: define {new} "
                 "to replace that hook, or give a member of your own another name"
             )
+
+
+def _defines_hook(manifold_class: type, name: str) -> bool:
+    """Return whether the class has this member, and may mean the hook by it. Two of the names are common words."""
+    member = getattr(manifold_class, name, None)
+    if member is None:
+        return False
+    if name == "geometry":  # without `settings` no two instances are stacked, whatever the key
+        return "settings" in vars(manifold_class)
+    if name == "velocity":  # the hook is a method of (self, x, u)
+        return inspect.isfunction(member) and len(inspect.signature(member).parameters) == 3
+    return True
