@@ -106,7 +106,9 @@ class ProductManifold(Manifold):
 
     @property
     def _stacking_key(self) -> Hashable:
-        return type(self), *self.shapes, *(manifold._stacking_key for manifold in self.manifolds)
+        # A user's subclass may have settings of its own, besides its factors.
+        kind = type(self) if type(self).__module__.startswith("riemtorch.") else super()._stacking_key
+        return kind, *self.shapes, *(manifold._stacking_key for manifold in self.manifolds)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, zip(self.manifolds, self.shapes, strict=True)))})"

@@ -82,6 +82,21 @@ def test_geometry_tells_manifolds_apart():
     assert len({manifold._stacking_key for manifold in different}) == len(different)
 
 
+def test_instances_of_a_subclass_of_a_product_step_by_their_own_metrics():
+    class Weighted(rt.ProductManifold):
+        def __init__(self, weight):
+            super().__init__((rt.Euclidean(), 2))
+            self.weight = weight
+
+        def egrad2rgrad(self, x, u):
+            return u / self.weight
+
+    params = [rt.ManifoldParameter(torch.zeros(2), Weighted(weight)) for weight in (1, 4)]
+    sum(params).sum().backward()
+    rt.optim.RiemannianSGD(params, lr=1.0).step()
+    assert [param.tolist() for param in params] == [[-1, -1], [-0.25, -0.25]]
+
+
 def test_curvature_cannot_change_under_an_optimizer():
     with pytest.raises(AttributeError, match="c is fixed"):
         rt.PoincareBall(learnable=False).c = 4.0
