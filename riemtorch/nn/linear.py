@@ -23,7 +23,7 @@ class MobiusLinear(PointLayer):
     From Ganea, Bécigneul and Hofmann, "Hyperbolic Neural Networks" (2018). At curvature 0 it is `nn.Linear`.
     `weight` is a plain matrix that starts as that layer's does. `bias` is a point that starts at the origin.
 
-    An input on or beyond the rim is read as the nearest point inside. Map Euclidean features by `ToManifold` first.
+    An input on or beyond the rim is moved inside by `projx`. Map Euclidean features by `ToManifold` first.
 
     Args:
         in_features: The number of an input point's coordinates.

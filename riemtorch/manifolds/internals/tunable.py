@@ -327,7 +327,7 @@ def refuse_batch(manifold: Manifold, user: str) -> None:
 
 
 def _within_rounding(loaded: Number, fixed: Number, stored: Tensor) -> bool:
-    """Whether storing explains their difference, also if the number passed through float32."""
+    """Return whether two numbers differ only by the rounding of the stored dtype, or of float32."""
     narrow = stored.dtype if stored.is_floating_point() and stored.dtype.itemsize < 4 else torch.float32
     a, b, entry = (
         torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()

@@ -142,7 +142,7 @@ class StateSharding:
 
     @contextmanager
     def raising_on_all_ranks(self) -> Iterator[None]:
-        """With `distributed`, raise a ValueError of any process in all, so that none waits for the others."""
+        """With `distributed`, raise on all processes a ValueError that any one meets, so that none hangs."""
         if not self.divided:
             yield
             return
