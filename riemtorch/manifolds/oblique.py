@@ -79,6 +79,8 @@ class Oblique(Manifold):
         return self.column.logmap(_checked(x).mT, _checked(y).mT).mT
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if overrides(self, Oblique, "logmap", "inner", "component_inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Oblique.dist2(self, x, y, keepdim=keepdim))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:

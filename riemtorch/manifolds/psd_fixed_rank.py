@@ -83,6 +83,8 @@ class PSDFixedRank(Factored):
         return _like_pair(_chord(x, y), x, y)
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if overrides(self, PSDFixedRank, "logmap", "inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(PSDFixedRank.dist2(self, x, y, keepdim=keepdim))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:

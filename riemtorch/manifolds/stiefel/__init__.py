@@ -131,6 +131,8 @@ class Stiefel(WithRadius):
         return x @ self._turn(x, y)[1]
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        if overrides(self, Stiefel, "logmap", "inner", "norm"):
+            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Stiefel.dist2(self, x, y, keepdim=keepdim))
 
     @at_radius("x y", 2)
