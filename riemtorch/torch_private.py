@@ -6,6 +6,7 @@ Each name is looked up once, by `_find`. If torch no longer has it, only its use
 import functools
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -142,6 +143,11 @@ def break_graph(reason: str) -> None:
     """Under the compiler, end the graph here. With `fullgraph=True` that is an error, which gives the reason."""
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break(msg=reason)
+
+
+def compiler_is_loaded() -> bool:
+    """Whether Dynamo has been imported, which takes seconds. Until then nothing can be compiled."""
+    return torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
 
 
 def step_is_watched(optimizer: Optimizer) -> Any:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from riemtorch.manifolds.internals.operations import operations_allowed
 from riemtorch.tensors import manifold_of, shards
-from riemtorch.torch_private import keeping_version
+from riemtorch.torch_private import compiler_is_loaded, keeping_version
 
 _FOLLOWERS = WeakTensorKeyDictionary()
 
@@ -67,4 +67,5 @@ def _refit(param: Tensor, manifold: Any) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _FOLLOWERS:
         project = _project_followers
-        (torch.compiler.disable(project) if torch.compiler.is_compiling() else project)(optimizer)
+        # In a compiled step this hook may run uncompiled while Dynamo still traces what it calls.
+        (torch.compiler.disable(project) if compiler_is_loaded() else project)(optimizer)
