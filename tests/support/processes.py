@@ -27,11 +27,12 @@ class Processes:
     def run(self, function, *arguments):
         if not self._workers:
             self._start()
-        for pipe in self._pipes:
-            pipe.send((function, arguments))
-        errors = []
-        for pipe in self._pipes:
-            errors.append(pipe.recv() if pipe.poll(120) else "no answer")
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, arguments))
+            errors = [pipe.recv() if pipe.poll(120) else "no answer" for pipe in self._pipes]
+        except (EOFError, OSError):
+            errors = ["a process died"]
         if any(errors):
             self.stop()  # they may be out of step with each other
             raise AssertionError("\n".join(filter(None, errors)))
