@@ -109,7 +109,7 @@ def test_spd_matrices_are_whitened_as_brooks_et_al_do_and_raised_to_a_power():
     for _ in range(30):
         root, inverse = power(mean, 0.5), power(mean, -0.5)
         values, vectors = np.linalg.eigh(inverse @ x.numpy() @ inverse)
-        logs = vectors * np.log(values)[:, None] @ vectors.mT
+        logs = vectors * np.log(values)[:, None] @ vectors.swapaxes(-1, -2)
         mean = root @ scipy.linalg.expm(logs.mean(0)) @ root
     exponent = (np.square(logs).sum((1, 2)).mean() + 1e-5) ** -0.5
     expected = torch.tensor(np.stack([power(inverse @ a @ inverse, exponent) for a in x.numpy()]))

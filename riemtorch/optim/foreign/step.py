@@ -49,6 +49,14 @@ class _OptimizerCache:
         self.curvatures = list({own: None for m in self.members for own in m.manifold.parameters()})
         self.has_stepped = False
 
+    def keep_checks_of(self, old: "_OptimizerCache") -> None:
+        """Repeat no check that gathers a tensor, since the other processes may have kept their cache."""
+        old.watch.flag_foreign_writes()
+        self.has_stepped = old.has_stepped
+        for member, before in zip(self.members, old.members, strict=True):
+            if member.placement.gathered:
+                member.needs_point_check = before.needs_point_check
+
 
 _CACHES: weakref.WeakKeyDictionary[Optimizer, _OptimizerCache] = weakref.WeakKeyDictionary()
 
@@ -74,7 +82,10 @@ class ForeignStep:
         with plain_attributes():
             if cache is None or not cache.signature.matches(params):
                 names = [parameter_name(*place) for place in places.values()]
-                cache = _CACHES[optimizer] = _OptimizerCache(params, names, cache.skips if cache else Skips())
+                old, cache = cache, _OptimizerCache(params, names, cache.skips if cache else Skips())
+                if old and old.signature.matches_but_for_memory(params):
+                    cache.keep_checks_of(old)
+                _CACHES[optimizer] = cache
             cache.watch.flag_foreign_writes()
         self._cache, self._stacks = cache, list[PointStack]()
         self._old_curvatures: list[Tensor] = []

@@ -22,13 +22,16 @@ class Signature:
         self._addresses = ShardAddresses(params)
 
     def matches(self, params: list[Tensor]) -> bool:
+        return self.matches_but_for_memory(params) and self._addresses.unchanged()
+
+    def matches_but_for_memory(self, params: list[Tensor]) -> bool:
+        """Return the answer on which all processes agree. FSDP may move a shard on some of them alone."""
         return (
             len(params) == len(self._params)
             and self._revision == Manifold._revision
             and all(map(operator.is_, params, self._params))
             and list(_manifolds(params)) == self._manifolds
             and all(map(operator.eq, map(_FORM, params), self._forms))
-            and self._addresses.unchanged()
         )
 
 

@@ -165,3 +165,22 @@ def faults_and_refusals():
 
 def test_all_processes_raise_together(processes):
     processes.run(faults_and_refusals)
+
+
+def a_shard_moves_on_one_rank():
+    runs = []
+    for moves in (False, True):
+        model = sharded(Model())
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
+        for step in range(3):
+            for param in model.parameters():
+                param.grad = torch.ones_like(param)
+                if moves and step and dist.get_rank() == 1:  # as FSDP does when it pads the last shard
+                    param._local_tensor = param._local_tensor.clone()
+            optimizer.step()
+        runs.append([param.full_tensor() for param in model.parameters()])
+    assert_close(*runs, 0)
+
+
+def test_ranks_stay_in_step_when_a_shard_moves_on_one_of_them(processes):
+    processes.run(a_shard_moves_on_one_rank)
