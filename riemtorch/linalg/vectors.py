@@ -79,3 +79,8 @@ def normalize(x: Tensor) -> Tensor:
     is_first = torch.arange(x.shape[-1], device=x.device) == 0
     x = (x / largest.masked_fill(is_zero, 1)).masked_fill(is_zero & is_first, 1)
     return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+
+
+def at_least(x: Tensor, bound: float) -> Tensor:
+    """Return `x.clamp_min(bound)` with x's derivative at the bound itself, where torch 2.16 gives 0."""
+    return x.masked_fill(x < bound, bound)

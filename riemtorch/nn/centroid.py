@@ -16,6 +16,7 @@ from riemtorch.linalg import safe_sqrt
 from riemtorch.linalg.modes import expands_to
 from riemtorch.linalg.precision import widest_float, without_autocast
 from riemtorch.linalg.spectral import with_value
+from riemtorch.linalg.vectors import at_least
 from riemtorch.manifolds import Lorentz, Stereographic
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
@@ -318,7 +319,7 @@ def _lifted(manifold: Lorentz | Stereographic, x: Tensor) -> tuple[Tensor, Tenso
     # As in the ball's operations, a vector that rounding left on the rim is just inside, and one further out is NaN.
     room = (1 + square).masked_fill(square <= -1 - RIM_ROUNDING, math.nan)
     scale = 2 / room.masked_fill(room <= 0, 2 * boundary_margin(x.dtype))
-    time = curvature.choose(lambda: scale - 1, lambda: (1 - scale.square() * square.clamp_max(0)).sqrt())
+    time = curvature.choose(lambda: scale - 1, lambda: (1 + scale.square() * at_least(-square, 0)).sqrt())
     return vectors, scale, time
 
 

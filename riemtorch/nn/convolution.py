@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from riemtorch.linalg.precision import without_autocast
+from riemtorch.linalg.vectors import at_least
 from riemtorch.manifolds import Lorentz
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.layer import PointLayer, as_count, require_floats, rounded, working_dtype
@@ -107,7 +108,7 @@ class LorentzConv2d(PointLayer):
             k, bias = self.manifold.number_for(spatial), None if self.bias is None else self.bias.to(wide)
             squares = squared_norm(spatial.movedim(-3, -1).unflatten(-1, (groups, -1))).squeeze(-1)
             box = spatial.new_ones(groups, 1, *self.kernel_size)
-            time = (k + self._convolve(squares.movedim(-1, -3), box, None).clamp_min(0)).sqrt()
+            time = (k + at_least(self._convolve(squares.movedim(-1, -3), box, None), 0)).sqrt()
             y = self._convolve(spatial, self.weight.to(wide), bias).unflatten(-3, (groups, -1))
             y = y.addcmul(self.time_weight.to(wide).view(groups, -1, 1, 1), time.unsqueeze(-3)).flatten(
                 -4, -3

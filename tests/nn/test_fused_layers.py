@@ -113,6 +113,7 @@ def test_images_have_batched_and_second_derivatives(kind, in_float64):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("kind", [Centroid, FromManifold])
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 def test_a_trace_follows_its_input(kind):
     layer, x = kind(LORENTZ), points(LORENTZ, 2, 3)
     assert_close(torch.jit.trace(layer, x[0])(x[1]), layer(x[1]), 1e-6)

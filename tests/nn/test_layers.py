@@ -391,6 +391,7 @@ def test_float32_is_finite_at_the_origin_at_the_rim_and_at_any_weight(kind, lear
 
 @every_layer
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 def test_a_traced_layer_follows_its_input(kind):
     layer = scattered(build(kind))
     example, x = inputs(layer, 2, 5)
