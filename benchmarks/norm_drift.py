@@ -8,7 +8,7 @@ import riemtorch as rt
 
 
 class PlainlyRounded(rt.FixedNorm):
-    """What rounding each entry to its nearest neighbour would do."""
+    """What rounding each entry to its nearest neighbor would do."""
 
     cast = rt.Manifold.cast
 

@@ -23,7 +23,7 @@ from riemtorch.tensors import (
 )
 from riemtorch.utils import ismanifold
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 aliases.install()
 

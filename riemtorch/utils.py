@@ -24,7 +24,7 @@ def canonical_manifold(manifold: Manifold) -> Manifold:
         >>> rt.utils.canonical_manifold(rt.Scaled(rt.Sphere(), 2.0))
         Sphere(retraction='normalize')
     """
-    while isinstance(manifold, Scaled | View):
+    while isinstance(manifold, (Scaled, View)):
         manifold = manifold.base
     return manifold
 

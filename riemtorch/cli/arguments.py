@@ -48,7 +48,7 @@ def embed(parser: argparse.ArgumentParser) -> None:
         "--objective",
         choices=CHOICES["objective"],
         default="rank",
-        help="rank ancestors or neighbours first, keep the lengths of paths, or predict missing edges"
+        help="rank ancestors or neighbors first, keep the lengths of paths, or predict missing edges"
         + default,
     )
     add("--lengths", action="store_true", help="for distortion: read the weights as the lengths of the edges")
@@ -65,7 +65,7 @@ def embed(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="embed the edges as given, not all ancestors",
     )
-    add("--undirected", action="store_true", help="a general graph: bring each node near its neighbours")
+    add("--undirected", action="store_true", help="a general graph: bring each node near its neighbors")
     add(
         "--holdout", type=float, metavar="SHARE", help="keep this share of the edges to score link prediction"
     )
@@ -97,7 +97,7 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     _model(parser)
     source(parser, required=False)
     add("--closure", action=either, help="rank all ancestors, or only the edges (default: as it was trained)")
-    add("--undirected", action=either, help="rank each node's neighbours (default: as it was trained)")
+    add("--undirected", action=either, help="rank each node's neighbors (default: as it was trained)")
     add("--lengths", action=either, help="the weights are edge lengths (default: as it was trained)")
     add("--held-out", metavar="FILE", help="edges to predict, read like EDGES (default: those of --holdout)")
     add("--sample", type=int, metavar="N", help="score at most N nodes (default: by the graph's size)")

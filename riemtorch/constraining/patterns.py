@@ -18,9 +18,10 @@ from riemtorch.constraining.weights import (
     tables_of,
 )
 from riemtorch.manifolds import Manifold, Reshaped
-from riemtorch.manifolds.views import fit_to_weight, layout_integer
+from riemtorch.manifolds.internals.weight_layout import layout_integer
+from riemtorch.manifolds.views import fit_to_weight
 from riemtorch.tensors.protocol import manifold_of, require_manifold
-from riemtorch.tensors.table import bring_along, drop_constraint
+from riemtorch.tensors.table import drop_constraint, move_manifold_to
 
 
 def constrain(
@@ -107,7 +108,7 @@ def _fit(
     flattens = blocks is None or (blocks != 1 and manifold.ndim == 1)
     may_be_stack = weight.ndim == 3 or (weight.ndim > 3 and manifold.ndim == 2)
     if flattens and may_be_stack and fitted is not manifold and not (is_view or weight.is_meta):
-        bring_along(fitted, weight.device)
+        move_manifold_to(fitted, weight.device)
         _refuse_to_flatten_a_stack(weight, manifold, fitted)
     return prepare(weight, fitted, tables)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors import ManifoldParameter, remember_manifolds
 from riemtorch.tensors.projection import refuse_degenerate_zeros
-from riemtorch.tensors.table import bring_along, label, unlabel
+from riemtorch.tensors.table import attach_manifold, detach_manifold, move_manifold_to
 
 
 class PreparedWeight(NamedTuple):
@@ -65,7 +65,7 @@ def prepare(
         return PreparedWeight(weight, manifold, None)
     if not weight.isfinite().all():
         raise ValueError("it holds NaN or infinity; initialise it first")
-    bring_along(manifold, weight.device)
+    move_manifold_to(manifold, weight.device)
     if keep_points and manifold.check_point_on_manifold(weight):
         return PreparedWeight(weight, manifold, None)
     with torch.no_grad(), full_precision(weight.device):
@@ -79,8 +79,8 @@ def commit(model: nn.Module, changes: list[PreparedWeight]) -> None:
     for weight, manifold, points in changes:
         if points is not None:
             weight.copy_(points)
-        unlabel(weight)
-        label(weight, manifold)
+        detach_manifold(weight)
+        attach_manifold(weight, manifold)
     remember_manifolds(model)
 
 

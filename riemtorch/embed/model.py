@@ -10,6 +10,7 @@ import numpy as np
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, replacing
 from riemtorch.embed.spaces import SPACES, factors_of, parts_of
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 FORMAT_VERSION = 2
 _OPTIONAL_ARRAYS = ("edges", "held_out", "scales", "lengths")
@@ -71,7 +72,7 @@ class Embedding:
             number: The factor's place in `manifold`, counted from 1.
         """
         count = self.manifold.count(",") + 1
-        if not isinstance(number, int | np.integer) or not 1 <= number <= count:
+        if not is_whole_number(number) or not 1 <= number <= count:
             raise InputError(
                 f"--factor is {number!r}, but the model is on {self.manifold}: "
                 + (f"give a number from 1 to {count}" if count > 1 else "leave it out")

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.readable import holds_plain_numbers
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 _ROUNDINGS = 32  # in a float64 gap, with room for the conversion to a distance

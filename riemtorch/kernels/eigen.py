@@ -4,7 +4,7 @@ import importlib
 
 from torch import Tensor
 
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.readable import holds_plain_numbers
 from riemtorch.linalg.spectral import Spectrum, eigenpairs, spectrum
 
 _FEWEST, _LARGEST = 8, 48  # beyond these, loading the kernel would not pay

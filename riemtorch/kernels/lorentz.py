@@ -9,7 +9,7 @@ from torch import Tensor
 
 from riemtorch.kernels import triton
 from riemtorch.kernels.distance import Formula, fused_distances
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.readable import holds_plain_numbers
 
 _CPU_ENTRIES = 2**15  # for fewer, loading the kernel would not pay
 
@@ -51,13 +51,13 @@ def _triton_kernels(name: str, x: Tensor, y: Tensor, k: float, formula: Formula)
     if x.dtype not in (torch.float32, torch.float64) or not _are_plain(x, y) or x.shape[-1] < 2:
         return None
     module = f"riemtorch.kernels.triton.{name}"
-    probe = functools.partial(_probe, module, x.new_empty(0, x.shape[-1]).detach(), k, formula)
-    refused = triton.objection(x.device, (name, x.dtype, x.shape[-1]), "Lorentz distances", probe)
+    self_test = functools.partial(_self_test, module, x.new_empty(0, x.shape[-1]).detach(), k, formula)
+    refused = triton.objection(x.device, (name, x.dtype, x.shape[-1]), "Lorentz distances", self_test)
     return None if refused else importlib.import_module(module)
 
 
 @torch.no_grad()
-def _probe(module: str, like: Tensor, k: float, formula: Formula) -> None:
+def _self_test(module: str, like: Tensor, k: float, formula: Formula) -> None:
     """Check a Triton kernel on a small input. It avoids autograd, which would disturb an activation checkpoint."""
     kernels, width = importlib.import_module(module), like.shape[-1]
     noise = torch.randn(2, 1, 4, width, generator=torch.Generator("cpu").manual_seed(0), device="cpu")

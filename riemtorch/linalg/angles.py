@@ -14,7 +14,7 @@ from riemtorch.linalg.lu import lu_inverse
 from riemtorch.linalg.masks import may_hold
 from riemtorch.linalg.matrices import hermitian, identity_like, real_trace_product, skew_hermitian
 from riemtorch.linalg.orthogonal import polar_factor
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
 
 _TAYLOR_RADIUS = 0.25

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.triangular import cholesky_solve
 
 _NEWTON_PERIOD = 5

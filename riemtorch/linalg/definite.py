@@ -7,7 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg.differences import ScalarFunction
 from riemtorch.linalg.matrices import at_least_float32, identity_like, sym
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.spectral import spectrum
 from riemtorch.linalg.triangular import solve_triangular
 

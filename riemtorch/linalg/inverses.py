@@ -6,7 +6,7 @@ from torch import Tensor
 from riemtorch.linalg.lu import lu_inverse
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.orthogonal import divide_by_adjoint, gram_factor
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.triangular import cholesky_solve, solve_triangular
 
 

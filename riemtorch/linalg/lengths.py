@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.transforms import map_as_batch, saved_primals
 
 _LEAST_TILE = 2**12
@@ -84,7 +85,7 @@ def _rows_at_once(lengths: Tensor, y: Tensor) -> int:
 def pairwise_lengths(x: Tensor, y: Tensor) -> Tensor:
     """Return the (…, N, M) distances between rows of shapes (…, N, d) and (…, M, d), with no N×M×d temporary."""
     dtype = torch.promote_types(x.dtype, y.dtype)
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = working_dtype(dtype)
     function = _PairwiseLengths if torch.compiler.is_compiling() else _EagerLengths
     # torch.compile refuses the same tensor twice, so pass a view of y in case it is x.
     return function.apply(x.to(wide), y.to(wide).view_as(y)).to(dtype)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 
 
 def may_hold(mask: Tensor) -> bool:

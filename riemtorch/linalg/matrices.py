@@ -77,9 +77,14 @@ def add_product(base: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
     return torch.add(base, a @ b, alpha=alpha)
 
 
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to compute with values of this one: float32 at least, or complex64."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def at_least_float32(a: Tensor) -> Tensor:
     """Cast half precision, in which torch has no factorisations, to float32. Wider dtypes are kept."""
-    return a if a.dtype in _WIDE else a.to(torch.promote_types(a.dtype, torch.float32))
+    return a if a.dtype in _WIDE else a.to(working_dtype(a.dtype))
 
 
 def require_square(x: Tensor) -> None:

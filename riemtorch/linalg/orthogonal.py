@@ -9,7 +9,8 @@ from riemtorch.linalg.banded import BAND, qr_if_near
 from riemtorch.linalg.lu import determinant_sign
 from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like
 from riemtorch.linalg.newton_schulz import iterate_to_polar, nearest_rotation
-from riemtorch.linalg.precision import can_branch_on, can_read, holds_plain_numbers, in_full_precision
+from riemtorch.linalg.precision import in_full_precision
+from riemtorch.linalg.readable import can_branch_on, can_read, holds_plain_numbers
 from riemtorch.linalg.spectral import finite_part
 from riemtorch.linalg.transforms import is_tracked, map_as_batch, saved_primals
 from riemtorch.linalg.triangular import solve_triangular

@@ -1,4 +1,4 @@
-"""Tests of whether a tensor's values can be read, and control of autocast and TF32."""
+"""Keep precision: turn autocast and TF32 off, and find the widest float that a device has."""
 
 import functools
 import threading
@@ -8,31 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from riemtorch.torch_private import any_autocast, is_intercepted, products_may_round
+from riemtorch.torch_private import any_autocast, products_may_round
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def can_read(tensor: Tensor) -> bool:
-    """Return whether Python can read the values: the tensor has some, and nothing traces or batches the call.
-
-    Reading them may still wait for the device.
-    """
-    if torch.compiler.is_compiling() or tensor.is_meta or not tensor.numel():
-        return False
-    return not is_intercepted(tensor)
-
-
-def can_branch_on(tensor: Tensor) -> bool:
-    """Return whether Python can read the values without waiting for a device."""
-    return tensor.is_cpu and can_read(tensor)
-
-
-def holds_plain_numbers(tensor: Tensor) -> bool:
-    """Return whether a kernel may read the tensor's memory: it has storage, and no forward-mode tangent."""
-    return can_read(tensor) and bool(tensor.data_ptr()) and forward_ad.unpack_dual(tensor).tangent is None
 
 
 def widest_float(device: torch.device) -> torch.dtype:

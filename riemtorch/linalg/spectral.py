@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.differences import ScalarFunction, divided_differences
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.transforms import map_as_batch, may_be_differentiated, saved_primals, with_signature
 
 
@@ -89,11 +89,6 @@ def finite_part(a: Tensor) -> tuple[Tensor, Tensor | float]:
     broken = ~a.isfinite().all(-1).all(-1, keepdim=True)
     nan_marks = torch.zeros_like(broken, dtype=a.real.dtype).masked_fill(broken, math.nan)
     return a.masked_fill(broken[..., None], 0), nan_marks
-
-
-def with_value(differentiable: Tensor, value: Tensor) -> Tensor:
-    """Return `value`, with the derivatives of `differentiable`, a less accurate formula for the same thing."""
-    return value.detach() + (differentiable - differentiable.detach())
 
 
 def _term(

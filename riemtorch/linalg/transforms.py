@@ -1,4 +1,4 @@
-"""Support for forward mode and `vmap`.
+"""Helpers for derivatives, forward mode and `vmap`.
 
 `torch.compile` refuses an `autograd.Function` that defines `jvp`, so each has a traced form and an eager subclass.
 """
@@ -30,6 +30,11 @@ def may_be_differentiated(argument: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or transforms_are_active():
         return True
     return forward_ad.unpack_dual(argument).tangent is not None
+
+
+def with_value(differentiable: Tensor, value: Tensor) -> Tensor:
+    """Return `value`, with the derivatives of `differentiable`, a less accurate formula for the same thing."""
+    return value.detach() + (differentiable - differentiable.detach())
 
 
 def with_signature(forward: Any) -> Any:

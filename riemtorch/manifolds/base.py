@@ -95,6 +95,10 @@ class Manifold(EngineHooks):
     """The attributes that tell instances of this very class apart. Equal instances are stacked into one step."""
     compact = False
     """Whether the manifold is compact, so that there is no origin for weight decay to move toward."""
+    allows_real = True
+    """Whether points may be real tensors."""
+    allows_complex = False
+    """Whether points may be complex tensors. The ambient product is then Re Σ conj(u)·v."""
     reversible = False
     """Whether retracting along u, and then along minus the carried u, returns to the start."""
     __scaling__: ClassVar[ScalingStorage] = USUAL_SCALING
@@ -203,6 +207,11 @@ class Manifold(EngineHooks):
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Round points to a narrower dtype, in which they must remain usable."""
         return x.to(dtype)
+
+    # ---- What it may define: checks ----
+
+    # The defaults in `Checks` follow from `ndim`, `projx` and `proju`. To replace them, define geoopt's
+    # `_check_shape`, `_check_point_on_manifold` or `_check_vector_on_tangent`.
 
     # ---- What it may define: faster formulas for the solvers ----
 
@@ -317,5 +326,8 @@ class Manifold(EngineHooks):
         """The dtype of the manifold's own tensors, or None if it has none."""
         return next((tensor.dtype for tensor in (*self.parameters(), *self.buffers())), None)
 
+    # ---- Internal ----
+
     def _defines(self, *methods: str) -> bool:
+        """Return whether this manifold replaces the default of any of these optional methods."""
         return overrides(self, Manifold, *methods)

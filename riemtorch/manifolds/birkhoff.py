@@ -1,13 +1,14 @@
 """Doubly stochastic matrices."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from riemtorch.linalg.balancing import balance, potential_solver
 from riemtorch.manifolds.formulas.fisher import Fisher
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 # Each pass leaves a small fraction of the last one's error, also where weak links make the solve inexact.
 _PROJECTION_PASSES = 4
@@ -41,7 +42,7 @@ class BirkhoffPolytope(Fisher):
 
     def __init__(self, max_iter: int = 100, tol: float = 1e-5, eps: float = 1e-12) -> None:
         super().__init__()
-        if not isinstance(max_iter, Integral) or max_iter < 1:
+        if not is_whole_number(max_iter) or max_iter < 1:
             raise ValueError(f"max_iter must be a positive integer; got {max_iter!r}")
         for name, value, limit in (("tol", tol, math.inf), ("eps", eps, 1)):
             if not isinstance(value, Real) or not 0 <= value < limit:

@@ -8,8 +8,8 @@ from torch import Tensor
 from riemtorch.linalg import dot
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
-from riemtorch.manifolds.internals.arguments import Device, Size
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.arguments import Device, Size, is_whole_number
+from riemtorch.manifolds.internals.subclasses import overrides, shortcut_for
 from riemtorch.tensors import ManifoldTensor
 
 
@@ -33,9 +33,9 @@ class Euclidean(Manifold):
 
     def __init__(self, ndim: int = 0) -> None:
         super().__init__()
-        if not isinstance(ndim, int) or ndim < 0:
+        if not is_whole_number(ndim) or ndim < 0:
             raise ValueError(f"ndim must be a whole number, 0 or more; got {ndim!r}")
-        self.ndim = ndim
+        self.ndim = int(ndim)
 
     @property
     def _is_flat(self) -> bool:
@@ -69,8 +69,9 @@ class Euclidean(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return y - x
 
+    @shortcut_for("dist", "logmap", "norm", "inner", "component_inner")
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.ndim != 1 or overrides(self, Euclidean, "dist", "logmap", "norm", "inner", "component_inner"):
+        if self.ndim != 1:
             return super().cdist(x, y)
         return distances_by_product(self, x, y, _squared_lengths)
 

@@ -1,7 +1,6 @@
 """The base class of the manifolds of low-rank matrices."""
 
 from abc import abstractmethod
-from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from riemtorch.linalg import polar_factor
 from riemtorch.linalg.gram import frobenius
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds.base import Manifold
-from riemtorch.manifolds.internals.arguments import Device, Size
+from riemtorch.manifolds.internals.arguments import Device, Size, is_whole_number
 from riemtorch.tensors import ManifoldTensor
 
 # A lost rank is a saddle of many costs. This far from it, their gradient is above a solver's tolerance.
@@ -41,7 +40,7 @@ class Factored(Manifold):
     def __init__(self, rank: int, **heights: int) -> None:
         super().__init__()
         for name, size in (heights | {"rank": rank}).items():
-            if not isinstance(size, Integral) or size < 1:
+            if not is_whole_number(size) or size < 1:
                 raise ValueError(f"{name} must be a positive integer; got {size!r}")
         self.rank, self._heights = int(rank), [int(height) for height in heights.values()]
         if rank > min(self._heights):

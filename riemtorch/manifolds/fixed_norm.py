@@ -13,7 +13,8 @@ from riemtorch.linalg.rounding import round_keeping_norm
 from riemtorch.linalg.vectors import dot, normalize
 from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.checks import ROUNDING
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.arguments import is_whole_number
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 from riemtorch.manifolds.sphere import Sphere
 from riemtorch.tensors import ManifoldTensor
 
@@ -45,9 +46,9 @@ class FixedNorm(Manifold):
 
     def __init__(self, ndim: int = 1) -> None:
         super().__init__()
-        if isinstance(ndim, bool) or not isinstance(ndim, int) or ndim < 1:
+        if not is_whole_number(ndim) or ndim < 1:
             raise ValueError(f"ndim must be a positive integer; got {ndim!r}")
-        self.ndim, self.sphere = ndim, Sphere()
+        self.ndim, self.sphere = int(ndim), Sphere()
 
     def __repr__(self) -> str:
         return f"{self.name}({self.extra_repr()})"
@@ -84,9 +85,8 @@ class FixedNorm(Manifold):
         stretch = (1 + growth).sqrt()
         return self._like(x, point + torch.addcmul(step, growth / (1 + stretch), point, value=-1) / stretch)
 
+    @shortcut_for("transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if overrides(self, FixedNorm, "transp"):
-            return super().retr_transp(x, u, v)
         y = self.retr(x, u)
         return y, self.proju(y, v)
 
@@ -119,9 +119,8 @@ class FixedNorm(Manifold):
         direction, norm = self._polar(x)
         return self._like(x, norm * self.sphere.acc(direction, _over(self._flat(u), norm)))
 
+    @shortcut_for("acc")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if overrides(self, FixedNorm, "acc"):
-            return super().hessian_at(x, egrad)
         direction, norm = self._polar(x)
         normal = self._per_point(_over(dot(direction, self._flat(egrad)), norm), keepdim=True)
         return lambda z, response: self._egrad2frame(x, response.addcmul(normal, z, value=-1))

@@ -18,7 +18,7 @@ from riemtorch.linalg.orthogonal import polar_factor
 from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas import orthonormal
 from riemtorch.manifolds.internals.arguments import as_retraction
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 
 
 class Grassmann(Manifold):
@@ -76,9 +76,8 @@ class Grassmann(Manifold):
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self.expmap(x, u) if self.retraction == "exp" else orthonormal.retract(self.retraction, x, u)
 
+    @shortcut_for("transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if overrides(self, Grassmann, "transp"):
-            return super().retr_transp(x, u, v)
         y, v = orthonormal.cayley_transport(x, u, v) if self.retraction == "cayley" else (self.retr(x, u), v)
         return y, self.proju(y, v)
 
@@ -88,9 +87,8 @@ class Grassmann(Manifold):
     def acc(self, x: Tensor, u: Tensor) -> Tensor:
         return -x @ (u.mH @ u)
 
+    @shortcut_for("acc")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if overrides(self, Grassmann, "acc"):
-            return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, 1.0)
         return lambda z, response: self._egrad2frame(x, bending(self._tangent_of(x, z), response))
 

@@ -6,7 +6,7 @@ from riemtorch.linalg.masks import nan_where
 from riemtorch.linalg.vectors import real_dot, safe_sqrt
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.checks import ROUNDING
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 from riemtorch.manifolds.sphere import Sphere
 
 
@@ -66,9 +66,8 @@ class Oblique(Manifold):
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.column.transp(x.mT, y.mT, v.mT).mT
 
+    @shortcut_for("retr", "transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if overrides(self, Oblique, "retr", "transp"):
-            return super().retr_transp(x, u, v)
         y, carried = self.column.retr_transp(x.mT, u.mT, v.mT)
         return y.mT, carried.mT
 
@@ -78,14 +77,12 @@ class Oblique(Manifold):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return self.column.logmap(_checked(x).mT, _checked(y).mT).mT
 
+    @shortcut_for("logmap", "inner", "component_inner", "norm")
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, Oblique, "logmap", "inner", "component_inner", "norm"):
-            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Oblique.dist2(self, x, y, keepdim=keepdim))
 
+    @shortcut_for("logmap", "inner", "component_inner")
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, Oblique, "logmap", "inner", "component_inner"):
-            return super().dist2(x, y, keepdim=keepdim)
         return self.column.dist2(_checked(x).mT, _checked(y).mT, keepdim=True).sum((-2, -1), keepdim=keepdim)
 
     def acc(self, x: Tensor, u: Tensor) -> Tensor:

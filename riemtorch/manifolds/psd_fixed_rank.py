@@ -11,9 +11,9 @@ from riemtorch.linalg.gram import frobenius, lyapunov_solver
 from riemtorch.linalg.inverses import inverse
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.precision import float64_device
-from riemtorch.linalg.spectral import with_value
+from riemtorch.linalg.transforms import with_value
 from riemtorch.manifolds.factored import Factored
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 
 _NOISE = 16 * torch.finfo(torch.float64).eps  # in Y'X, for factors of norm 1
 
@@ -82,14 +82,12 @@ class PSDFixedRank(Factored):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         return _like_pair(_chord(x, y), x, y)
 
+    @shortcut_for("logmap", "inner", "norm")
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, PSDFixedRank, "logmap", "inner", "norm"):
-            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(PSDFixedRank.dist2(self, x, y, keepdim=keepdim))
 
+    @shortcut_for("logmap", "inner")
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, PSDFixedRank, "logmap", "inner"):
-            return super().dist2(x, y, keepdim=keepdim)
         # Rounded last, since at the cut locus the alignment's derivative would blow that rounding up.
         return _like_pair(_chord(x, y).square().sum((-2, -1), keepdim=keepdim), x, y)
 

@@ -10,16 +10,15 @@ from riemtorch.kernels import Constants, KernelGeometry, register_kernel
 from riemtorch.kernels.geometry import sphere
 from riemtorch.linalg import series
 from riemtorch.linalg.masks import may_be_below
-from riemtorch.linalg.spectral import with_value
 from riemtorch.linalg.subspaces import project_rows, projector_onto
-from riemtorch.linalg.transforms import is_tracked
+from riemtorch.linalg.transforms import is_tracked, with_value
 from riemtorch.linalg.vectors import normalize, real_dot, safe_sqrt
 from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
 from riemtorch.manifolds.internals.arguments import Device, Size, as_retraction
 from riemtorch.manifolds.internals.axis import keep_or_drop
 from riemtorch.manifolds.internals.radius import WithRadius, at_radius
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 
 
 class Sphere(WithRadius):
@@ -115,9 +114,8 @@ class Sphere(WithRadius):
         return self.expmap(x, u) if self.retraction == "exp" else self._finish(x + u)
 
     @at_radius("x u", 1, 0)
+    @shortcut_for("transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if overrides(self, Sphere, "transp"):
-            return super().retr_transp(x, u, v)
         y = self.retr(x, u)
         if self.retraction == "exp":
             # Along the geodesic itself, which past half a turn is not the shortest way to y.
@@ -137,9 +135,8 @@ class Sphere(WithRadius):
         return -real_dot(u, u) * x
 
     @at_radius("x egrad")
+    @shortcut_for("acc")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if overrides(self, Sphere, "acc"):
-            return super().hessian_at(x, egrad)
         normal = real_dot(x, egrad)
         return lambda z, response: self._egrad2frame(x, response.addcmul(normal, z, value=-1))
 
@@ -149,9 +146,8 @@ class Sphere(WithRadius):
         return keep_or_drop(self._angle(x, w, real_dot(w, w), cosine), keepdim)
 
     @at_radius("x y", 2)
+    @shortcut_for("logmap", "inner")
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, Sphere, "logmap", "inner"):
-            return super().dist2(x, y, keepdim=keepdim)
         w, cosine = self._split(x, y)
         square, near = real_dot(w, w), cosine > math.sqrt(0.5)
         tan_squared = square / cosine.masked_fill(~near, 1).square()
@@ -159,9 +155,8 @@ class Sphere(WithRadius):
         return keep_or_drop(torch.where(near, of_near, self._angle(x, w, square, cosine).square()), keepdim)
 
     @at_radius("x y", 1)
+    @shortcut_for("dist", "proju")
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if overrides(self, Sphere, "dist", "proju"):
-            return super().cdist(x, y)
         return distances_by_product(self, x, y, _squared_sines)
 
     @at_radius("x y", 1)

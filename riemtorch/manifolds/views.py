@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Hashable
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from riemtorch.kernels.spread import Spread
 from riemtorch.linalg.vectors import safe_sqrt
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.internals.tunable import refuse_batch
+from riemtorch.manifolds.internals.weight_layout import layout_integer, weight_layout
 
 
 def fit_to_weight(
@@ -31,64 +31,10 @@ def fit_to_weight(
     blocks = usual_blocks if blocks is None else layout_integer("blocks", blocks)
     if manifold._takes_weight_as_stored(shape, axis, blocks):
         return manifold
-    fitted = _view_of_weight(manifold, shape, axis, blocks)
-    if fitted is not manifold:
-        refuse_batch(manifold, "a weight that must be reshaped")
-    return fitted
-
-
-def _view_of_weight(manifold: Manifold, shape: torch.Size, axis: int, blocks: int) -> Manifold:
-    """Read a weight as outputs × rest: rows that are vectors, or matrices of `blocks` equal groups of rows.
-
-    A matrix is transposed if the manifold only holds it that way.
-    """
-    axis = _checked_axis(shape, axis, blocks)
-    if manifold._is_flat or not manifold.ndim or len(shape) < manifold.ndim:
+    if (layout := weight_layout(manifold, shape, axis, blocks)) is None:
         return manifold
-    if manifold.ndim > 2:
-        if axis or blocks > 1:
-            raise ValueError(
-                f"axis and blocks need a manifold of vectors or matrices; {manifold!r} is neither"
-            )
-        return manifold
-    rows, rest = shape[axis] // blocks, (*shape[:axis], *shape[axis + 1 :])
-    if not rest:
-        return manifold if blocks == 1 else Reshaped(manifold, shape, (rows,), blocks=blocks)
-    if manifold.ndim == 1:  # its rows are apart already, so blocks change nothing
-        if axis:
-            return Reshaped(manifold, shape, (math.prod(rest),), axis=axis)
-        return manifold if len(shape) == 2 else Reshaped(manifold, rest, (math.prod(rest),))
-    outer = tuple(shape)
-    if rows == 1 < blocks and len(rest) > 1:  # the axis counts a stack of weights
-        rows, rest, outer = rest[0], rest[1:], outer if axis else rest
-    matrix = rows, math.prod(rest)
-    transposed = manifold._shape_problem(torch.Size(matrix)) is not None
-    if len(shape) == 2 and blocks == 1 and not (transposed or axis):
-        return manifold
-    return Reshaped(manifold, outer, matrix, transposed, axis, blocks)
-
-
-def layout_integer(name: str, value: Any) -> int:
-    """Check `axis` or `blocks`, and return it as a Python integer, which a saved constraint can hold."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ValueError(f"{name} must be {'an' if name == 'axis' else 'a positive'} integer; got {value!r}")
-    return int(value)
-
-
-def _checked_axis(shape: torch.Size, axis: int, blocks: int) -> int:
-    """Return the axis, counted from the front."""
-    count = max(len(shape), 1)
-    if not -count <= axis < count:
-        raise ValueError(
-            f"axis must be an integer from {-count} to {count - 1} for shape {tuple(shape)}; got {axis!r}"
-        )
-    if blocks < 1:
-        raise ValueError(f"blocks must be a positive integer; got {blocks!r}")
-    if (length := shape[axis] if shape else 1) % blocks:
-        raise ValueError(
-            f"blocks={blocks} does not divide the {length} outputs along axis {axis} of shape {tuple(shape)}"
-        )
-    return axis % count
+    refuse_batch(manifold, "a weight that must be reshaped")
+    return Reshaped(manifold, *layout)
 
 
 def _on_base(name: str) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import holds_plain_numbers, widest_float
+from riemtorch.linalg.precision import widest_float
+from riemtorch.linalg.readable import holds_plain_numbers
 
 _LEAST_ENTRIES = 2**12  # for fewer, the extra calls would not pay
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import full_precision
 from riemtorch.manifolds import Lorentz
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.nn.centroid import centroid_from_sums
-from riemtorch.nn.layer import as_count, require_floats, require_kind, rounded, working_dtype
+from riemtorch.nn.layer import as_count, require_floats, require_kind, rounded
 from riemtorch.nn.linear import LorentzLinear
 from riemtorch.nn.squares import squared_norm
 

@@ -13,23 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.linalg import safe_sqrt
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.modes import expands_to
 from riemtorch.linalg.precision import widest_float, without_autocast
-from riemtorch.linalg.spectral import with_value
+from riemtorch.linalg.transforms import with_value
 from riemtorch.linalg.vectors import at_least
 from riemtorch.manifolds import Lorentz, Stereographic
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
 from riemtorch.manifolds.stereographic.midpoint import reduced_axes
 from riemtorch.nn.fused.points import fused_centroid
-from riemtorch.nn.layer import (
-    HyperbolicLayer,
-    as_integer,
-    as_positive,
-    curvature_of,
-    result_dtype,
-    working_dtype,
-)
+from riemtorch.nn.layer import HyperbolicLayer, as_integer, as_positive, curvature_of, result_dtype
 from riemtorch.nn.squares import squared_norm
 from riemtorch.torch_private import transforms_are_active
 

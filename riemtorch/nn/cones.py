@@ -5,11 +5,12 @@ from torch import Tensor, nn
 
 from riemtorch.linalg import dot, safe_sqrt
 from riemtorch.linalg.masks import nan_where
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.modes import expands_to
 from riemtorch.linalg.precision import autocasts
 from riemtorch.manifolds import Lorentz, PoincareBall
 from riemtorch.manifolds.stereographic.curvature import off_the_rim
-from riemtorch.nn.layer import as_positive, require_floats, require_kind, working_dtype
+from riemtorch.nn.layer import as_positive, require_floats, require_kind
 
 
 class EntailmentCones(nn.Module):

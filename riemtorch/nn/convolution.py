@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.linalg.vectors import at_least
 from riemtorch.manifolds import Lorentz
 from riemtorch.manifolds.internals.arguments import Device
-from riemtorch.nn.layer import PointLayer, as_count, require_floats, rounded, working_dtype
+from riemtorch.nn.layer import PointLayer, as_count, require_floats, rounded
 from riemtorch.nn.squares import squared_norm
 from riemtorch.tensors import shards
 

@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.manifolds import Manifold, ProductManifold, Scaled
 from riemtorch.manifolds.internals.arguments import Device, Size
-from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, working_dtype
+from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer
 from riemtorch.nn.lookup import look_up
 from riemtorch.nn.padding import protect_padding_row
 from riemtorch.tensors import ManifoldParameter, ManifoldTensor, manifold_of

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.manifolds import Lorentz, Stereographic
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, boundary_margin
 from riemtorch.nn.fused.points import fused_logarithm
-from riemtorch.nn.layer import HyperbolicLayer, as_positive, curvature_of, result_dtype, working_dtype
+from riemtorch.nn.layer import HyperbolicLayer, as_positive, curvature_of, result_dtype
 from riemtorch.nn.squares import squared_norm
 
 _DEFAULT_MAX_RADII = 4.0  # in radii. Each further one multiplies the rounding error of attention by e²

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import autocasts, full_precision, without_autocast
 from riemtorch.manifolds import Lorentz, Manifold, PoincareBall, Stereographic
 from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.manifolds.stereographic.curvature import Curvature
 from riemtorch.tensors import shards
-from riemtorch.tensors.table import bring_along
+from riemtorch.tensors.table import move_manifold_to
 
 
 class ManifoldLayer(nn.Module):
@@ -38,7 +39,7 @@ class ManifoldLayer(nn.Module):
             raise ValueError(
                 f"{self.manifold!r} is on the meta device, but the layer is not: make both on one device"
             )
-        bring_along(self.manifold, self.weight.device)
+        move_manifold_to(self.manifold, self.weight.device)
         with torch.no_grad(), full_precision(self.weight.device):
             self._initialise()
 
@@ -169,16 +170,13 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return working_dtype(x.dtype) if autocasts(x.device.type) else x.dtype
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def rounded(manifold: Manifold, points: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast points to `dtype` in such a way that they stay on the manifold."""
     return points if points.dtype == dtype else manifold.cast(points, dtype)
 
 
 def as_integer(name: str, value: Any) -> int:
+    """Return a layer's size or axis. As in `torch.nn` it may be a tensor, such as `index.max() + 1`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number; got {value!r}")
     return operator.index(value)

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from riemtorch.linalg.masks import may_be_below
-from riemtorch.linalg.precision import can_branch_on, full_precision
+from riemtorch.linalg.precision import full_precision
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.manifolds import Lorentz, PoincareBall, Stereographic
 from riemtorch.manifolds.internals.arguments import Device
 from riemtorch.manifolds.stereographic.curvature import boundary_margin

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.readable import holds_plain_numbers
 
 
 class _SparseRows(torch.autograd.Function):

@@ -8,13 +8,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.noise import seeded_noise
-from riemtorch.linalg.precision import can_read, full_precision
+from riemtorch.linalg.precision import full_precision
+from riemtorch.linalg.readable import can_read
 from riemtorch.manifolds import Manifold
 from riemtorch.manifolds.formulas.charts import Normalised, chart_type
 from riemtorch.manifolds.internals.arguments import Device, Size, as_shape
 from riemtorch.manifolds.internals.tunable import refuse_batch
-from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, as_positive, rounded, working_dtype
+from riemtorch.nn.layer import ManifoldLayer, as_count, as_integer, as_positive, rounded
 from riemtorch.tensors import ManifoldParameter, shards
 from riemtorch.tensors.protocol import require_manifold
 from riemtorch.tensors.tensor import narrows

@@ -10,19 +10,13 @@ from riemtorch.kernels.eigen import batch_spectrum
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import is_soundly_definite, keep_definite, margin
 from riemtorch.linalg.differences import LOG, ScalarFunction
-from riemtorch.linalg.matrices import identity_like
-from riemtorch.linalg.precision import can_branch_on, full_precision
+from riemtorch.linalg.matrices import identity_like, working_dtype
+from riemtorch.linalg.precision import full_precision
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.spectral import Spectrum
 from riemtorch.manifolds import Stiefel
 from riemtorch.manifolds.internals.arguments import Device
-from riemtorch.nn.layer import (
-    ManifoldLayer,
-    as_count,
-    as_positive,
-    require_floats,
-    result_dtype,
-    working_dtype,
-)
+from riemtorch.nn.layer import ManifoldLayer, as_count, as_positive, require_floats, result_dtype
 from riemtorch.tensors import ManifoldParameter
 
 

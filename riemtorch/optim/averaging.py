@@ -61,8 +61,9 @@ def get_swa_multi_avg_fn(model: nn.Module) -> MultiAverage:
 
 
 class _Average:
-    """The `multi_avg_fn`. It is called once for each device and dtype, and identifies tensors by their order in
-    the model.
+    """The `multi_avg_fn` of an averaged model.
+
+    It is called once for each device and dtype, and identifies tensors by their order in the model.
     """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:

@@ -24,7 +24,7 @@ class FactorAxis(NamedTuple):
 
 
 def plan_axes(layout: Layout, options: Options) -> tuple[FactorAxis, ...]:
-    """Return the array's axes, with those of size 1 dropped and small neighbours merged from the last.
+    """Return the array's axes, with those of size 1 dropped and small neighbors merged from the last.
 
     The rows of a sparse gradient stay the first axis. They get no dense factor, nor do axes that
     index the points of a large table, nor those longer than `max_dense_size`.
@@ -51,8 +51,9 @@ def has_dense_factor(layout: Layout, axes: tuple[FactorAxis, ...], options: Opti
 
 
 def _table_axes(layout: Layout) -> int:
-    """Return the number of axes that index a table's points. A plain tensor is a table if it has far more rows
-    than columns.
+    """Return the number of axes that index a table's points.
+
+    A plain tensor is a table if it has far more rows than columns.
     """
     if layout.batch_axes is not None:
         return layout.batch_axes

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import can_branch_on, full_precision
+from riemtorch.linalg.precision import full_precision
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.optim.engine.distributed.replicas import average_, processes_sharing
 from riemtorch.optim.engine.params.member import as_real
 from riemtorch.tensors import manifold_of, shards

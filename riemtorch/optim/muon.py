@@ -85,8 +85,9 @@ def _scale(layout: Layout, options: Options) -> float:
 
 
 class Muon(RuleOptimizer):
-    """Momentum, orthogonalised by Newton-Schulz steps (Jordan et al. 2024, "Muon: an optimizer for
-    hidden layers in neural networks"). On plain matrices it is `torch.optim.Muon`.
+    """Momentum, orthogonalised by Newton-Schulz steps. On plain matrices it is `torch.optim.Muon`.
+
+    It follows Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks".
 
     With G the Riemannian gradient in frame coordinates, and (a, b, c) = ns_coefficients:
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import at_least_float32, working_dtype
 from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import manifold_of
@@ -76,7 +77,7 @@ def refuse_degenerate_zeros(weight: Tensor, manifold: Any) -> None:
     is_zero = points.reshape(len(points), -1).eq(0).all(1)
     if not (is_zero.any() if manifold.ndim > 1 else is_zero.all()):
         return
-    zero = torch.zeros_like(points[:1], dtype=torch.promote_types(weight.dtype, torch.float32))
+    zero = torch.zeros_like(points[:1], dtype=working_dtype(weight.dtype))
     point = manifold.projx(zero)
     gradient = torch.arange(zero.numel(), device=zero.device).to(zero.dtype).cos().view(zero.shape)
     if not torch.allclose(point, manifold.projx(zero - 1e-9), atol=1e-4):
@@ -96,5 +97,5 @@ def _projected(values: Tensor, manifold: Any) -> Tensor:
     if not values.numel():
         return values
     with full_precision(values.device):
-        points = manifold.projx(values.to(torch.promote_types(values.dtype, torch.float32)))
+        points = manifold.projx(at_least_float32(values))
         return points if points.dtype == values.dtype else manifold.cast(points, values.dtype)

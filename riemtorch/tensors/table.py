@@ -1,7 +1,7 @@
 """A module's record of which of its parameters lie on which manifold.
 
 Casts, `to_empty`, loading by assignment and FSDP put a new, plain parameter in the old one's place.
-Only the owning module outlives that, so it keeps the record, and labels whatever takes the place.
+Only the owning module outlives that, so it keeps the record, and attaches the manifold to the new one.
 Pickled modules name `ParameterTable` by this path.
 """
 
@@ -15,21 +15,22 @@ from torch import Tensor, nn
 from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of
 from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor, narrows
-from riemtorch.torch_private import WatchedParameters, own_parameters
+from riemtorch.torch_private import own_parameters
+from riemtorch.torch_private.parameters import WatchedParameters
 
 HOOK_INSTALLERS: list[Callable[[], None]] = []
 """Functions that install global hooks. Higher layers add theirs, and each runs when a parameter is constrained."""
 
 
-def label(param: Tensor, manifold: ManifoldLike) -> None:
+def attach_manifold(param: Tensor, manifold: ManifoldLike) -> None:
     """Attach the manifold to this parameter, in place. A subclass, such as a sharded tensor, keeps its class."""
     if type(param) is nn.Parameter:
         param.__class__ = ManifoldParameter
     vars(param)["manifold"] = manifold
-    announce(param, manifold)
+    register_constraint(param, manifold)
 
 
-def unlabel(param: Tensor) -> None:
+def detach_manifold(param: Tensor) -> None:
     """Detach the parameter from its manifold, in place."""
     if (manifold := manifold_of(param)) is not None:
         manifold._untrack_points(param)
@@ -38,24 +39,24 @@ def unlabel(param: Tensor) -> None:
             param.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
-class Labels:
+class AttachedManifolds:
     """Lets constrained tensors pass for plain ones for a moment, without telling their manifolds."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
-        self._labels = [(param, type(param), manifold_of(param)) for param in params]
+        self._attached = [(param, type(param), manifold_of(param)) for param in params]
 
     def hide(self) -> None:
-        for param, kind, _ in self._labels:
+        for param, kind, _ in self._attached:
             vars(param).pop("manifold", None)
             if issubclass(kind, ManifoldTensor):
                 param.__class__ = nn.Parameter if issubclass(kind, nn.Parameter) else Tensor
 
     def show(self) -> None:
-        for param, kind, manifold in self._labels:
+        for param, kind, manifold in self._attached:
             param.__class__, vars(param)["manifold"] = kind, manifold
 
 
-def announce(param: Tensor, manifold: ManifoldLike) -> None:
+def register_constraint(param: Tensor, manifold: ManifoldLike) -> None:
     """Register the parameter with its manifold, and install our global hooks: a process with no constraint has none."""
     ParameterTable.watch_registrations(_on_registration)
     for install in HOOK_INSTALLERS:
@@ -63,10 +64,10 @@ def announce(param: Tensor, manifold: ManifoldLike) -> None:
     manifold._track_points(param)
 
 
-ManifoldParameter.announce = announce
+ManifoldParameter._register = register_constraint
 
 
-def bring_along(manifold: ManifoldLike, device: torch.device) -> None:
+def move_manifold_to(manifold: ManifoldLike, device: torch.device) -> None:
     """Move a fixed manifold to its points' device, or each step would copy a tensor such as a projector there.
 
     As a submodule it would move by itself, but add keys to the `state_dict`. It stays off the meta device,
@@ -85,7 +86,10 @@ class ParameterTable(WatchedParameters):
         super().__init__(parameters)
         self.manifolds: dict[str, ManifoldLike] = dict(manifolds)
         self.displaced: dict[str, list[tuple[Tensor | None, Tensor | None]]] = {}
-        """For each name, one pair a functional call: what it displaced, and its tensor if we labelled that."""
+        """For each name, a stack with an entry for each functional call under way.
+
+        An entry holds the tensor that the call replaced, and the call's own tensor if `lend` gave it a manifold.
+        """
         self.before_loading: dict[str, ManifoldLike] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +105,7 @@ class ParameterTable(WatchedParameters):
         elif hasattr(param, "manifold"):  # another library's
             self.forget(name)
         elif name in self.manifolds and isinstance(param, nn.Parameter):
-            label(param, self.manifolds[name])
+            attach_manifold(param, self.manifolds[name])
 
     def forget(self, name: str) -> None:
         self.manifolds.pop(name, None)
@@ -110,9 +114,9 @@ class ParameterTable(WatchedParameters):
         """Give a functional call's tensor `.manifold`, which `forward` may read, and remove it afterwards."""
         displaced = self.displaced.setdefault(name, [])
         if displaced and tensor is displaced[-1][0]:
-            _, labelled = displaced.pop()
-            if labelled is not None:
-                vars(labelled).pop("manifold", None)
+            _, borrower = displaced.pop()
+            if borrower is not None:
+                vars(borrower).pop("manifold", None)
             if not displaced:
                 del self.displaced[name]
             return
@@ -130,14 +134,14 @@ class ParameterTable(WatchedParameters):
             yield
             return
         # torch makes a parameter only from its own classes, and swaps none that is weakly referenced.
-        unlabel(param)
+        detach_manifold(param)
         old = param.data  # a view would stop torch from swapping it
         try:
             yield
             if self[name].device != old.device:
-                bring_along(manifold, self[name].device)
+                move_manifold_to(manifold, self[name].device)
         finally:
-            label(param, manifold)  # if it has been replaced, another module may still hold it
+            attach_manifold(param, manifold)  # if it has been replaced, another module may still hold it
             self.settle(name)
         _round_to_valid_points(self[name], old, manifold)
 
@@ -148,7 +152,7 @@ class ParameterTable(WatchedParameters):
         if torch.__future__.get_swap_module_params_on_conversion():
             for name in self.manifolds:
                 if self.get(name) is not None:
-                    unlabel(self[name])
+                    detach_manifold(self[name])
 
     def after_load(self, *_: Any) -> None:
         """Constrain the entries again. The module's own manifold replaces a copy that an assigned parameter brings."""
@@ -156,11 +160,11 @@ class ParameterTable(WatchedParameters):
         for name, ours in self.before_loading.items():
             brought = manifold_of(self.get(name))
             if brought is not None and brought is not ours and brought._shares_points_with(ours):
-                unlabel(self[name])
-                label(self[name], ours)
+                detach_manifold(self[name])
+                attach_manifold(self[name], ours)
                 self.settle(name)
             if brought is not None:
-                bring_along(self.manifolds[name], self[name].device)
+                move_manifold_to(self.manifolds[name], self[name].device)
         self.before_loading = {}
 
 
@@ -201,7 +205,7 @@ def drop_constraint(module: nn.Module, param: Tensor) -> None:
         if isinstance(table, ParameterTable):
             for name in [name for name in table if table[name] is param]:
                 table.forget(name)
-    unlabel(param)
+    detach_manifold(param)
 
 
 def _on_registration(module: nn.Module, name: str, param: Tensor | None) -> None:

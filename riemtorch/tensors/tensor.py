@@ -90,7 +90,7 @@ class ManifoldTensor(Tensor):
         requires_grad: bool = False,
         device: torch.device | str | int | None = None,
     ) -> Self:
-        if isinstance(data, Integral | torch.Size):
+        if isinstance(data, (Integral, torch.Size)):  # torch 2.9 cannot trace a union
             data = torch.zeros(data if isinstance(data, torch.Size) else (int(data), *args), device=device)
         elif len(args) > 2 or (args and manifold is not None):
             raise TypeError(f"{cls.__name__} takes data, manifold and requires_grad, or else sizes")
@@ -153,13 +153,13 @@ class ManifoldParameter(ManifoldTensor, nn.Parameter):
         tensor([0.6000, 0.8000])
     """
 
-    announce: ClassVar[Callable[[Any, ManifoldLike], None]]  # set by table.py, which imports this class
+    _register: ClassVar[Callable[[Any, ManifoldLike], None]]  # set by table.py, which imports this class
 
     def __new__(
         cls, data: Any = None, manifold: ManifoldLike | None = None, requires_grad: bool = True
     ) -> Self:
         self = super().__new__(cls, data, manifold=manifold, requires_grad=requires_grad)
-        self.announce(self.manifold)
+        self._register(self.manifold)
         return self
 
 
@@ -186,6 +186,6 @@ def _choose_manifold(data: Any, given: ManifoldLike | None) -> ManifoldLike:
     if carried is not None and not carried._shares_points_with(given):
         raise ValueError(
             f"the data lies on {carried!r}, but manifold={given!r} was given: "
-            "leave out manifold=, or pass data.detach() to drop its label"
+            "leave out manifold=, or pass data.detach() to drop its manifold"
         )
     return given

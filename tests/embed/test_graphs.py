@@ -199,7 +199,7 @@ def test_lengths_that_make_no_sense_are_refused(edges, options, message):
 def test_ranks_in_a_product_match_the_definition(manifold):
     graph = embed.Graph(random_edges(400), undirected=True)
     model, distances = product_model(graph, manifold)
-    # Near neighbours make most tiles out of reach, and random ones none.
+    # Near neighbors make most tiles out of reach, and random ones none.
     nearest = [
         (graph.names[a], graph.names[b]) for a, row in enumerate(distances) for b in row.argsort()[2:4]
     ]

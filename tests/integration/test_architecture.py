@@ -98,10 +98,10 @@ def test_importing_loads_no_heavy_library():
     )
 
 
-def test_one_file_touches_the_private_parts_of_torch():
+def test_one_package_touches_the_private_parts_of_torch():
     """A private name is used on `self`, or defined in the package, or a named tuple's."""
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
-    del trees[PACKAGE / "torch_private.py"]
+    trees = {path: tree for path, tree in trees.items() if path.parent.name != "torch_private"}
     ours = {"_make", "_replace", "_asdict", "_fields", "_field_defaults"}
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):

@@ -2,8 +2,6 @@
 
 import inspect
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +9,8 @@ from torch import nn
 
 import riemtorch as rt
 from riemtorch import torch_private
+from riemtorch.torch_private import lookup, parameters, substitutes
+from tests.support.processes import run_script
 
 IMPORT_WITHOUT = """
 import pkgutil, sys, pytest, torch
@@ -38,6 +38,19 @@ before = layer.weight.detach().clone()
 layer(torch.ones(3)).sum().backward()
 rt.optim.RiemannianSGD(layer.parameters(), lr=0.1, fused=False).step()
 assert not torch.equal(layer.weight, before) and torch.allclose(layer.weight.norm(dim=1), torch.ones(2))
+assert "torch._C.DisableTorchFunctionSubclass" in rt.torch_private.lookup.MISSING_PATHS
+ours, theirs = ([torch.ones(n, requires_grad=True) for n in (2, 2, 3)] for _ in range(2))
+for params, kind, clip in (
+    (ours, rt.optim.RiemannianAdam, rt.optim.clip_grad_norm_),
+    (theirs, torch.optim.Adam, torch.nn.utils.clip_grad_norm_),
+):
+    optimizer = kind(params, lr=0.1, fused=False)
+    for scale in (0.01, 5.0):
+        for param in params:
+            param.grad = scale * param.detach().cumsum(0)
+        clip(params, 1.0)
+        optimizer.step()
+torch.testing.assert_close(ours, theirs)
 optimizer = rt.optim.KFAC(layer)
 with pytest.raises(RuntimeError, match="needs torch.* for KFAC"):
     layer(torch.ones(4, 3)).sum().backward()
@@ -46,25 +59,35 @@ with pytest.raises(RuntimeError, match="needs torch.* for KFAC"):
 
 @pytest.mark.parametrize(
     ("features", "use"),
-    [(".*", WITHOUT_ANY), ("KFAC|sparse gradients|gradient clipping|compile=True", WITHOUT_SOME)],
+    [(".*", WITHOUT_ANY), ("KFAC|sparse gradients|speed|compile=True", WITHOUT_SOME)],
     ids=["all", "some"],
 )
 def test_a_missing_name_breaks_only_the_feature_that_needs_it(features, use):
-    paths = re.findall(rf'_find\(\s*"(torch[\w.]+)",\s*"(?:{features})"', inspect.getsource(torch_private))
+    source = inspect.getsource(torch_private) + inspect.getsource(parameters)
+    paths = re.findall(rf'find\(\s*"(torch[\w.]+)",\s*"(?:{features})"', source)
     assert len(paths) > 5
-    done = subprocess.run(
-        [sys.executable, "-c", IMPORT_WITHOUT + use, *paths], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    run_script(IMPORT_WITHOUT + use, *paths)
 
 
 def test_this_torch_has_every_private_name():
-    assert not [x.message for x in vars(torch_private).values() if isinstance(x, torch_private._Missing)]
+    assert not lookup.MISSING_PATHS
+
+
+def test_substitutes_agree_with_the_private_functions():
+    x, seen = torch.randn(3, requires_grad=True), []
+    x.register_hook(lambda g: seen.append(substitutes.is_legacy_batched(g)))
+    torch.autograd.grad(x.sin(), x, torch.eye(3), is_grads_batched=True)
+    assert seen == [True] and not any(map(substitutes.is_legacy_batched, (x, x.to_sparse())))
+    for backend in ("cuda", "mkldnn"):
+        assert substitutes.precision_of(backend, "matmul") == torch_private._precision_of(backend, "matmul")
+    a, b = ([torch.arange(2.0), torch.arange(3.0)] for _ in range(2))
+    substitutes.foreach_add_(a, a), torch_private.foreach_add_(b, b)
+    torch.testing.assert_close(substitutes.foreach_norm(a), list(torch_private.foreach_norm(b)))
 
 
 def test_a_function_that_cannot_be_wrapped_is_named():
     with pytest.raises(RuntimeError, match=r"needs torch\.nn\.Module\._gone for casts"):
-        torch_private._wrap_once("torch.nn.Module._gone", "casts", lambda function: function)
+        lookup.wrap_once("torch.nn.Module._gone", "casts", lambda function: function)
 
 
 def test_a_load_that_fails_midway_leaves_the_constraint():

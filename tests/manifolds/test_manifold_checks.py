@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -131,3 +132,10 @@ def test_a_subclass_may_name_its_own_members_with_common_words():
     x.grad = torch.tensor([0.0, -0.75])
     rt.optim.RiemannianSGD([x], lr=1.0).step()
     torch.testing.assert_close(x.detach(), torch.tensor([0.8, 0.6]))
+
+
+@pytest.mark.parametrize("make", [rt.Euclidean, rt.FixedNorm, rt.BirkhoffPolytope])
+def test_a_count_may_come_from_numpy_and_is_no_bool(make):
+    assert repr(make(np.int64(2))) == repr(make(2))
+    with pytest.raises(ValueError, match="got True"):
+        make(True)

@@ -18,6 +18,7 @@ from tests.support.catalogue import (
     every_built_in_space,
     every_space,
     every_space_with,
+    seed_torch,
 )
 from tests.support.operations import along_the_manifold, arguments, operations
 
@@ -26,7 +27,7 @@ draws = given(seed=st.integers(0, 2**31), batch=st.sampled_from([(), (3,), (2, 2
 
 
 def draw(space, seed, batch):
-    torch.manual_seed(seed)
+    seed_torch(seed)
     x = space.random(*batch)
     return space.manifold, x, space.tangent(x), space.tangent(x, 2.0)
 

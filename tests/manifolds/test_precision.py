@@ -14,7 +14,7 @@ from torch import nn
 import riemtorch as rt
 from riemtorch.linalg.precision import full_precision
 from riemtorch.manifolds.internals import operations
-from tests.support.catalogue import SPACES, assert_close, each, every_space
+from tests.support.catalogue import SPACES, assert_close, each, every_space, seed_torch
 from tests.support.simulation import tf32
 
 quick = settings(max_examples=2, phases=[Phase.generate])
@@ -113,7 +113,7 @@ def assert_agree(space, found, exact, dtype, tolerance):
 @quick
 @given(seed=st.integers(0, 2**31))
 def test_half_precision_rounds_the_result_alone(space, dtype, seed):
-    torch.manual_seed(seed)
+    seed_torch(seed)
     values = inputs(space, dtype)
     found, exact = list(results(space.manifold, values)), list(results(space.manifold, in_float64(values)))
     assert_agree(space, found, exact, dtype, 3 * torch.finfo(dtype).eps)
@@ -124,7 +124,7 @@ def test_half_precision_rounds_the_result_alone(space, dtype, seed):
 @quick
 @given(seed=st.integers(0, 2**31))
 def test_autocast_and_tf32_change_nothing(space, setting, seed):
-    torch.manual_seed(seed)
+    seed_torch(seed)
     values = inputs(space, torch.complex64 if space.complex else torch.float32)
     with tf32() if setting == "tf32" else torch.autocast("cpu", setting):
         found = list(results(space.manifold, values))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.func import hessian, jacfwd, jacrev, jvp, vmap
+from torch.func import hessian, jacfwd, jvp, vmap
 
 import riemtorch as rt
 from riemtorch.optim.engine.params.member import as_real
@@ -90,7 +90,8 @@ def test_second_derivatives_in_forward_mode_match_finite_differences(space, seco
         return sum((weights[name] * value).sum() for name, value in results(t).items())
 
     direction = torch.tensor([1, -0.7, 0.4], dtype=t.dtype)
-    slope = (jacrev(total)(1e-6 * direction) - jacrev(total)(-1e-6 * direction)) / 2e-6
+    after, before = (torch.autograd.functional.jacobian(total, side * direction) for side in (1e-6, -1e-6))
+    slope = (after - before) / 2e-6
     assert_close(second(total)(t) @ direction, slope, 1e-5)
 
 

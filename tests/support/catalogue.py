@@ -199,6 +199,13 @@ def every_space_with(*methods):
     return each("space", {name: space for name, space in SPACES.items() if space.defines(*methods)})
 
 
+def seed_torch(seed):
+    """As `torch.manual_seed`, which takes a millisecond to record the stack for each kind of device that is absent."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
+
+
 def assert_close(actual, expected, tolerance=1e-11):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 

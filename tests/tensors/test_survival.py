@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -20,8 +19,10 @@ import riemtorch as rt
 from riemtorch import torch_private
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetricType
 from riemtorch.manifolds.spd import SPDMetric
+from riemtorch.tensors.shards import whole
 from riemtorch.torch_private import step_is_watched
 from tests.support.catalogue import BUILT_IN, OPTIMIZERS, WeightedSphere, assert_close, each, every_optimizer
+from tests.support.processes import run_script
 
 SUBSPACE = torch.tensor([[1.0], [2.0], [0.0], [1.0]])
 
@@ -63,10 +64,6 @@ def train(model, optimizer, steps=2):
 def assert_on_manifolds(model):
     for param in filter(lambda p: rt.manifold_of(p) is not None, model.parameters()):
         param.manifold.assert_check_point_on_manifold(whole(param))
-
-
-def whole(param):
-    return param.full_tensor() if hasattr(param, "full_tensor") else param
 
 
 def reloaded(thing, **options):
@@ -224,10 +221,7 @@ def test_a_new_process_that_loads_a_module_keeps_its_manifold(tmp_path):
         "import sys, torch; layer = torch.load(sys.argv[1], weights_only=False)\n"
         "layer.load_state_dict(torch.nn.Linear(3, 2).state_dict(), assign=True); print(layer.weight.manifold)"
     )
-    result = subprocess.run(
-        [sys.executable, "-c", code, tmp_path / "layer.pt"], capture_output=True, text=True
-    )
-    assert result.stdout.startswith("Sphere"), result.stderr
+    assert run_script(code, tmp_path / "layer.pt").startswith("Sphere")
 
 
 def initialise(model):
@@ -439,16 +433,6 @@ def test_a_functional_call_compiles_and_a_module_exports():
     assert layer.double().weight.manifold is sphere
 
 
-@pytest.fixture(scope="module")
-def group(tmp_path_factory):
-    store = dist.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
@@ -466,11 +450,11 @@ def assert_trains_like(model, expected):
     assert_on_manifolds(model)
 
 
-def test_ddp(group):
+def test_ddp(group_of_one):
     assert_trains_like(nn.parallel.DistributedDataParallel(fresh()), fresh())
 
 
-def test_fsdp(group):
+def test_fsdp(group_of_one):
     model = sharded(fresh())
     assert hasattr(model.wide.weight, "device_mesh")
     assert labels(model) == labels(Model())
@@ -481,7 +465,7 @@ def test_fsdp(group):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_fsdp_from_meta_and_a_checkpoint(group, assign):
+def test_fsdp_from_meta_and_a_checkpoint(group_of_one, assign):
     model = sharded(on_meta())
     if not assign:
         model.to_empty(device="cpu")
@@ -490,7 +474,7 @@ def test_fsdp_from_meta_and_a_checkpoint(group, assign):
     assert_trains_like(model, fresh())
 
 
-def test_fsdp_from_meta_and_an_initialisation(group):
+def test_fsdp_from_meta_and_an_initialisation(group_of_one):
     model = sharded(on_meta()).to_empty(device="cpu")
     model.sphere.reset_parameters()
     model.table.weight_manifold.reset_parameters()
@@ -502,7 +486,7 @@ def test_fsdp_from_meta_and_an_initialisation(group):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_sharded_points_follow_a_learned_curvature(group, axis):
+def test_sharded_points_follow_a_learned_curvature(group_of_one, axis):
     from torch.distributed.tensor import Shard, distribute_tensor
 
     layer = rt.constrain(nn.Embedding(4, 3), "weight", space := rt.Lorentz(learnable=True))
@@ -518,7 +502,7 @@ def test_watching_foreign_optimizers_costs_ours_no_hook(monkeypatch):
     optimizer = rt.optim.RiemannianSGD([rt.ManifoldParameter(rt.Sphere().random(3))], lr=0.1)
     # Learned manifolds and padded tables of earlier tests have left hooks.
     monkeypatch.setattr("riemtorch.torch_private._global_optimizer_post_hooks", {})
-    for key in torch_private._global_optimizer_pre_hooks.keys() - {torch_private._OURS}:
+    for key in torch_private._global_optimizer_pre_hooks.keys() - {torch_private.HOOK_KEY}:
         monkeypatch.delitem(torch_private._global_optimizer_pre_hooks, key)
     assert not step_is_watched(optimizer)
     with sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(lambda *_: None):

@@ -16,6 +16,7 @@ from riemtorch.embed.fitting.search import candidates
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.spaces import SpaceFactor, factors_of
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 DEFAULT_DIM = 10
 
@@ -74,7 +75,7 @@ def check_options(
 
 
 def _whole(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
+    if not is_whole_number(value) or value < least:
         raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
     return int(value)
 

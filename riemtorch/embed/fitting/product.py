@@ -9,6 +9,7 @@ from torch import Tensor
 import riemtorch as rt
 from riemtorch.embed.fitting.warm_start import WarmStart
 from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor, parts_of
+from riemtorch.manifolds.formulas import hyperboloid
 
 # Inner products on the hyperboloid lose e^(2·radius) of float64's precision, which leaves little past this.
 FARTHEST = 15.0
@@ -63,7 +64,7 @@ class Product:
         tables = []
         for factor, table in zip(factors, map(torch.from_numpy, parts_of(init.points, factors)), strict=True):
             if factor.kind == "poincare":
-                table = _on_hyperboloid(2 * table / (1 - table.square().sum(1, keepdim=True)))
+                table = hyperboloid.point(1.0, 2 * table / (1 - table.square().sum(1, keepdim=True)))
             tables.append(jittered(_manifold(factor), table, init.is_new, rng))
         product = cls(factors, tables, scales if init.scales is None else list(init.scales), device)
         product.confine()
@@ -85,8 +86,8 @@ class Product:
         for factor, table in zip(self.factors, self.tables, strict=True):
             if factor.kind in HYPERBOLIC and (far := table[:, 0] > np.cosh(FARTHEST)).any():
                 spatial = table.as_subclass(Tensor)[far, 1:]
-                table[far] = _on_hyperboloid(
-                    spatial * (np.sinh(FARTHEST) / spatial.norm(dim=1, keepdim=True))
+                table[far] = hyperboloid.point(
+                    1.0, spatial * (np.sinh(FARTHEST) / spatial.norm(dim=1, keepdim=True))
                 )
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +104,7 @@ def from_origin(factor: SpaceFactor, tangents: Tensor) -> Tensor:
     """Return the exponential map at the origin, or at the sphere's pole."""
     radii = tangents.norm(dim=1, keepdim=True).clamp_min(1e-300)
     if factor.kind in HYPERBOLIC:
-        return _on_hyperboloid(tangents / radii * radii.clamp_max(FARTHEST).sinh())
+        return hyperboloid.point(1.0, tangents / radii * radii.clamp_max(FARTHEST).sinh())
     return (
         torch.cat([radii.cos(), tangents / radii * radii.sin()], 1) if factor.kind == "sphere" else tangents
     )
@@ -121,10 +122,6 @@ def _manifold(factor: SpaceFactor) -> rt.Manifold:
     if factor.kind in HYPERBOLIC:
         return rt.Lorentz()
     return rt.Sphere() if factor.kind == "sphere" else rt.Euclidean(1)
-
-
-def _on_hyperboloid(spatial: Tensor) -> Tensor:
-    return torch.cat([(1 + spatial.square().sum(1, keepdim=True)).sqrt(), spatial], 1)
 
 
 def _squared_distance(factor: SpaceFactor, a: Tensor, b: Tensor) -> Tensor:

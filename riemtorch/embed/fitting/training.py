@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -66,7 +67,8 @@ def train(
 class Training:
     """One training run, for callers who want its starting points or its settings as well as the result.
 
-    On a CPU the same graph and settings give the same points.
+    On a CPU the same graph and settings give the same points. For the objectives "distortion" and "links" that
+    holds only on the same machine, with the same number of threads.
 
     Args:
         graph: What to embed. Objectives other than "rank" need an undirected one.
@@ -191,7 +193,12 @@ class Training:
         """Train to the end, with a bar on standard error if `progress` is set, and return the model."""
         fit = self._fit
         with tqdm(
-            total=fit.epochs, initial=self.epoch, desc="training", unit="epoch", disable=not progress
+            total=fit.epochs,
+            initial=self.epoch,
+            desc="training",
+            unit="epoch",
+            disable=not progress,
+            mininterval=0.1 if progress and sys.stderr.isatty() else 10,  # a log keeps every update
         ) as bar:
             while self.epoch < fit.epochs:
                 figures = self._run_epoch()

@@ -12,6 +12,7 @@ from riemtorch.embed.graphs.closure import close, parents_first
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.sources import as_edge_list
 from riemtorch.embed.jit import lists_of
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 HOLDOUT_SOURCES = ("edges", "closure")
 
@@ -22,7 +23,7 @@ class Graph:
     Args:
         edges: Pairs of names, a SciPy sparse matrix, a path, or anything else that `as_edge_list` takes.
         closure: Whether a node's targets are all its ancestors, and not only its parents.
-        undirected: Whether edges have no direction, so that a node's targets are its neighbours.
+        undirected: Whether edges have no direction, so that a node's targets are its neighbors.
         lengths: Whether the weights of an undirected graph are the lengths of its edges, and do not weigh the loss.
             An edge that is given with two lengths is refused, unless `duplicates="min"` keeps the shorter, as a
             shortest path would.
@@ -114,7 +115,7 @@ class Graph:
             raise InputError(f"--holdout is a share of the edges, between 0 and 1; got {fraction!r}")
         if source not in HOLDOUT_SOURCES or (source == "closure" and not self.closure):
             raise InputError(f"--holdout-from is edges, or if a closure is taken closure; got {source!r}")
-        if not isinstance(seed, int | np.integer) or seed < 0:
+        if not is_whole_number(seed) or seed < 0:
             raise InputError(f"seed must be a whole number, 0 or more; got {seed!r}")
         if len(self.held_out):
             raise InputError("this graph has held-out edges already: start from the whole one")
@@ -176,11 +177,6 @@ class Hierarchy(Graph):
     def ancestors(self) -> sparse.csr_array:
         """A sparse matrix whose row i marks the ancestors of node i."""
         return self.targets
-
-    @property
-    def descendants(self) -> sparse.csr_array:
-        """A sparse matrix whose row i marks the descendants of node i."""
-        return self.targets.T.tocsr()
 
 
 def as_graph(source: Any, **kind: Any) -> Graph:

@@ -11,6 +11,7 @@ from scipy.spatial import cKDTree
 
 from riemtorch.embed.jit import Lists, jit, lists_of
 from riemtorch.embed.spaces import HYPERBOLIC, ModelGeometry
+from riemtorch.kernels.cpu.primitives import routine
 
 _TILE = 128  # points that share a bounding box
 _PAIRS_A_CALL = 10**8  # so that Ctrl-C is handled between calls
@@ -115,7 +116,7 @@ def _count(
     return counts
 
 
-@jit
+@routine
 def _join(squares: np.ndarray, reaches: np.ndarray, own_scales: np.ndarray, factors: _Factors) -> None:
     """Replace the first row of `squares` by each point's `_in_product`, or by infinity if it is out of reach."""
     for lane in range(_TILE):
@@ -125,7 +126,7 @@ def _join(squares: np.ndarray, reaches: np.ndarray, own_scales: np.ndarray, fact
         squares[0, lane] = _in_product(squares, lane, own_scales, factors) if within else np.inf
 
 
-@jit
+@routine
 def _in_product(squares: np.ndarray, lane: int, own_scales: np.ndarray, factors: _Factors) -> float:
     """Return a quarter of the squared distance in the product."""
     total = 0.0
@@ -137,7 +138,7 @@ def _in_product(squares: np.ndarray, lane: int, own_scales: np.ndarray, factors:
     return total
 
 
-@jit
+@routine
 def _find_reaches(limit: float, own_scales: np.ndarray, factors: _Factors, reaches: np.ndarray) -> None:
     """Fill `reaches` with the square in each factor beyond which a point is surely past the limit."""
     if len(reaches) == 1:
@@ -150,14 +151,14 @@ def _find_reaches(limit: float, own_scales: np.ndarray, factors: _Factors, reach
         reaches[factor] = 4 * half**2 / own_scales[factor]
 
 
-@jit
+@routine
 def _mark(counted: np.ndarray, value: bool, node: int, excluded: Lists, places: np.ndarray) -> None:
     counted[places[node]] = value
     for entry in range(excluded[0][node], excluded[0][node + 1]):
         counted[places[excluded[1][entry]]] = value
 
 
-@jit
+@routine
 def _measure_boxes(
     own: np.ndarray,
     boxes: tuple[np.ndarray, ...],
@@ -179,7 +180,7 @@ def _measure_boxes(
             near[tile] &= gaps[tile] * least_scales[factor, tile] <= reach
 
 
-@jit
+@routine
 def _measure(
     own: np.ndarray,
     tiles: np.ndarray,
@@ -206,7 +207,7 @@ def _measure(
     return True
 
 
-@jit
+@routine
 def _first_at_least(limits: np.ndarray, value: float) -> int:
     low, high = 0, len(limits) - 1
     while low < high:
@@ -215,7 +216,7 @@ def _first_at_least(limits: np.ndarray, value: float) -> int:
     return low
 
 
-@jit
+@routine
 def _sort(values: np.ndarray) -> None:
     """Sort in place by Shell's method, since numba's own sort takes seconds to compile."""
     gap = len(values)

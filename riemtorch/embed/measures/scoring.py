@@ -11,6 +11,7 @@ from riemtorch.embed.graphs.graph import Graph, as_graph
 from riemtorch.embed.measures.ranks import count_nearer
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import rows_of
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 
 class Score(NamedTuple):
@@ -79,7 +80,7 @@ def sample_of(nodes: np.ndarray, sample: int | None, default: int) -> np.ndarray
     """Return at most `sample` of the nodes, in order, and the same ones each time."""
     if sample is None:
         sample = default
-    elif not isinstance(sample, int | np.integer) or sample < 1:
+    elif not is_whole_number(sample) or sample < 1:
         raise InputError(f"sample must be a whole number, 1 or more; got {sample!r}")
     return np.sort(np.random.default_rng(0).permutation(nodes)[:sample])
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 LABELS = 40
 MAX_NODES = 3000
@@ -61,7 +60,7 @@ def plot(
     """
     format = chosen_format(path)
     for flag, value, least in ("--labels", labels, 0), ("--max-nodes", max_nodes, 1):
-        if not isinstance(value, int | np.integer) or value < least:
+        if not is_whole_number(value) or value < least:
             raise InputError(f"{flag} is {value!r}: give a whole number, {least} or more")
     check_output(path, "the output")
     try:

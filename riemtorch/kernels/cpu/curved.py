@@ -28,16 +28,16 @@ _OVERFLOW_SCALE = 2.0**-68
 
 
 @functools.cache
-def kernel(formulas: RowFormulas, width: int, slot_count: int, double: bool) -> Any:
+def kernel(formulas: RowFormulas, width: int, has_momentum: bool, double: bool) -> Any:
     """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     count = -(-(width - formulas.has_time) * (8 if double else 4) // REGISTER_BYTES)
     return _build(
-        formulas, count if count <= _UNROLLED else 0, slot_count, np.float64 if double else np.float32
+        formulas, count if count <= _UNROLLED else 0, has_momentum, np.float64 if double else np.float32
     )
 
 
 @functools.cache
-def _build(formulas: RowFormulas, fixed_count: int, slot_count: int, real: type) -> Any:
+def _build(formulas: RowFormulas, fixed_count: int, has_momentum: bool, real: type) -> Any:
     gradient, pull, move = map(formula, (formulas.gradient, formulas.pull, formulas.move))
     settle = formulas.settle and formula(formulas.settle)
     time, lanes = int(formulas.has_time), REGISTER_BYTES // np.dtype(real).itemsize
@@ -48,7 +48,7 @@ def _build(formulas: RowFormulas, fixed_count: int, slot_count: int, real: type)
         job, exact = read_job(address, real), read_job(address, np.float64)
         n = fixed_count if fixed_count else (job.space.width - time + lanes - 1) // lanes
         scratch, places = np.empty(passes.scratch_size(lanes, n, job), real), np.zeros(6 * lanes, np.int64)
-        tile = passes.make_tile(scratch, places, real, lanes, n, time, slot_count > 0, job)
+        tile = passes.make_tile(scratch, places, real, lanes, n, time, has_momentum, job)
 
         start, stop = next_chunk(address, job)
         passes.find_rows(tile, start, job)
@@ -71,7 +71,7 @@ def _build(formulas: RowFormulas, fixed_count: int, slot_count: int, real: type)
             m_along, u_along = blend(r_along, m_along, exact.step)
             m_of_g, u_of_g = blend(r_of_g, 0.0, exact.step)
             m_of_m, u_of_m = blend(0.0, 1.0, exact.step)
-            factor = _factor(tile, count, square, slot_count, real, exact)
+            factor = _factor(tile, count, square, real, exact)
             u_along, u_g, u_m = factor * u_along, factor * u_of_g, factor * u_of_m
             if job.step.pull != 0:
                 note(tile, 0, xx, real)
@@ -99,10 +99,10 @@ def _build(formulas: RowFormulas, fixed_count: int, slot_count: int, real: type)
                 note(tile, 1, for_momentum, real)
             if passes.store_rows(tile, count, settle is not None and not time, job):
                 report_skip(address)
-                _undo_second_moments(tile, count, slot_count, real, job)
+                _undo_second_moments(tile, count, real, job)
         scratch[0] = places[0] = 0  # keeps the arrays alive while pointers into them are used
 
-    name = f"{move.__module__.rpartition('.')[2]}_{fixed_count}x{lanes}_{slot_count}_{real.__name__}"
+    name = f"{move.__module__.rpartition('.')[2]}_{fixed_count}x{lanes}_{has_momentum:d}_{real.__name__}"
     return compile_kernel(run, name, *filter(callable, formulas))
 
 
@@ -120,9 +120,9 @@ def _across_products(tile: Tile, count: int, job: Job) -> tuple[Numbers, ...]:
 
 
 @piece
-def _factor(tile: Tile, count: int, square: Numbers, slot_count: int, real: type, job: Job) -> Numbers:
+def _factor(tile: Tile, count: int, square: Numbers, real: type, job: Job) -> Numbers:
     """Update the second moments, and return -lr over the rule's denominator."""
-    if slot_count < 2:
+    if not job.square:
         return convert(zeros(tile.rows), np.float64) - job.step.lr
     averages, peaks = pointer(job.square, real), pointer(job.peak, real)
     average = passes.read_per_point(tile, count, averages, job)
@@ -130,7 +130,7 @@ def _factor(tile: Tile, count: int, square: Numbers, slot_count: int, real: type
     average = passes.write_per_point(
         tile, count, averages, second_moment(square, average, job.step), real, job
     )
-    if slot_count > 2:
+    if job.peak:
         peak = passes.read_per_point(tile, count, peaks, job)
         note(tile, passes.OLD_PEAK, peak, real)
         average = passes.write_per_point(tile, count, peaks, max(average, peak), real, job)
@@ -138,9 +138,9 @@ def _factor(tile: Tile, count: int, square: Numbers, slot_count: int, real: type
 
 
 @piece
-def _undo_second_moments(tile: Tile, count: int, slot_count: int, real: type, job: Job) -> None:
+def _undo_second_moments(tile: Tile, count: int, real: type, job: Job) -> None:
     for r in range(count):
-        if slot_count > 1 and tile.notes[passes.FAULT * tile.lanes + r]:
+        if job.square and tile.notes[passes.FAULT * tile.lanes + r]:
             pointer(job.square, real)[tile.places[r]] = tile.notes[passes.OLD_AVERAGE * tile.lanes + r]
-            if slot_count > 2:
+            if job.peak:
                 pointer(job.peak, real)[tile.places[r]] = tile.notes[passes.OLD_PEAK * tile.lanes + r]

@@ -12,8 +12,8 @@ from riemtorch.kernels.cpu.lanes import Lanes, convert, if_below, load, store, t
 from riemtorch.kernels.cpu.primitives import Pointer, piece, pointer, routine, shift
 
 DOUBLES = Lanes(types.float64).count
-_LOG_2 = math.log(2)
-_BITS_OF_ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
+LOG_2 = math.log(2)
+BITS_OF_ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
 @intrinsic
@@ -32,7 +32,7 @@ def _split(typing_context: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         reals, words = arguments[0].type, ir.VectorType(ir.IntType(64), lanes.count)
         bits, places = builder.bitcast(arguments[0], words), words([52] * lanes.count)
-        exponent = builder.ashr(builder.sub(bits, words([_BITS_OF_ROOT_HALF] * lanes.count)), places)
+        exponent = builder.ashr(builder.sub(bits, words([BITS_OF_ROOT_HALF] * lanes.count)), places)
         mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, places)), reals)
         narrow = builder.trunc(exponent, ir.VectorType(ir.IntType(32), lanes.count))  # AVX2 converts no int64
         return context.make_tuple(builder, result, [mantissa, builder.sitofp(narrow, reals)])
@@ -76,7 +76,5 @@ def asinh(sinh: Any, cosh: Any) -> Any:
     z = if_below(exponent, 0.5, size, mantissa - 1) / (if_below(exponent, 0.5, cosh, mantissa) + 1)
     q = z * z
     tail = 1 / 11 + q * (1 / 13 + q * (1 / 15 + q * (1 / 17 + q * (1 / 19))))
-    result = exponent * _LOG_2 + 2 * z * (
-        1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q * tail))))
-    )
+    result = exponent * LOG_2 + 2 * z * (1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q * tail)))))
     return if_below(sinh, 0.0, 0.0 - result, result)

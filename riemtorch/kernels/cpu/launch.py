@@ -122,5 +122,5 @@ def _kernel(target: Target) -> Any:
     if formulas is None:
         return flat.kernel(slot_count, double)
     if isinstance(formulas, MatrixFormulas):
-        return matrix.kernel(importlib.import_module(formulas.cpu), slot_count, double)
-    return curved.kernel(formulas, target.geometry.constants.width, slot_count, double)
+        return matrix.kernel(importlib.import_module(formulas.cpu), double)
+    return curved.kernel(formulas, target.geometry.constants.width, slot_count > 0, double)

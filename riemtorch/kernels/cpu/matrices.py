@@ -13,7 +13,7 @@ from riemtorch.kernels.cpu.lanes import (
     transpose_registers,
     zeros,
 )
-from riemtorch.kernels.cpu.primitives import Pointer, piece, prefetch, routine, shift, shorthand
+from riemtorch.kernels.cpu.primitives import Pointer, piece, prefetch, routine, shift
 
 # Terms summed at a time: their two registers each fill half the first cache, and rounding errors stay small.
 _DEPTH = min(2**13 // REGISTER_BYTES, 256)
@@ -130,7 +130,7 @@ def put(at: Pointer, count: int, value: Any) -> None:
         store(at, count, value)
 
 
-@shorthand
+@piece
 def multiply(c: Pointer, a: Pointer, b: Pointer, n: int, p: int, add: bool) -> None:
     """C = AB or C += AB, for n×p A and p×p B."""
     product(c, a, b, n, p, p, (p, 1, p), (1.0 * add, 1.0), (False, False))
@@ -148,19 +148,19 @@ def multiply_add(
         c[i] = (beta * c[i] if beta else 0.0) + alpha * dot(shift(a, i * depth), b, depth)
 
 
-@shorthand
+@piece
 def multiply_by_upper(c: Pointer, a: Pointer, b: Pointer, n: int, p: int) -> None:
     """C = AB, for n×p A and p×p B that is zero below its diagonal."""
     product(c, a, b, n, p, p, (p, 1, p), (0.0, 1.0), (True, False))
 
 
-@shorthand
+@piece
 def overlap(c: Pointer, a: Pointer, b: Pointer, n: int, p: int) -> None:
     """C = A'B, for n×p A and B."""
     product(c, a, b, p, n, p, (1, p, p), (0.0, 1.0), (False, False))
 
 
-@shorthand
+@piece
 def gram_matrix(c: Pointer, a: Pointer, n: int, p: int) -> None:
     """C = A'A, for n×p A."""
     product(c, a, a, p, n, p, (1, p, p), (0.0, 1.0), (False, True))

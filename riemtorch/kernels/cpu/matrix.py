@@ -17,7 +17,7 @@ _SQUARE_SCRATCH = 5
 
 
 @functools.cache
-def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
+def kernel(geometry: Any, double: bool) -> Any:
     """Return a C function of a job's address. Any number of threads may run it at once to share the job."""
     real = np.float64 if double else np.float32
     eps = float(np.finfo(real).eps)
@@ -28,7 +28,7 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
         start, stop = next_chunk(address, job)
         if start == stop:
             return
-        size, p = job.space.width, job.space.columns
+        size, p, has_momentum = job.space.width, job.space.columns, job.momentum != 0
         n, copies = size // p, 2 * size * job.transposed
         memory = np.empty(copies + size + _SQUARE_SCRATCH * p**2, real)
         turned = pointer(memory.ctypes.data, real)
@@ -43,31 +43,31 @@ def kernel(geometry: Any, slot_count: int, double: bool) -> Any:
                     transpose(work, gradient, p, n)
                     x, momentum, gradient = turned, shift(turned, size), work
                     transpose(x, stored_x, p, n)
-                    if slot_count > 0:
+                    if has_momentum:
                         transpose(momentum, stored_momentum, p, n)
                 combine(work, job.step.sign, gradient, job.step.decay, x, size)
                 square, rate = to_gradient(x, work, scratch, job.space), -job.step.lr
                 if not square < LONGEST_GRADIENT**2:
                     report_skip(address)
                     continue
-                if slot_count > 1:
+                if job.square:
                     average[i] = second_moment(square, average[i], job.step)
-                    if slot_count > 2:
+                    if job.peak:
                         peak[i] = max(average[i], peak[i])
-                    rate /= denominator(peak[i] if slot_count > 2 else average[i], job.step)
-                if slot_count > 0:
+                    rate /= denominator(peak[i] if job.peak else average[i], job.step)
+                if has_momentum:
                     combine(momentum, job.step.keep, momentum, job.step.intake, work, size)
-                source = momentum if slot_count > 0 else work
+                source = momentum if has_momentum else work
                 combine(
                     work, rate * job.step.from_momentum, source, rate * job.step.from_gradient, work, size
                 )
-                move(x, work, momentum, slot_count > 0, scratch, job.space, eps)
+                move(x, work, momentum, has_momentum, scratch, job.space, eps)
                 if job.transposed:
                     transpose(stored_x, x, n, p)
-                    if slot_count > 0:
+                    if has_momentum:
                         transpose(stored_momentum, momentum, n, p)
             start, stop = next_chunk(address, job)
         memory[0] = 0  # keeps the array alive while pointers into it are used
 
-    name = f"{geometry.__name__.rpartition('.')[2]}_{slot_count}_{real.__name__}"
+    name = f"{geometry.__name__.rpartition('.')[2]}_{real.__name__}"
     return compile_kernel(run, name, move)

@@ -245,7 +245,7 @@ def _lift(job: PointsJob, z: float) -> tuple[float, float]:
 
 @piece
 def _centroid(job: PointsJob, first: int, n: int, lines: int, end: int, real: Any) -> bool:
-    """Write a set's centroid, as `from_sums` defines it. Return False past the limit, or for a negative weight.
+    """Write a set's centroid, as in `centroid_from_sums`. Return False past the limit, or for a negative weight.
 
     `space` and `time` are the weighted mean, and `length` is its Minkowski length.
     """

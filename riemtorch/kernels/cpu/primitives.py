@@ -9,18 +9,20 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
+from riemtorch.kernels.cpu.pipeline import LinkOnly
 from riemtorch.kernels.registry import helpers_of
 
 Pointer: TypeAlias = Any
 
 # Multiplications and additions may fuse. Nothing is reordered, and NaN and infinity keep their meaning.
 COMPILER_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
+_CALLEE_OPTIONS = {**COMPILER_OPTIONS, "pipeline_class": LinkOnly, "no_cfunc_wrapper": True}
 ALIGNMENT = 64  # bytes of a cache line
 
 
 def piece(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function callable in kernels, and inline it. It stays a plain function, which numba's cache can name."""
-    return register_jitable(forceinline=True, **COMPILER_OPTIONS)(function)
+    return register_jitable(forceinline=True, **_CALLEE_OPTIONS)(function)
 
 
 @functools.cache
@@ -33,12 +35,7 @@ def formula(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function callable in kernels, without forcing it inline: it is too long to copy into each caller."""
-    return register_jitable(**COMPILER_OPTIONS)(function)
-
-
-def shorthand(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inline a thin wrapper of a `routine` before typing. Compiled by itself, it would compile the routine again."""
-    return register_jitable(inline="always", **COMPILER_OPTIONS)(function)
+    return register_jitable(forceinline=False, **_CALLEE_OPTIONS)(function)
 
 
 @intrinsic

@@ -19,16 +19,18 @@ def runs_on(device: torch.device) -> bool:
     return device.type == _DEVICE_TYPE and _imports()
 
 
-def objection(device: torch.device, kernel: Hashable, name: str, probe: Callable[[], object]) -> str | None:
+def objection(
+    device: torch.device, kernel: Hashable, name: str, self_test: Callable[[], object]
+) -> str | None:
     """Return why a kernel must not run on a device, if it must not.
 
-    At the first call `probe` runs it on a small input, and raises unless the result is that of torch operations.
+    At the first call `self_test` runs it on a small input, and raises unless the result is that of torch operations.
     """
     if (device, kernel) not in _VERDICTS:
         if is_capturing():
             return "its Triton kernel cannot be checked during a capture, so take a step before that"
         try:
-            probe()
+            self_test()
             _VERDICTS[device, kernel] = None
         except torch.OutOfMemoryError:
             raise
@@ -40,7 +42,7 @@ def objection(device: torch.device, kernel: Hashable, name: str, probe: Callable
 
 
 def require_close(found: torch.Tensor, expected: torch.Tensor, name: str) -> None:
-    """Raise unless a probe's results agree but for rounding. TF32's errors are beyond that."""
+    """Raise unless a self-test's results agree but for rounding. TF32's errors are beyond that."""
     tolerance = torch.finfo(expected.dtype).eps * (4 if expected.dtype.itemsize < 4 else 256)
     error = (found - expected).abs().max().item()
     if not error <= tolerance * expected.abs().max().item():

@@ -21,6 +21,7 @@ from riemtorch.kernels.target import Target
 from riemtorch.kernels.triton import flat, rows
 from riemtorch.kernels.triton.job import TableRow, Variant, update
 from riemtorch.kernels.triton.language import DTYPES, WARP, launching, register_limit
+from riemtorch.linalg.matrices import working_dtype
 
 _LEAST_WARPS = 4
 _ENTRIES_A_THREAD = 8
@@ -42,7 +43,7 @@ class Kernel(NamedTuple):
 def kernel_for(geometry: KernelGeometry, dtype: torch.dtype, sparse: bool) -> Kernel | None:
     """Return the kernel for this geometry, or None if there is none or a point is too large for the registers."""
     formulas, space, double = geometry.formulas, geometry.constants, dtype is torch.float64
-    dtypes = DTYPES[dtype], DTYPES[torch.promote_types(dtype, torch.float32)]
+    dtypes = DTYPES[dtype], DTYPES[working_dtype(dtype)]
     if formulas is None:
         # Each entry of a sparse gradient takes registers for its own addresses.
         points = _LEAST_WARPS * WARP * (2 if sparse else _ENTRIES_A_THREAD)
@@ -146,9 +147,8 @@ class Launcher:
         if offsets != self._offsets and is_capturing():
             # The copy is part of the graph, so it serves no eager step.
             staged = self._staging.pop()
-            arguments["gradient_offsets"] = staged.copy_(_integers(offsets)).to(
-                self._device, non_blocking=True
-            )  # type: ignore[assignment]
+            uploaded = staged.copy_(_integers(offsets)).to(self._device, non_blocking=True)
+            arguments["gradient_offsets"] = uploaded  # type: ignore[assignment]
             _CAPTURED.append(staged)
         elif offsets != self._offsets:
             self._offsets, self._arguments["gradient_offsets"] = (

@@ -31,13 +31,10 @@ class Checks(ABC):
         False
     """
 
-    allows_real = True
-    """Whether points may be real tensors."""
-    allows_complex = False
-    """Whether points may be complex tensors. The ambient product is then Re Σ conj(u)·v."""
-
     # `Manifold` defines these.
     ndim: int
+    allows_real: bool
+    allows_complex: bool
     projx: Callable[..., Tensor]
     proju: Callable[..., Tensor]
 

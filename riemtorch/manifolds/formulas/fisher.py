@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.masks import may_hold
-from riemtorch.linalg.spectral import with_value
+from riemtorch.linalg.transforms import with_value
+from riemtorch.linalg.vectors import at_least
 from riemtorch.manifolds.base import Manifold
 
 _LANDING = 1e-3  # the least entry of a projected point that had zeros, over that of the uniform one
@@ -74,19 +75,14 @@ class Fisher(Manifold):
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         limits = torch.finfo(dtype)
         # The normal numbers of float16 end at 6e-5, which would upset the sums.
-        return _at_least(x.to(dtype), limits.tiny * (limits.eps if dtype == torch.float16 else 1))
+        return at_least(x.to(dtype), limits.tiny * (limits.eps if dtype == torch.float16 else 1))
 
     def _weights(self, x: Tensor) -> Tensor:
         # An entry below the floor keeps its gradient, or a vertex would look like a minimum.
-        return with_value(x, _at_least(x.detach(), self._floor(x)))
+        return with_value(x, at_least(x.detach(), self._floor(x)))
 
     def _point(self, sizes: Tensor, dtype: torch.dtype) -> Tensor:
         return self.cast(self._restore_sums(sizes / sizes.sum(-1, keepdim=True)), dtype)
 
     def _fill_origin(self, zeros: Tensor, seed: int | None) -> None:
         zeros.fill_(1 / zeros.shape[-1])
-
-
-def _at_least(x: Tensor, floor: float) -> Tensor:
-    """Clamp from below, and keep the gradient of entries on the floor, which newer releases of `clamp_min` drop."""
-    return x.masked_fill(x < floor, floor)

@@ -13,6 +13,7 @@ from riemtorch.manifolds.checks import ROUNDING
 from riemtorch.manifolds.formulas.charts import AffineInvariantChart, chart_type
 from riemtorch.manifolds.formulas.charts.base import starting_point
 from riemtorch.manifolds.formulas.spd_mean import newton_mean
+from riemtorch.manifolds.internals.arguments import is_whole_number
 from riemtorch.manifolds.internals.tunable import refuse_batch
 from riemtorch.tensors.protocol import require_manifold
 
@@ -53,7 +54,7 @@ def frechet_mean(
     require_manifold(manifold)
     refuse_batch(manifold, "frechet_mean")
     manifold.assert_check_point(points)
-    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 0):
+    if steps is not None and (not is_whole_number(steps) or steps < 0):
         raise ValueError(f"steps must be a whole number from 0 up, or None; got {steps!r}")
     wide = _checked_points(manifold, points) if steps is None else manifold.refit(at_least_float32(points))
     batch_axes = points.ndim - manifold.ndim

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from riemtorch.devices import is_capturing
 from riemtorch.kernels.distance import cancelling_share
-from riemtorch.linalg.precision import can_read, widest_float
+from riemtorch.linalg.precision import widest_float
+from riemtorch.linalg.readable import can_read
 from riemtorch.torch_private import transforms_are_active
 
 # Entries of a tile's temporaries: enough to amortise a call, and few enough for the cache.

@@ -81,9 +81,8 @@ class _Quadratic:
         """Multiply by the inverse Hessian."""
         vectors, stiffness = self.vectors.movedim(0, -3), self.stiffness.movedim(0, -3)
         turned = vectors.mT.contiguous()
-        rows = turned.flatten(
-            -3, -2
-        )  # all points' eigenvectors, so that the first and last products are large
+        # All points' eigenvectors in one matrix, so that the first and last products are large.
+        rows = turned.flatten(-3, -2)
 
         def multiply(u: Tensor) -> Tensor:
             images = (stiffness * ((rows @ u).view_as(turned) @ vectors)) @ turned

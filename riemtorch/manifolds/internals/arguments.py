@@ -1,11 +1,18 @@
 """Checks of the arguments that manifolds take."""
 
 from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
 
 import torch
 
 Size = int | Sequence[int]
 Device = torch.device | str | int | None
+
+
+def is_whole_number(value: Any) -> bool:
+    """Return whether this is an integer of Python or NumPy. True and False are not."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def as_shape(size: tuple[Size, ...]) -> torch.Size:

@@ -1,7 +1,6 @@
 """What optimizers, layers and parameters ask of a manifold, beyond its public methods."""
 
 import re
-from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Self
 
@@ -14,7 +13,7 @@ from riemtorch.manifolds.checks import Checks
 from riemtorch.manifolds.internals.arguments import Device, Size, as_shape
 from riemtorch.manifolds.internals.following import follow, unfollow
 from riemtorch.manifolds.internals.operations import guard_operations
-from riemtorch.manifolds.internals.subclasses import refuse_renamed_hooks
+from riemtorch.manifolds.internals.subclasses import bind_shortcuts, refuse_renamed_hooks
 
 
 class EngineHooks(Checks, nn.Module):
@@ -37,17 +36,15 @@ class EngineHooks(Checks, nn.Module):
     egrad2rgrad: Callable[..., Tensor]
     to_frame: Callable[..., Tensor]
     from_frame: Callable[..., Tensor]
+    _defines: Callable[..., bool]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         refuse_renamed_hooks(cls)
         if "name" not in vars(cls):
             cls.name = cls.__name__
+        bind_shortcuts(cls)
         guard_operations(cls)
-
-    @abstractmethod
-    def _defines(self, *methods: str) -> bool:
-        """Return whether this manifold replaces the default of any of these optional methods."""
 
     # Settings, and which manifolds are alike.
 
@@ -70,6 +67,10 @@ class EngineHooks(Checks, nn.Module):
         """
         if "settings" not in vars(type(self)) or self.learnable:
             return self
+        return self._settings_key()
+
+    def _settings_key(self) -> Hashable:
+        """Return the `_stacking_key` of a manifold that lists its settings and learns none."""
         return (type(self), *(getattr(self, name) for name in self.settings))
 
     def _shares_points_with(self, other: Any) -> bool:

@@ -7,9 +7,24 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class ScalingInfo:
-    """The powers of the scale that multiply a method's results, by position, and its arguments, by name.
+    """How `Scaled` converts the lengths that a manifold's own method takes and returns.
 
     A method that returns a length has `ScalingInfo(1)`, and one that takes a length u has `ScalingInfo(u=-1)`.
+
+    Args:
+        *results: For each result in order, the power of the scale that multiplies it.
+        **kwargs: By an argument's name, the power of the scale that multiplies it before the call.
+
+    Examples:
+        >>> from riemtorch.manifolds.base import ScalingInfo
+        >>> class Globe(rt.Sphere):
+        ...     __scaling__ = rt.Sphere.__scaling__.copy()
+        ...
+        ...     @__scaling__(ScalingInfo(1))
+        ...     def to_pole(self, x):
+        ...         return x[..., -1].acos()
+        >>> round(rt.Scaled(Globe(), 2.0).to_pole(torch.tensor([1.0, 0.0])).item(), 4)  # twice π/2
+        3.1416
     """
 
     NotCompatible: ClassVar[Any] = object()

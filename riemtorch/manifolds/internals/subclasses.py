@@ -1,6 +1,14 @@
-"""Find out what a subclass of a manifold has replaced."""
+"""Find out what a subclass of a manifold has replaced, so that inherited methods respect it."""
 
+import functools
 import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+from riemtorch.linalg.precision import with_own_code
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Ignoring a subclass's version of one of these hooks could give a wrong result, so the old name is refused.
 # The defaults of the other renamed hooks are right for any subclass, which may use their old names freely.
@@ -19,12 +27,42 @@ _RENAMED_HOOKS = {
 
 
 def overrides(manifold: object, parent: type, *methods: str) -> bool:
-    """Return whether the manifold's class replaces any of these methods of `parent`.
+    """Return whether the manifold's class replaces any of these methods of `parent`."""
+    for name in methods:  # noqa: SIM110 (a generator takes longer, and steps ask this)
+        if getattr(type(manifold), name) is not getattr(parent, name):
+            return True
+    return False
 
-    A built-in manifold asks this before it takes a shortcut that skips them, such as a joint formula for
-    `retr` and `transp`. The shortcut would otherwise ignore a subclass's own geometry.
+
+def shortcut_for(*skipped: str) -> Callable[[Method], Method]:
+    """Mark a formula that skips these methods, such as a joint one for `retr` and `transp`.
+
+    In a subclass that replaces any of them, the parent class's general method runs instead, which calls them.
+    The choice is made at each call, since a subclass may also reach the formula through `super()`.
+    Put this below `at_radius` and `along_dim`, so that they apply to both.
     """
-    return any(getattr(type(manifold), name) is not getattr(parent, name) for name in methods)
+
+    def decorate(method: Method) -> Method:
+        name = method.__name__
+        owners: list[Any] = []  # `bind_shortcuts` fills it, as the class does not exist yet
+
+        def shortcut(self: Any, *args: Any, **options: Any) -> Any:
+            owner = owners[0]
+            if type(self) is not owner and overrides(self, owner, *skipped):
+                return getattr(super(owner, self), name)(*args, **options)
+            return method(self, *args, **options)
+
+        vars(shortcut)["shortcut_owners"] = owners  # `functools.wraps` hands it on to outer wrappers
+        return cast(Method, functools.wraps(method)(with_own_code(shortcut, name)))
+
+    return decorate
+
+
+def bind_shortcuts(manifold_class: type) -> None:
+    """Tell each `shortcut_for` method which class defines it. One that is borrowed keeps its first class."""
+    for member in vars(manifold_class).values():
+        if isinstance(member, FunctionType) and vars(member).get("shortcut_owners") == []:
+            vars(member)["shortcut_owners"].append(manifold_class)
 
 
 def refuse_renamed_hooks(manifold_class: type) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.linalg.modes import expands_to
-from riemtorch.linalg.precision import can_branch_on, widest_float
+from riemtorch.linalg.precision import widest_float
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.formulas.pairwise import pairwise_distances
@@ -51,7 +53,7 @@ class Tunable(Manifold):
     takes_batch: ClassVar[bool] = True
     encodings: ClassVar[dict[str, Encoding]]
     """By their keys in a `state_dict`. The first is written if the number is fixed, the last if it is learned."""
-    _witness: Tensor | None = None
+    _device_marker: Tensor | None = None
     """An empty tensor that moves with the module, while that is on a device with no float64."""
 
     def __init__(self, value: Number, learnable: bool) -> None:
@@ -95,7 +97,7 @@ class Tunable(Manifold):
             return value
         if isinstance(value, Tensor):
             return self._watch_copy(value.to(self._blank_batch.dtype, copy=True))
-        dtype = torch.float64 if self._witness is None else torch.float32
+        dtype = torch.float64 if self._device_marker is None else torch.float32
         return self._watch_copy(torch.tensor(value, dtype=dtype, device="cpu"))
 
     def setting(self, name: str) -> Any:
@@ -130,10 +132,7 @@ class Tunable(Manifold):
             return ()
         return tuple((getattr(self, self._key) if self._fixed is None else self._fixed).shape)
 
-    @property
-    def _stacking_key(self) -> Hashable:
-        if "settings" not in vars(type(self)) or self.learnable:
-            return self
+    def _settings_key(self) -> Hashable:
         if self.batch_shape:
             return self, Manifold._revision  # loading may change the numbers
         return (type(self), *map(self.setting, self.settings))
@@ -148,7 +147,7 @@ class Tunable(Manifold):
         return pairwise_distances(self._for_pairs(), x, y)
 
     def _for_pairs(self) -> Self:
-        """Return This manifold, for the points of `cdist` once they have an axis for each list."""
+        """Return this manifold with one more axis in its batch of numbers, to broadcast against `cdist`'s pairs."""
         if not self.batch_shape:
             return self
         if self.batch_shape[-2:] != (1, 1):
@@ -176,9 +175,8 @@ class Tunable(Manifold):
     def __getattr__(self, name: str) -> Any:
         if name == vars(self).get("_key") and self._fixed is not None:
             self._raise_if_copy_changed()
-            return self._watch_copy(
-                self._entry(self._fixed)
-            )  # checkpoint tools look each key up as an attribute
+            # Checkpoint tools look each key up as an attribute.
+            return self._watch_copy(self._entry(self._fixed))
         return super().__getattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,15 +205,14 @@ class Tunable(Manifold):
 
     def _widened(self) -> Tensor:
         """Return the learned parameter in float32 at least."""
-        stored = getattr(self, self._key)
-        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+        return at_least_float32(getattr(self, self._key))
 
     def _checked(self, value: Any) -> Number:
         """Return a float, or for several numbers a float64 tensor on the CPU."""
         least = 0 if self.positive else -math.inf
         if isinstance(value, Real) and least < float(value) < math.inf:
             return float(value)
-        if isinstance(value, Tensor | np.ndarray | list):
+        if isinstance(value, (Tensor, np.ndarray, list)):
             numbers = torch.tensor(
                 value if isinstance(value, list) else value.tolist(), dtype=torch.float64, device="cpu"
             )
@@ -263,13 +260,15 @@ class Tunable(Manifold):
 
     def _entry(self, number: Number) -> Tensor:
         """Return a fixed number as its `state_dict` entry, in a dtype that the model's device has."""
-        return self._encoded(number) if self._witness is None else self._encoded(number).float()
+        return self._encoded(number) if self._device_marker is None else self._encoded(number).float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         moved = fn(
-            torch.empty(0, dtype=torch.uint8, device="cpu") if self._witness is None else self._witness
+            torch.empty(0, dtype=torch.uint8, device="cpu")
+            if self._device_marker is None
+            else self._device_marker
         )
-        self._witness = None if widest_float(moved.device) is torch.float64 else moved
+        self._device_marker = None if widest_float(moved.device) is torch.float64 else moved
         if isinstance(self._fixed, Tensor):
             self._place_batch(fn(self._blank_batch))
         return super()._apply(fn, recurse)

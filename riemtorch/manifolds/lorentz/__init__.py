@@ -16,7 +16,7 @@ from riemtorch.manifolds.formulas import hyperboloid
 from riemtorch.manifolds.formulas.pairwise import Gaps, distances_by_product
 from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.manifolds.internals.axis import along_dim, keep_or_drop
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import overrides, shortcut_for
 from riemtorch.manifolds.internals.tunable import AS_IS, SOFTPLUS, Number, Tunable
 from riemtorch.manifolds.stereographic.curvature import boundary_margin, off_the_rim
 from riemtorch.tensors import ManifoldTensor
@@ -121,15 +121,15 @@ class Lorentz(Tunable):
     def expmap_transp(
         self, x: Tensor, u: Tensor, v: Tensor, *, project: bool = True
     ) -> tuple[Tensor, Tensor]:
+        # `shortcut_for` would pass on `project`, which the general method does not take.
         if overrides(self, Lorentz, "expmap", "transp"):
             return super().expmap_transp(x, u, v)
         return hyperboloid.geodesic_transport(*self._split(x, u, v))
 
     @along_dim
+    @shortcut_for("retr")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            super().retr_transp(x, u, v) if overrides(self, Lorentz, "retr") else self.expmap_transp(x, u, v)
-        )
+        return self.expmap_transp(x, u, v)
 
     @along_dim
     def geodesic_unit(self, t: Number, x: Tensor, u: Tensor, *, project: bool = True) -> Tensor:
@@ -149,8 +149,9 @@ class Lorentz(Tunable):
         gap = hyperboloid.gap(k, xs, ys)
         return keep_or_drop(2 * k * (gap * series.asinh_ratio(gap / 2) ** 2), keepdim)
 
+    @shortcut_for("dist")
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        if overrides(self, Lorentz, "dist") or self.batch_shape:
+        if self.batch_shape:
             return super().cdist(x, y)
         by_product = functools.partial(distances_by_product, self, gaps_of=self._gaps)
         if not isinstance(self._fixed, float) or not _are_ordinary(x, y) or min(x.ndim, y.ndim) < 2:

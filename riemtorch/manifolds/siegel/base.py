@@ -19,8 +19,8 @@ from riemtorch.linalg.lu import lu_inverse
 from riemtorch.linalg.matrices import identity_like, real_trace_product
 from riemtorch.linalg.spectral import gram_spectrum
 from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices, saturation
-from riemtorch.manifolds.internals.arguments import as_retraction
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.arguments import as_retraction, is_whole_number
+from riemtorch.manifolds.internals.subclasses import shortcut_for
 from riemtorch.manifolds.siegel.vvd_metrics import SiegelMetric, SiegelMetricType, vector_distance
 
 
@@ -68,8 +68,9 @@ class SiegelManifold(SymmetricMatrices):
         retraction: str = "rational",
     ) -> None:
         super().__init__()
-        if rank is not None and (not isinstance(rank, int) or rank < 1):
+        if rank is not None and (not is_whole_number(rank) or rank < 1):
             raise ValueError(f"rank is the size of the matrices, so a positive integer or None; got {rank!r}")
+        rank = None if rank is None else int(rank)
         self.metric, self.rank = SiegelMetric(metric, rank), rank
         self.retraction = as_retraction(retraction, "rational", "exp")
         self.reversible = True  # the scaling depends only on singular values, which transport keeps
@@ -129,9 +130,8 @@ class SiegelManifold(SymmetricMatrices):
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self._step(x, u, self.retraction)[0]
 
+    @shortcut_for("retr", "transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if overrides(self, SiegelManifold, "retr", "transp"):
-            return super().retr_transp(x, u, v)
         y, carried = self._step(x, u, self.retraction, v)
         return y, carried
 

@@ -7,7 +7,8 @@ from riemtorch.linalg import sym
 from riemtorch.linalg.definite import SOUND, is_definite, margin, solve_lower
 from riemtorch.linalg.differences import ScalarFunction
 from riemtorch.linalg.matrices import identity_like
-from riemtorch.linalg.spectral import Spectrum, singular_triplets, with_value
+from riemtorch.linalg.spectral import Spectrum, singular_triplets
+from riemtorch.linalg.transforms import with_value
 from riemtorch.manifolds.siegel.base import SiegelManifold
 
 _PROJECTED_RADIUS = 0.999

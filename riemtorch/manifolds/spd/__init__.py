@@ -11,11 +11,11 @@ from riemtorch.kernels import KernelGeometry, MatrixFormulas, register_kernel
 from riemtorch.linalg import safe_sqrt, sym
 from riemtorch.linalg.definite import is_soundly_definite, keep_definite, make_definite
 from riemtorch.linalg.matrices import real_trace_product
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.manifolds.base import Hessian
 from riemtorch.manifolds.formulas.symmetric_matrices import SymmetricMatrices
 from riemtorch.manifolds.internals.arguments import as_retraction
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import overrides, shortcut_for
 from riemtorch.manifolds.spd import affine_invariant, log_euclidean
 
 
@@ -82,8 +82,9 @@ class SymmetricPositiveDefinite(SymmetricMatrices):
             return self.expmap(x, u)
         return keep_definite(self._metric.polynomial_step(*self._checked(x, u))[0], x.dtype)
 
+    @shortcut_for("retr", "transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.retraction == "exp" or overrides(self, SymmetricPositiveDefinite, "retr", "transp"):
+        if self.retraction == "exp":
             return super().retr_transp(x, u, v)
         y, carried = self._metric.polynomial_step(*self._checked(x, u, v))
         return keep_definite(y, x.dtype), carried

@@ -6,7 +6,8 @@ from torch import Tensor
 from riemtorch.linalg import sym
 from riemtorch.linalg.definite import refined_cholesky
 from riemtorch.linalg.differences import EXP, LOG
-from riemtorch.linalg.spectral import Spectrum, gram_spectrum, spectrum, with_value
+from riemtorch.linalg.spectral import Spectrum, gram_spectrum, spectrum
+from riemtorch.linalg.transforms import with_value
 
 
 def to_frames(x: Tensor, *tangents: Tensor) -> list[Tensor]:

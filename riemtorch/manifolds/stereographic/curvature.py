@@ -13,7 +13,7 @@ from torch import Tensor
 
 from riemtorch.linalg import dot, normalize, safe_sqrt, series
 from riemtorch.linalg.masks import may_be_below
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.vectors import add_multiple
 from riemtorch.manifolds.internals.tunable import Number
 
@@ -96,7 +96,10 @@ class Curvature:
         return x / torch.where(square > 1 + margin, square * shrink, square.clamp_min(1)).sqrt()
 
     def _is_within_limit(self, x: Tensor, dtype: torch.dtype) -> bool:
-        """Return False also where finding out would wait for a device."""
+        """Return True if every point is known to be within the largest norm that this dtype allows.
+
+        It is False also where finding out would wait for a device.
+        """
         if self.sign == 0:
             return True
         if isinstance(self.k, Tensor) or not can_branch_on(x):

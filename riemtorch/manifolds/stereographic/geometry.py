@@ -11,11 +11,11 @@ from riemtorch.linalg import dot, safe_sqrt
 from riemtorch.linalg.lengths import pairwise_lengths
 from riemtorch.linalg.masks import may_be_below
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
 from riemtorch.manifolds.internals.arguments import Device, Size, as_retraction
 from riemtorch.manifolds.internals.axis import along_dim, keep_or_drop
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import overrides, shortcut_for
 from riemtorch.manifolds.internals.tunable import Number, Tunable
 from riemtorch.manifolds.stereographic import mobius
 from riemtorch.manifolds.stereographic.curvature import RIM_ROUNDING, Curvature, boundary_margin
@@ -92,9 +92,8 @@ class StereographicGeometry(Tunable):
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         return keep_or_drop(dot(u, u if v is None else v) / self._curvature(x).room(x, 0.5).square(), keepdim)
 
+    @shortcut_for("inner")
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
-        if overrides(self, StereographicGeometry, "inner"):
-            return super().component_inner(x, u, v)
         return dot(u, u if v is None else v) / self._curvature(x).exact_room(x, 0.5).square()
 
     @along_dim

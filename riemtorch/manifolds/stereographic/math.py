@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import at_least_float32
+from riemtorch.linalg.matrices import at_least_float32, working_dtype
 from riemtorch.manifolds.internals.tunable import Number, plain_number
 from riemtorch.manifolds.stereographic.curvature import LANDING_MARGINS, Curvature, boundary_margin
 from riemtorch.manifolds.stereographic.manifold import Stereographic
@@ -38,7 +38,7 @@ def project(x: Tensor, *, k: Number, dim: int = -1, eps: float = -1) -> Tensor:
         >>> smath.project(torch.tensor([3.0, 4.0]), k=-1.0, eps=0.1)
         tensor([0.5400, 0.7200])
     """
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = working_dtype(x.dtype)
     inside = 1 - (LANDING_MARGINS[dtype] if eps < 0 else eps)
     # A retraction stops at the rim of its ball, so take it in a ball of that size.
     smaller = _space(_widened(k) * ((1 - boundary_margin(dtype)) / inside) ** 2)

@@ -16,7 +16,7 @@ from riemtorch.manifolds.base import Hessian, Manifold
 from riemtorch.manifolds.formulas import orthonormal
 from riemtorch.manifolds.internals.arguments import as_retraction
 from riemtorch.manifolds.internals.radius import WithRadius, at_radius
-from riemtorch.manifolds.internals.subclasses import overrides
+from riemtorch.manifolds.internals.subclasses import overrides, shortcut_for
 from riemtorch.manifolds.stiefel.shooting import stiefel_logmap
 
 
@@ -109,8 +109,9 @@ class Stiefel(WithRadius):
         return self.expmap(x, u) if self.retraction == "exp" else orthonormal.retract(self.retraction, x, u)
 
     @at_radius("x u", 1, 0)
+    @shortcut_for("transp")
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.retraction != "cayley" or overrides(self, Stiefel, "transp"):
+        if self.retraction != "cayley":
             return super().retr_transp(x, u, v)
         y, carried = orthonormal.cayley_transport(x, u, v)
         return y, self.proju(y, carried)
@@ -130,20 +131,19 @@ class Stiefel(WithRadius):
             return stiefel_logmap(x, y, self.rotation_weight)
         return x @ self._turn(x, y)[1]
 
+    @shortcut_for("logmap", "inner", "norm")
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if overrides(self, Stiefel, "logmap", "inner", "norm"):
-            return super().dist(x, y, keepdim=keepdim)
         return safe_sqrt(Stiefel.dist2(self, x, y, keepdim=keepdim))
 
     @at_radius("x y", 2)
+    @shortcut_for("logmap", "inner")
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        if x.shape[-2] != x.shape[-1] or overrides(self, Stiefel, "logmap", "inner"):
+        if x.shape[-2] != x.shape[-1]:
             return super().dist2(x, y, keepdim=keepdim)
         return orthonormal.per_point(self.rotation_weight * squared_angles(*self._turn(x, y)), x, keepdim)
 
+    @shortcut_for("logmap")
     def interpolate(self, x: Tensor, y: Tensor, fraction: float) -> Tensor:
-        if overrides(self, Stiefel, "logmap"):
-            return super().interpolate(x, y, fraction)
         return self.projx(x.lerp(y, fraction))  # not every pair has a geodesic that logmap finds
 
     @at_radius("x u", 1)
@@ -154,9 +154,8 @@ class Stiefel(WithRadius):
         return normal + orthonormal.geodesic_bend(x, u, u, self.rotation_weight)
 
     @at_radius("x egrad")
+    @shortcut_for("acc")
     def hessian_at(self, x: Tensor, egrad: Tensor) -> Hessian:
-        if overrides(self, Stiefel, "acc"):
-            return super().hessian_at(x, egrad)
         bending = orthonormal.bending(x, egrad, self.rotation_weight)
         return lambda z, response: self._egrad2frame(x, bending(self._tangent_of(x, z), response))
 
@@ -196,9 +195,10 @@ class Stiefel(WithRadius):
         return orthonormal.scale_rotation(x, u, rotation_scale)[0]
 
     @at_radius("x")
+    @shortcut_for("egrad2rgrad", "inner", "component_inner")
     def _gradient_with_square(self, x: Tensor, egrad: Tensor) -> tuple[Tensor, Tensor | None]:
         beta = self.rotation_weight
-        if beta == 1 or overrides(self, Stiefel, "egrad2rgrad", "inner", "component_inner"):
+        if beta == 1:
             return super()._gradient_with_square(x, egrad)
         gradient, twice = orthonormal.scale_rotation(x, egrad, 1 / beta)
         ambient, turning = real_trace_product(gradient, gradient), real_trace_product(twice, twice)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import holds_plain_numbers
+from riemtorch.linalg.readable import holds_plain_numbers
 from riemtorch.manifolds.internals.tunable import Number
 
 

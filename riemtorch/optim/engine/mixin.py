@@ -12,6 +12,14 @@ class Stabilizing:
     """The `stabilize` methods of optimizers, solvers and samplers.
 
     `_default_manifold` is the manifold of a plain parameter, for subclasses written against geoopt.
+
+    Examples:
+        >>> x = rt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=rt.Sphere())
+        >>> optimizer = rt.optim.RiemannianSGD([x], lr=0.1)
+        >>> _ = x.data.mul_(2)
+        >>> optimizer.stabilize()
+        >>> x.tolist()
+        [1.0, 0.0]
     """
 
     _default_manifold: ClassVar = Euclidean()

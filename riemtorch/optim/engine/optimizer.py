@@ -80,7 +80,11 @@ class RuleOptimizer(OptimMixin, torch.optim.Optimizer):
     """The back ends, in the order in which they are offered the work. Set it on a subclass or an instance."""
     keeps_constraints: ClassVar[bool] = True
     observes: ClassVar[bool] = False
-    """Whether the subclass overrides `observe`, whose results change at every step."""
+    """Whether the subclass overrides `observe`, whose results change at every step. It is set automatically."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.observes = cls.observes or cls.observe is not RuleOptimizer.observe
 
     def __init__(self, params: ParamsT, distributed: Any = False, **defaults: Any) -> None:
         defaults = {

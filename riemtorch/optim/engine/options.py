@@ -3,11 +3,13 @@
 import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+from riemtorch.manifolds.internals.arguments import is_whole_number
 
 
 class Check(NamedTuple):
@@ -65,7 +67,7 @@ def whole_number(least: int) -> Check:
         [False, True, False]
     """
     return Check(
-        lambda value: isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least,
+        lambda value: is_whole_number(value) and int(value) >= least,
         f"a whole number, {least} or more",
     )
 

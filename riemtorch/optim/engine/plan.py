@@ -119,8 +119,9 @@ class Plan:
         return updates
 
     def _traits(self, gradients: Gradients) -> Iterator[Any]:
-        """Yield each gradient's shape, dtype and layout. A list of so many tuples would trigger the garbage
-        collector.
+        """Yield each gradient's shape, dtype and layout.
+
+        A list of so many tuples would trigger the garbage collector.
         """
         return map(_TRAITS, itertools.compress(gradients, self._present))
 

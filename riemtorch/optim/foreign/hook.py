@@ -43,8 +43,9 @@ def _prepare(optimizer: Optimizer) -> None:
 
 
 def _needs_retraction(optimizer: Optimizer) -> bool:
-    """Return whether the step must be wrapped. This is asked at every step, since parameters can be constrained
-    later.
+    """Return whether the step must be wrapped.
+
+    This is asked at every step, since parameters can be constrained later.
     """
     if getattr(optimizer, "keeps_constraints", False):
         return False

@@ -1,6 +1,4 @@
-"""Convert a stack of equal constrained parameters to frame coordinates for a foreign step, and retract them after
-it.
-"""
+"""Convert equal constrained parameters to frame coordinates for a foreign step, and then retract them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.matrices import at_least_float32
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.manifolds.internals.stored_frames import read_frame, store_frame
 from riemtorch.optim.engine.backends.stacked import faults
 from riemtorch.optim.engine.backends.stacked.access import STACKER, RowSelector, Stacker
@@ -18,7 +16,7 @@ from riemtorch.optim.engine.distributed.stacks import DistributedStack
 from riemtorch.optim.engine.params.member import Member, as_real
 from riemtorch.optim.foreign.traits import StepNeeds
 from riemtorch.tensors import shards
-from riemtorch.tensors.table import Labels
+from riemtorch.tensors.table import AttachedManifolds
 
 
 class PointStack:
@@ -38,7 +36,7 @@ class PointStack:
         """Save the points. `first` counts the members of earlier stacks, so that owners are assigned round-robin."""
         self.members, self._lead, self._manifold = members, members[0], members[0].manifold
         self._params: list[Any] = [member.param for member in members]
-        self._needs, self._labels = needs, Labels(self._params)
+        self._needs, self._attached = needs, AttachedManifolds(self._params)
         self._gradients: list[Any] = [param.grad for param in self._params]
         self._distributed = DistributedStack(self._params, first) if self._lead.placement.gathered else None
         self._access: Stacker = STACKER
@@ -52,7 +50,10 @@ class PointStack:
         """A mask of the points whose gradients are usable, or None if it is known that all are."""
 
     def expose_frames(self) -> None:
-        """Write v to the parameters and frame coordinates to their gradients, and hide their manifolds."""
+        """Make the parameters look like plain ones to the optimizer.
+
+        Each gradient becomes its frame coordinates, and each point the value v that the class describes.
+        """
         if self._is_idle():
             return
         with self._lead.precise():
@@ -64,7 +65,7 @@ class PointStack:
             if self._initial_value is None
             else self._initial_value
         )
-        self._labels.hide()
+        self._attached.hide()
 
     def trial_points(self) -> Tensor:
         """Return the points to which the optimizer's update so far would lead."""
@@ -97,11 +98,11 @@ class PointStack:
                 self._ok = None
                 self._convert_gradients(self._full_points(self._copy()))
             self._write(self._optimizer_values)
-            self._labels.hide()
+            self._attached.hide()
 
     def _install_points(self, points: Tensor) -> None:
         self._write(points)
-        self._labels.show()
+        self._attached.show()
         for param, gradient in zip(self._params, self._gradients, strict=True):
             param.grad = gradient
 

@@ -50,7 +50,10 @@ class _OptimizerCache:
         self.has_stepped = False
 
     def keep_checks_of(self, old: "_OptimizerCache") -> None:
-        """Repeat no check that gathers a tensor, since the other processes may have kept their cache."""
+        """Copy from the old cache which of the gathered parameters still need their points checked.
+
+        That check is a collective call. Other processes may have kept their cache, and would not join a new one.
+        """
         old.watch.flag_foreign_writes()
         self.has_stepped = old.has_stepped
         for member, before in zip(self.members, old.members, strict=True):
@@ -101,9 +104,7 @@ class ForeignStep:
         self._cache.has_stepped = True
 
     def wrap_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a closure for the optimizer, which runs the user's at points on the manifolds and converts its
-        gradients.
-        """
+        """Return a closure that runs the user's at points on the manifolds, and converts its gradients."""
         if self._traits.is_torch:  # torch's optimizers call it once, before anything else
             with torch.enable_grad():
                 loss = closure()

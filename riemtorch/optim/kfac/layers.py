@@ -11,8 +11,9 @@ Layer = nn.Linear | nn.Conv2d
 
 
 def covered_layers(model: nn.Module, exclude: Iterable[nn.Module]) -> dict[Tensor, Layer]:
-    """Return the layers that KFAC handles, keyed by weight. Any whose output may not be weight·input + bias is
-    left out.
+    """Return the layers that KFAC handles, keyed by weight.
+
+    Any whose output may not be weight·input + bias is left out.
     """
     modules, excluded = list(model.modules()), list(exclude)
     if not all(module in modules for module in excluded):

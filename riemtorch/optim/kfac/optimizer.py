@@ -18,12 +18,14 @@ from riemtorch.optim.kfac.recorder import Recorder, Request
 from riemtorch.optim.kfac.rule import KFACRule
 from riemtorch.optim.kfac.unit import first_unit, growth, summary
 from riemtorch.tensors.shards import is_sharded
-from riemtorch.torch_private import is_setting_state_dict, running_ddp, watch_state_dict_calls
+from riemtorch.torch_private import running_ddp
+from riemtorch.torch_private.state_dicts import is_setting_state_dict, watch_state_dict_calls
 
 
 class KFAC(RuleOptimizer):
-    """Kronecker-factored curvature for Linear and Conv2d layers (Martens and Grosse 2015,
-    arXiv:1503.05671; Grosse and Martens 2016, arXiv:1602.01407), from the loss's own gradients.
+    """Kronecker-factored curvature for Linear and Conv2d layers, from the loss's own gradients.
+
+    It follows Martens and Grosse 2015, arXiv:1503.05671, and Grosse and Martens 2016, arXiv:1602.01407.
 
     Hooks record each layer's inputs a, with a 1 appended for the bias, and its output gradients e.
     There are B items along the inputs' first axis. With g the gradient of [W | b], and s the loss's unit:
@@ -80,7 +82,6 @@ class KFAC(RuleOptimizer):
     """
 
     rule: KFACRule = KFACRule()
-    observes = True
     _observed: dict[Tensor, State]
 
     def __init__(
@@ -227,7 +228,7 @@ class KFAC(RuleOptimizer):
         self._observed = {weight: own | shared for weight, own in zip(used, found, strict=True)}
 
     def _factors(self, block: Block) -> State:
-        weight, processes = block.lead.param, self._replicas
+        weight, processes = block.lead.param, list(self._replicas)
         if is_sharded(weight):
             processes = weight.device_mesh.get_all_groups()  # type: ignore[attr-defined]
         like = torch.empty((), dtype=block.lead.dtype, device=block.lead.device)
@@ -239,8 +240,8 @@ class KFAC(RuleOptimizer):
     def _start_recording(self) -> None:
         self._observed = {}
         self._recorders: dict[Tensor, Recorder] = {}
-        self._replicas: list[Any] = []
-        """The process group of the `DistributedDataParallel` that runs the model, if any."""
+        self._replicas: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The process group of the DDP wrapper that runs the model, if any. Weak, so that it can be destroyed."""
         self._places: dict[Layer, tuple[int, list[Tensor]]] = {}
         self._remove_hooks = weakref.finalize(self, _detach, self._recorders)
 
@@ -263,7 +264,7 @@ class KFAC(RuleOptimizer):
 
     def _request(self, layer: Layer) -> Request | None:
         if (wrapper := running_ddp()) is not None:
-            self._replicas = [wrapper.process_group]
+            self._replicas = weakref.WeakSet([wrapper.process_group])
         index, params = self._places[layer]
         size = self.param_groups[index]["max_dense_size"]
         return Request(params, size) if self._is_due(layer) else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import without_autocast
 from riemtorch.optim.engine import State
 from riemtorch.optim.engine.distributed.replicas import summed
@@ -140,7 +141,7 @@ class Recorder:
                 self.clear()
             if pending := [(use, gradient) for use, gradient in pending if use.inputs is not None]:
                 with without_autocast(param.device):
-                    self._accumulate(pending, _working_dtype(param))
+                    self._accumulate(pending, working_dtype(param.dtype))
         if param.ndim > 1 and self._sums:  # the weight
             self._last_sketch = self._sketch(param)
 
@@ -165,12 +166,10 @@ class Recorder:
 
     @torch.no_grad()
     def _sketch(self, weight: Tensor) -> Tensor:
-        """Return a small linear sketch of this process's gradient, by which a later rescaling or zeroing of it is
-        detected.
-        """
+        """Return a small linear sketch of this process's gradient, to detect a later rescaling or zeroing."""
         gradient: Any = torch.zeros_like(weight) if weight.grad is None else weight.grad
         matrix = (gradient.to_local() if is_sharded(gradient) else gradient).flatten(1)
-        matrix = matrix.to(_working_dtype(weight))
+        matrix = matrix.to(working_dtype(weight.dtype))
         if (key := (matrix.shape, matrix.dtype, matrix.device)) != self._probed:
             self._probed, self._probes = key, [_probes(size, matrix) for size in matrix.shape]
         with without_autocast(matrix.device):
@@ -196,10 +195,6 @@ class Recorder:
         else:
             use.inputs = use.counted = None
         return terms
-
-
-def _working_dtype(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
 
 
 def _probes(size: int, like: Tensor) -> Tensor:

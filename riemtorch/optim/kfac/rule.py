@@ -7,10 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.matrices import identity_like
+from riemtorch.linalg.inverses import inverse_from_cholesky
 from riemtorch.linalg.modes import multiply, per_array
 from riemtorch.linalg.roots import inverse_root, is_finite
-from riemtorch.linalg.triangular import solve_triangular
 from riemtorch.optim.engine import Geometry, Inputs, Joint, Kind, Layout, Options, Rule, Slot, State
 from riemtorch.optim.engine.options import (
     BOUND,
@@ -35,8 +34,9 @@ class Sizes(NamedTuple):
 
 
 def _is_layer(entry: Any) -> bool:
-    """Check an entry of the option `layers`: the three `Sizes`, the weight's position in its group, and a joined
-    bias's.
+    """Check an entry of the option `layers`.
+
+    It holds the three `Sizes`, and the positions in their group of the weight and of a joined bias.
     """
     return (
         isinstance(entry, tuple | list) and len(entry) in (4, 5) and all(map(whole_number(0).accepts, entry))
@@ -167,9 +167,7 @@ def _inverses(inputs: Inputs, state: State, unit: Tensor, damping: float) -> Sta
 
 def _inverse(a: Tensor) -> Tensor:
     lower, info = torch.linalg.cholesky_ex(a)
-    identity = identity_like(a)
-    half = solve_triangular(lower, identity, upper=False)
-    inverse = half.mT @ half
+    inverse = inverse_from_cholesky(lower)
     failed = (info != 0) | ~is_finite(inverse)  # rounding error can outweigh a small damping
     if failed.any():
         inverse[failed] = inverse_root(a[failed], 1, 0.0)

@@ -27,8 +27,9 @@ def first_unit(observations: Sequence[State], summaries: Tensor) -> float | None
 
 
 def growth(summaries: Tensor, unit: float) -> Tensor:
-    """Return the moving average of that norm, in units. It lets the unit grow, so that tiny first gradients do no
-    harm.
+    """Return the moving average of that norm, in units.
+
+    It lets the unit grow, so that tiny first gradients do no harm.
     """
     square = summaries.new_zeros(())
     for own in summaries[:, 0] / summaries[:, 1]:

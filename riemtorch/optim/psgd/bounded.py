@@ -15,8 +15,9 @@ LONG, _ROTATION_PROBABILITY = 128, 0.1  # a rotation costs n³
 
 
 def rotates_long_factors(clock: Clock) -> bool:
-    """Return whether long factors are rotated at this step. It is the same for all parameters, however they are
-    stacked.
+    """Return whether long factors are rotated at this step.
+
+    It is the same for all parameters, however they are stacked.
     """
     return clock.when(lambda step: Randomness(step).coin(_ROTATION_PROBABILITY))
 
@@ -81,8 +82,9 @@ class _Grams:
             total.baddbmm_(self._small_gram(axis)[0] * size, q, alpha=sign)
 
     def _source(self, axis: int) -> int:
-        """Return the axis whose Gram matrix gives this axis's norm. A matrix's two have the same norm, so the
-        smaller serves.
+        """Return the axis whose Gram matrix gives this axis's norm.
+
+        The two Gram matrices of a matrix have the same norm, so the smaller serves.
         """
         shape = self._array.shape
         return int(shape[2] <= shape[1]) if len(shape) == 3 else axis

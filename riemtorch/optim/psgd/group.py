@@ -140,11 +140,16 @@ def register_group(name: str) -> Callable[[_Group], _Group]:
     return register
 
 
+class _GroupCheck(Check):
+    """A check whose message lists the groups that are registered when it fails."""
+
+    @property
+    def expected(self) -> str:
+        return f"{', '.join(map(repr, GROUPS))}, or a name given to register_group"
+
+
 SETTING_CHECKS = {
-    "preconditioner": Check(
-        lambda name: isinstance(name, str) and name in GROUPS,
-        "'kron', 'diag', 'dense', 'lra', 'xmat', or a name given to register_group",
-    ),
+    "preconditioner": _GroupCheck(lambda name: isinstance(name, str) and name in GROUPS, ""),
     "update": one_of("bounded", "inverse_free", "triangular").or_none(),
     "max_dense_size": whole_number(0),
     "max_dense_bytes": whole_number(0),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from riemtorch.linalg.masks import may_hold
 from riemtorch.linalg.modes import per_array
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.optim.engine import Clock, Options, Randomness, State
 from riemtorch.optim.engine.options import DECAY_RATE, FRACTION, NON_NEGATIVE, POSITIVE
 from riemtorch.optim.moments import MOMENTUM
@@ -53,8 +53,9 @@ def fit(
     randomness: Randomness,
     project: Callable[[Tensor], Tensor] | None = None,
 ) -> State:
-    """Return the state after one step on (v, h), or with v=None toward whitening h. `project` makes the noise
-    tangent.
+    """Return the state after one step on (v, h), or with v=None toward whitening h.
+
+    `project` makes the noise tangent.
     """
     is_probe = v is None and (group.needs_probe or project is not None)
     only_damps = not is_probe and group.settings.update == "bounded"

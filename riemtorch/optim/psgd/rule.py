@@ -73,7 +73,8 @@ class PSGDRule(Rule):
         if not (GROUPS[name].flattens if options["span"] is None else options["span"]):
             return _affine_joints(layouts, pairs)
         if not GROUPS[name].flattens:
-            raise ValueError(f"preconditioner={name!r} cannot span parameters: use 'dense', 'lra' or 'xmat'")
+            spanning = " or ".join(repr(other) for other, group in GROUPS.items() if group.flattens)
+            raise ValueError(f"preconditioner={name!r} cannot span parameters: use {spanning}")
         if pairs:
             raise ValueError("affine_pairs adds nothing where one preconditioner spans all: set span=False")
         dtypes = dict.fromkeys(layout.dtype for layout in layouts)
@@ -128,8 +129,9 @@ def whitens_now(clock: Clock, options: Options) -> bool:
 
 
 def step_factor(options: Options) -> float:
-    """Return the factor by which momentum shrinks noise. Whitening the momentum undoes that, so its step is
-    scaled by it.
+    """Return the factor by which momentum shrinks noise.
+
+    Whitening the momentum undoes that, so its step is scaled by this factor.
     """
     momentum = options["momentum"] if option("whiten", options) == "momentum" else 0
     return math.sqrt((1 - momentum) / (1 + momentum))
@@ -156,8 +158,9 @@ def _preconditioner_slots(layout: Layout, *settings: Any) -> dict[str, Slot]:
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of_group(kind: type, layout: Layout, settings: tuple[Any, ...]) -> dict[str, Slot]:
-    """Return the slots of a Lie group's state. `kind` is only part of the cache's key, since a name can be
-    registered again.
+    """Return the slots of a Lie group's state.
+
+    `kind` is only part of the cache's key, since a name can be registered again.
     """
     options = dict(zip(SETTING_CHECKS, settings, strict=True), initial_scale=None)
     group = make_group(layout, options)

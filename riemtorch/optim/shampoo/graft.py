@@ -50,8 +50,9 @@ def graft_direction(inputs: Inputs, state: State, options: Options) -> tuple[Ten
 
 
 def graft_history(direction: Tensor, changed: State, options: Options) -> Tensor:
-    """Return an array that is zero where the gradient has always been zero. Without momentum it is the
-    accumulator's root.
+    """Return an array that is zero where the gradient has always been zero.
+
+    Without momentum it is the accumulator's root.
     """
     if options["momentum"] or options["graft"] == "sgd" or options["initial_accumulator_value"]:
         return direction
@@ -59,7 +60,8 @@ def graft_history(direction: Tensor, changed: State, options: Options) -> Tensor
 
 
 def _names(options: Options) -> tuple[str, str]:
-    """Return the names of the accumulator and the momentum. They differ by graft, since none can take over
-    another's state.
+    """Return the names of the accumulator and the momentum.
+
+    They differ by graft, since none can take over another's state.
     """
     return f"graft_{options['graft']}_accumulator", f"graft_{options['graft']}_momentum"

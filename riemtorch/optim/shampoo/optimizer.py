@@ -11,8 +11,9 @@ from riemtorch.optim.shampoo.rule import ShampooRule
 
 
 class Shampoo(RuleOptimizer):
-    """A full-matrix AdaGrad factor for each axis (Gupta et al. 2018, arXiv:1802.09568), in the form of
-    Anil et al. 2021, arXiv:2002.09018.
+    """A full-matrix AdaGrad factor for each axis.
+
+    It is the method of Gupta et al. 2018, arXiv:1802.09568, in the form of Anil et al. 2021, arXiv:2002.09018.
 
     With G the Riemannian gradient in frame coordinates, for each block of it and each of its k axes:
 
@@ -53,7 +54,7 @@ class Shampoo(RuleOptimizer):
             failures in a row, `step` raises once it is complete.
         block_size: An axis longer than this and than `block_threshold` is cut into blocks of this size and a remainder.
         block_threshold: An axis up to this length is never cut.
-        merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
+        merge_size: Neighboring axes are merged, from the last, while their product is at most this.
         max_dense_size: An axis longer than this gets a diagonal factor. So do the rows of a sparse gradient.
         max_coupled_points: The axes that index a table's points get diagonal factors if it has more points than
             this. A plain tensor counts as a table if it has over 8 times as many rows as entries in a row.

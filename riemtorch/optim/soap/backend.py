@@ -69,8 +69,9 @@ class _EigenbasisUpdate(PlainUpdate):
         )
 
     def _initialize(self, gradients: Gradients, options: Options) -> None:
-        """Take the first step in torch operations, since the eigenvectors of singular statistics depend on their
-        last bit.
+        """Take the first step in torch operations.
+
+        The eigenvectors of singular statistics depend on their last bit.
         """
         with torch.no_grad(), without_autocast(torch.device("cpu")):
             for task, position, (sizes, rotated) in zip(self.tasks, self.positions, self._plans, strict=True):

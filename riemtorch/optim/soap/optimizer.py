@@ -35,7 +35,7 @@ class SOAP(RuleOptimizer):
         max_dense_size: An axis longer than this is not rotated. The rows of a sparse gradient never are.
         max_coupled_points: The axes that index a table's points are not rotated if it has more points than this.
             A plain tensor counts as a table if it has over 8 times as many rows as entries in a row.
-        merge_size: Neighbouring axes are merged, from the last, while their product is at most this.
+        merge_size: Neighboring axes are merged, from the last, while their product is at most this.
         precondition_vectors: Whether to rotate a tensor with only one axis longer than 1.
         distributed: True or a process group, whose processes then divide the state and the work.
         weight_decay, decoupled_weight_decay, maximize, stabilize, fused, compile, nonfinite:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg.matrices import identity_like
 from riemtorch.linalg.modes import add_gram_, multiply
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.roots import eigh_or_nan, is_finite
 from riemtorch.optim.axes import AXIS_CHECKS, has_dense_factor, plan_axes
 from riemtorch.optim.engine import Clock, Inputs, Kind, Layout, Options, Rule, Slot, State
@@ -131,8 +131,9 @@ def plan(layout: Layout, options: Options) -> tuple[tuple[int, ...], list[int]]:
 
 
 def _eigenbasis(statistics: Tensor) -> Tensor:
-    """Return the eigenvectors as rows, by descending eigenvalue. Where that fails it is the identity, which
-    refreshes improve.
+    """Return the eigenvectors as rows, by descending eigenvalue.
+
+    Where that fails the result is the identity, which refreshes improve.
     """
     vectors = eigh_or_nan(statistics)[1].mT.flip(1)
     return torch.where(is_finite(vectors)[:, None, None], vectors, identity_like(vectors))
@@ -145,9 +146,8 @@ def _refreshed(statistics: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """
     image = basis @ statistics
     values, order = torch.linalg.vecdot(basis, image).sort(descending=True, stable=True)
-    usable = values.sum(1).isfinite() & (
-        values[:, 0] > 0
-    )  # not if the statistics are zero or have overflowed
+    # Statistics that are zero or have overflowed are of no use.
+    usable = values.sum(1).isfinite() & (values[:, 0] > 0)
     if not (can_branch_on(usable) and usable.all()):
         image, values = (
             torch.where(usable[:, None, None], image, basis),

@@ -20,8 +20,9 @@ _PROBES = 2
 
 
 def stuck_at_boundary(objective: Objective, point: Iterate, tolerance: float) -> list[Tensor] | None:
-    """Return for each member a mask of the points whose gradient is small only in the metric, or None if there
-    are none.
+    """Return for each member a mask of the points whose gradient is small only in the metric.
+
+    The result is None if there are no such points.
 
     Near a true critical point the gradient in stored coordinates may be large too, but a short move changes it by
     as much. That is compared entry by entry, so that a stiff direction does not hide a stuck one.

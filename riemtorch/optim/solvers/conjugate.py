@@ -112,8 +112,9 @@ def _search(line: Line, memory: Memory, options: Options) -> float | None:
 
 
 def _beta(point: Iterate, preconditioned: Tensor, norm: float, memory: Memory, options: Options) -> float:
-    """Return the conjugate-gradient coefficient β. With P the preconditioner, `preconditioned` is P·g and `norm`
-    is √<g, P·g>.
+    """Return the conjugate-gradient coefficient β.
+
+    With P the preconditioner, `preconditioned` is P·g and `norm` is √<g, P·g>.
     """
     match options["cg_method"]:
         case "steepest":

@@ -66,8 +66,9 @@ class LBFGS(Method):
 
 
 def _update_preconditioner(objective: Objective, point: Iterate, memory: Memory) -> Memory:
-    """Refit the Kronecker preconditioner if that is due. Return the iteration count, the next due count and the
-    factors.
+    """Refit the Kronecker preconditioner if that is due.
+
+    Return the iteration count, the next due count and the factors.
 
     The history is not used in a fit, so it can test one. After a fit that gains little, the wait doubles.
     """

@@ -47,8 +47,9 @@ class Method(ABC):
     def iterates(
         self, objective: Objective, point: Iterate, memory: Memory, options: Options
     ) -> Iterator[Iterate]:
-        """Yield iterates until the gradient's norm is at most `tolerance_grad` and `escape_boundary` finds
-        nothing lower.
+        """Yield iterates until the gradient's norm is at most `tolerance_grad`.
+
+        It goes on if `escape_boundary` then finds a lower point.
         """
         if not point.finite:
             raise SolverStop("the cost or its gradient is NaN or infinite at the start")
@@ -93,8 +94,9 @@ class Method(ABC):
         fractions: Sequence[float],
         iterations: int,
     ) -> Iterate | None:
-        """Restart from each of these fractions of the way to the origin. Return the first clearly lower iterate,
-        or None.
+        """Restart from each of these fractions of the way to the origin.
+
+        Return the first clearly lower iterate, or None.
         """
         tolerance = options["tolerance_grad"]
         if (masks := stuck_at_boundary(objective, point, tolerance)) is None:
@@ -124,8 +126,9 @@ class Method(ABC):
 
 
 def has_converged(objective: Objective, point: Iterate, tolerance: float) -> bool:
-    """Return whether a run's last iterate is a minimum. A run that was cut short may have left it stuck at a
-    boundary.
+    """Return whether a run's last iterate is a minimum.
+
+    A run that was cut short may have left it stuck at a boundary.
     """
     try:
         return point.grad_norm <= tolerance and (

@@ -117,8 +117,9 @@ class Objective(ABC):
         return point
 
     def after(self, point: Iterate, step: Tensor, to_transport: Tensor | None = None) -> tuple[Iterate, Any]:
-        """Return the iterate after this step, and the vectors transported to it. A point that overflows is not
-        evaluated.
+        """Return the iterate after this step, and the vectors transported to it.
+
+        A point that overflows is not evaluated.
         """
         y, transported = self.space.move(point.x, step, to_transport)
         finite = all(math.isfinite(part.sum().item()) for part in y)
@@ -166,8 +167,9 @@ class Objective(ABC):
 
 
 def double_backward(leaves: list[Tensor], gradients: list[Tensor]) -> EuclideanHessian | None:
-    """Return the Hessian's product, from gradients that have their graph, or None if double backward fails or
-    gives NaN.
+    """Return the Hessian's product, from gradients that have their graph.
+
+    The result is None if double backward fails or gives NaN.
     """
     curved = [i for i, gradient in enumerate(gradients) if gradient.requires_grad]
     with torch.enable_grad():

@@ -16,8 +16,9 @@ _ROUNDINGS = (
 
 
 def unexplained_gradient(objective: Objective, point: Iterate) -> float:
-    """Return the norm of the part of the gradient that exceeds its rounding error, or NaN if the cost is not
-    finite nearby.
+    """Return the norm of the part of the gradient that exceeds its rounding error.
+
+    It is NaN if the cost is not finite nearby.
 
     It compares entry by entry, so that a stiff direction's error does not hide a soft one's gradient. The error
     is scaled down from moves much longer than a rounding, so that the jump at a kink is not mistaken for it.

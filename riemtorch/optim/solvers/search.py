@@ -61,8 +61,9 @@ class Line:
         return self._transported[alpha]
 
     def change_between(self, low: float, high: float) -> float:
-        """Return φ(high) - φ(low). Where rounding would swamp that, it is estimated from the slopes (Hager and
-        Zhang 2005).
+        """Return φ(high) - φ(low).
+
+        Where rounding would swamp that, it is estimated from the slopes (Hager and Zhang 2005).
         """
         difference = self.value(high) - self.value(low)
         if abs(difference) <= self._noise:
@@ -82,8 +83,9 @@ class Line:
         return self.change_between(0.0, alpha) <= c1 * predicted
 
     def is_progress(self, alpha: float) -> bool:
-        """Return whether the value or the slope has changed. A step too short for that meets Armijo's condition
-        trivially.
+        """Return whether the value or the slope has changed.
+
+        A step too short for that meets Armijo's condition trivially.
         """
         return self.start.value - self.value(alpha) > self._noise or self.slope(alpha) > 0.99 * self.slope(
             0.0
@@ -112,8 +114,9 @@ class Conditions(NamedTuple):
 
 
 def first_guess(line: Line) -> float:
-    """Return the α to try first when no earlier step suggests one. A positive cost is modelled as a parabola with
-    minimum 0.
+    """Return the α to try first when no earlier step suggests one.
+
+    A positive cost is modelled as a parabola with minimum 0.
     """
     point = line.start
     length = 2 * point.value / point.grad_norm if point.value > 0 and not point.space.compact else 1.0

@@ -112,8 +112,9 @@ class Space:
         return self.lower(x, a).dot(b).item()
 
     def hessian(self, x: Points, egrad: Points) -> Callable[[Points, Points], Tensor]:
-        """Return the Riemannian Hessian's product, as a function of a vector's pieces and their Euclidean Hessian
-        products.
+        """Return a function that multiplies by the Riemannian Hessian.
+
+        It takes a vector's pieces and their Euclidean Hessian products.
         """
         products = list(map(_hessian_of, self.members, self.framed, x, egrad))
         return lambda frames, responses: self.join(list(map(operator.call, products, frames, responses)))

@@ -58,7 +58,7 @@ class Drawn:
         present, absent = scores[tuple(self.missing.T)], scores[tuple(self.absent.T)]
         return mannwhitneyu(present, absent).statistic / len(present) / len(absent)
 
-    def common_neighbours(self):
+    def common_neighbors(self):
         edges = self.graph.targets.astype(float)
         return (edges @ edges).toarray()
 
@@ -82,7 +82,7 @@ def communities():
 def test_it_predicts_almost_as_well_as_the_true_chances(hyperbolic):
     auc = hyperbolic.auc(-distances(fit(hyperbolic.graph, 8, epochs=200)))
     assert auc > hyperbolic.auc(hyperbolic.chances) - 0.04
-    assert auc > hyperbolic.auc(hyperbolic.common_neighbours()) + 0.04
+    assert auc > hyperbolic.auc(hyperbolic.common_neighbors()) + 0.04
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_it_predicts_almost_as_well_as_the_true_chances(hyperbolic):
 )
 def test_every_space_and_optimizer_learns_links(hyperbolic, options):
     start, end = (hyperbolic.auc(-distances(fit(hyperbolic.graph, 8, epochs=n, **options))) for n in (0, 60))
-    assert end > max(start + 0.005, hyperbolic.auc(hyperbolic.common_neighbours()))
+    assert end > max(start + 0.005, hyperbolic.auc(hyperbolic.common_neighbors()))
 
 
 def test_stopping_early_beats_training_to_the_end(communities, monkeypatch):

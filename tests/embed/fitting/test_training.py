@@ -111,7 +111,7 @@ def test_a_forest_is_reconstructed(dim, second_parents, options):
 
 
 @pytest.mark.parametrize("space", MANIFOLDS)
-def test_a_ring_keeps_its_neighbours_in_every_space(space, device):
+def test_a_ring_keeps_its_neighbors_in_every_space(space, device):
     graph = embed.Graph([(i, (i + 1) % 30) for i in range(30)], undirected=True)
     model = embed.train(graph, 3, manifold=space, epochs=100, device=device)
     assert brute_force_score(model, graph.targets) == (1, 1)

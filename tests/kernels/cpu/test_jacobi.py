@@ -24,7 +24,7 @@ def test_against_numpy_at_any_scale_and_with_repeated_eigenvalues(dtype, size):
 
 
 @DTYPES
-def test_a_matrix_is_not_touched_by_its_neighbours(dtype):
+def test_a_matrix_is_not_touched_by_its_neighbors(dtype):
     noise = torch.randn(5, 4, 4, dtype=dtype)
     a = noise + noise.mT
     a[1, 0, 0], a[2, 0, 1], a[2, 1, 0], a[3, 2, 2] = torch.nan, torch.inf, torch.inf, -torch.inf

@@ -1,8 +1,6 @@
 """The CPU kernels on hosts with odd settings."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numba
@@ -10,6 +8,7 @@ import pytest
 
 import riemtorch as rt
 from riemtorch.kernels.cpu import compiler
+from tests.support.processes import run_script
 
 STEP = """
 import os, signal, torch, riemtorch as rt
@@ -34,22 +33,15 @@ assert os.wait()[1] == 0
 """
 
 
-def run(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", STEP + code], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 def test_a_child_forked_before_the_first_kernel_does_not_hang():
-    run(FORK_FIRST)
+    run_script(STEP + FORK_FIRST)
 
 
 def test_with_numbas_jit_disabled_and_no_writable_cache_nothing_is_written_into_the_package(tmp_path):
     (blocked := tmp_path / "a file").touch()
     before = set(Path(rt.__file__).parent.rglob("*.nb[ic]"))
-    run("step()", NUMBA_DISABLE_JIT="1", XDG_CACHE_HOME=str(blocked), NUMBA_CACHE_DIR="")
+    run_script(STEP + "step()", NUMBA_DISABLE_JIT="1", XDG_CACHE_HOME=str(blocked), NUMBA_CACHE_DIR="")
     assert set(Path(rt.__file__).parent.rglob("*.nb[ic]")) == before
 
 

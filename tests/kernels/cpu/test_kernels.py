@@ -1,8 +1,6 @@
 """The fused kernels against the torch path, which defines the result."""
 
 import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -19,6 +17,7 @@ from tests.support.catalogue import (
     step_with,
 )
 from tests.support.kernel_steps import RULES, both
+from tests.support.processes import run_script
 
 every_kernel_manifold = each(
     "manifold",
@@ -133,6 +132,8 @@ def test_kernels_are_the_default_and_never_serve_a_subclass(monkeypatch):
 SCRIPT = """
 import os, torch, riemtorch as rt
 
+torch.set_num_threads(2)
+
 def difference():
     start, gradient = rt.Lorentz().random(9000, 11), torch.randn(9000, 11)
     params = [rt.ManifoldParameter(start.clone(), rt.Lorentz()) for _ in range(2)]
@@ -177,7 +178,4 @@ assert os.wait()[1] == 0
     ],
 )
 def test_in_another_process(environment, more):
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT + more], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    run_script(SCRIPT + more, **environment)

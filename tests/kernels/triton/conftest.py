@@ -18,13 +18,13 @@ def device(request):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The grid of each launch of the step's kernel, the probes' aside."""
+    """The grid of each launch of the step's kernel, the self-tests' aside."""
     from riemtorch.kernels.triton.job import update
     from riemtorch.optim.engine.backends import triton
 
     grids, run, compare = [], update.run, triton.compare_with_stacked
 
-    def probe(*arguments):
+    def self_test(*arguments):
         before = len(grids)
         try:
             compare(*arguments)
@@ -34,5 +34,5 @@ def launches(monkeypatch):
     monkeypatch.setattr(
         update, "run", lambda *args, **named: grids.append(named["grid"]) or run(*args, **named)
     )
-    monkeypatch.setattr(triton, "compare_with_stacked", probe)
+    monkeypatch.setattr(triton, "compare_with_stacked", self_test)
     return grids

@@ -82,7 +82,7 @@ def test_all_pairs_with_equal_and_close_points_far_out(dtype):
 def test_all_pairs_take_one_product_and_never_wait(monkeypatch):
     x, y = SPACE.random(3), SPACE.random(4)
     MANIFOLD.cdist(x, y)
-    monkeypatch.setattr("riemtorch.linalg.precision.is_intercepted", lambda _: False)
+    monkeypatch.setattr("riemtorch.linalg.readable.is_intercepted", lambda _: False)
     with Operations() as operations:
         MANIFOLD.cdist(x, y)
     assert operations.names.count("bmm") == 1

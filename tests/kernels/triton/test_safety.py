@@ -51,16 +51,16 @@ def test_the_stacked_path_takes_over_with_one_warning(monkeypatch, fault, messag
     assert_close(params, others)
 
 
-def test_a_probe_leaves_no_trace_and_is_not_repeated(launches):
-    param, probed = SPACES["ball"].parameter(3), []
+def test_a_self_test_leaves_no_trace_and_is_not_repeated(launches):
+    param, tested = SPACES["ball"].parameter(3), []
     param.grad = torch.ones_like(param)
     generators = torch.get_rng_state(), *torch.cuda.get_rng_state_all()
     for _ in range(2):
         optimizer = rt.optim.RiemannianSGD([param])
         optimizer.step()
-        probed.append(len(triton._VERDICTS))
+        tested.append(len(triton._VERDICTS))
     assert all(map(torch.equal, generators, (torch.get_rng_state(), *torch.cuda.get_rng_state_all())))
-    assert (len(launches), optimizer.skipped_steps(param), probed[0]) == (2, 0, probed[1])
+    assert (len(launches), optimizer.skipped_steps(param), tested[0]) == (2, 0, tested[1])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class UncheckedBackend(TritonBackend):
     """Nothing runs here, so there is nothing to compare."""
 
     def __init__(self):
-        super().__init__(probes=False)
+        super().__init__(self_tests=False)
 
     def serves(self, device):
         return True

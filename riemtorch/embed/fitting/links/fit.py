@@ -20,10 +20,10 @@ _BLOCK, _MOST_BLOCKS = 2048, 8
 
 _SET_ASIDE = 0.1  # of the edges
 _FEWEST_SET_ASIDE, _MOST_PAIRS = 20, 20_000
-_CHECKS = 30  # in a whole probe
+_CHECKS = 30  # in a whole pilot
 _PATIENCE = 10  # checks without a new best
 
-# At full weight, isolated nodes gather at the origin and look like each other's missing neighbours.
+# At full weight, isolated nodes gather at the origin and look like each other's missing neighbors.
 _ISOLATED_WEIGHT = 0.4
 _LR = 1.5  # times the optimizer's usual rate
 _SCALES = {"lorentz": 2.0, "poincare": 2.0, "euclidean": 2.0, "sphere": 4.0}  # at the start
@@ -31,10 +31,10 @@ _LR_FACTORS = {"lorentz": 1.0, "poincare": 1.0, "euclidean": 0.4, "sphere": 0.4}
 
 
 class LinksFitter(Fitter):
-    """The "links" objective. An epoch is one step, which pairs each node with a few neighbours and random nodes.
+    """The "links" objective. An epoch is one step, which pairs each node with a few neighbors and random nodes.
 
-    A first run, the probe, has at most half of the epochs. It trains without some edges and stops once their AUC no
-    longer rises. The model is then fitted afresh on all edges, for as long as the probe improved.
+    A first run, the pilot, has at most half of the epochs. It trains without some edges and stops once their AUC no
+    longer rises. The model is then fitted afresh on all edges, for as long as the pilot improved.
     """
 
     def __init__(self, graph: Graph, options: FitOptions) -> None:
@@ -49,18 +49,18 @@ class LinksFitter(Fitter):
         self._absent = drawn[(drawn[:, 0] != drawn[:, 1]) & ~among(drawn, graph.pairs, len(graph))]
         count = min(int(_SET_ASIDE * graph.edge_count), _MOST_PAIRS)
         # An earlier model has seen the edges that would be set aside, so they could not judge it.
-        self._probing = (
+        self._in_pilot = (
             count >= _FEWEST_SET_ASIDE and len(self._absent) > 0 and options.init is None and self.epochs > 1
         )
-        # Without a probe, spaces are compared on edges that were trained on.
-        self._present = rng.permutation(graph.pairs)[: count if self._probing else _MOST_PAIRS]
+        # Without a pilot, spaces are compared on edges that were trained on.
+        self._present = rng.permutation(graph.pairs)[: count if self._in_pilot else _MOST_PAIRS]
         if options.trial:
             self.epochs = min(self.epochs, _TRIAL_EPOCHS)
-        elif options.epochs is None and not self._probing:
+        elif options.epochs is None and not self._in_pilot:
             self.epochs //= 2
-        # The probe's planned length, and once it is over, the epoch at which it ended.
-        self._probe_epochs = (self.epochs if options.trial else self.epochs // 2) if self._probing else 0
-        self._start(graph.without(self._present) if self._probing else graph)
+        # The pilot's planned length, and once it is over, the epoch at which it ended.
+        self._pilot_epochs = (self.epochs if options.trial else self.epochs // 2) if self._in_pilot else 0
+        self._start(graph.without(self._present) if self._in_pilot else graph)
         self._best_auc, self._best_epochs = self._auc(), 0
 
     def _start(self, graph: Graph) -> None:
@@ -79,11 +79,11 @@ class LinksFitter(Fitter):
         loss = sum(self._backward(nodes, rng) for nodes in blocks) / len(self.graph)
         if not math.isfinite(loss):
             raise Diverged
-        first, last = (0, self._probe_epochs) if self._probing else (self._probe_epochs, self.epochs)
+        first, last = (0, self._pilot_epochs) if self._in_pilot else (self._pilot_epochs, self.epochs)
         lr_factors = [_LR_FACTORS[factor.kind] for factor in self.options.factors]
         self.step(epoch - first, last - first, lr_factors)
         self._product.confine()
-        if self._probing:
+        if self._in_pilot:
             self._validate(epoch + 1)
         return {"loss": loss}
 
@@ -106,8 +106,8 @@ class LinksFitter(Fitter):
         return loss.item() / _DRAWS
 
     def _validate(self, done: int) -> None:
-        """Score the edges that were set aside, and at the probe's end start on all edges."""
-        planned = self._probe_epochs
+        """Score the edges that were set aside, and at the pilot's end start on all edges."""
+        planned = self._pilot_epochs
         interval = math.ceil(planned / _CHECKS)
         if done % interval and done < planned:
             return
@@ -115,9 +115,9 @@ class LinksFitter(Fitter):
             self._best_auc, self._best_epochs = auc, done
         if self.options.trial or (done < planned and done - self._best_epochs < _PATIENCE * interval):
             return
-        # A whole linear decay of this length moves as far as the probe's first `best` steps did.
+        # A whole linear decay of this length moves as far as the pilot's first `best` steps did.
         best = self._best_epochs
-        self._probing, self._probe_epochs, self.epochs = (
+        self._in_pilot, self._pilot_epochs, self.epochs = (
             False,
             done,
             done + round(best * (2 - best / planned)),
@@ -140,23 +140,23 @@ class LinksFitter(Fitter):
         return 1 - max(self._best_auc, self._auc())
 
     def early_stopping(self) -> dict[str, Any] | None:
-        if self._probing or not self._probe_epochs:
+        if self._in_pilot or not self._pilot_epochs:
             return None
         return {
             "edges": len(self._present),
             "auc": self._best_auc,
             "best_epoch": self._best_epochs,
-            "stopped_after": self._probe_epochs,
-            "final_epochs": self.epochs - self._probe_epochs,
+            "stopped_after": self._pilot_epochs,
+            "final_epochs": self.epochs - self._pilot_epochs,
         }
 
     def state(self) -> dict[str, Any]:
-        progress = [self._probing, self._probe_epochs, self.epochs, self._best_auc, self._best_epochs]
+        progress = [self._in_pilot, self._pilot_epochs, self.epochs, self._best_auc, self._best_epochs]
         return super().state() | {"progress": progress}
 
     def load(self, state: dict[str, Any]) -> None:
-        self._probing, self._probe_epochs, self.epochs, self._best_auc, self._best_epochs = state["progress"]
-        if not self._probing:
+        self._in_pilot, self._pilot_epochs, self.epochs, self._best_auc, self._best_epochs = state["progress"]
+        if not self._in_pilot:
             self._walk = RandomWalk(self.graph)
         super().load(state)
 

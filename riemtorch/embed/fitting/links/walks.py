@@ -39,10 +39,10 @@ class RandomWalk:
         drawn = rng.random(nodes.shape) * (degrees + _JUMP)
         places = starts + drawn
         places = places.astype(np.int64) if self._running is None else np.searchsorted(self._running, places)
-        neighbours = self._edges.indices[
+        neighbors = self._edges.indices[
             np.clip(places, starts, starts + degrees - 1).clip(0, self._edges.nnz - 1)
         ]
-        return np.where(drawn < degrees, neighbours, rng.choice(self._landings, nodes.shape))
+        return np.where(drawn < degrees, neighbors, rng.choice(self._landings, nodes.shape))
 
     def layout(self, factors: Sequence[SpaceFactor], rng: np.random.Generator) -> np.ndarray:
         """Return tangents at the origin that are short for hubs, and point the same way within a community.

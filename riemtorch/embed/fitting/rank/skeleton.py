@@ -15,7 +15,7 @@ from riemtorch.embed.jit import jit
 
 # Lengths along a row of twigs are in units of a leaf's width.
 _WIDEST_TWIG = 128.0
-_GAP = 1.1  # what a cap's width is multiplied by, to keep it clear of its neighbours
+_GAP = 1.1  # what a cap's width is multiplied by, to keep it clear of its neighbors
 _FILL = 0.3  # of a stand-in's cap
 _FARTHEST = 30.0  # the radius up to which the ball's coordinates hold in float64
 _MOST_REACH = 100.0

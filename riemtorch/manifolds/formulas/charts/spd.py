@@ -12,7 +12,8 @@ from riemtorch.linalg.definite import cholesky, keep_definite, solve_lower
 from riemtorch.linalg.differences import EXP, LOG, RSQRT, ScalarFunction
 from riemtorch.linalg.inverses import inverse_from_cholesky
 from riemtorch.linalg.matrices import identity_like
-from riemtorch.linalg.precision import can_branch_on, widest_float
+from riemtorch.linalg.precision import widest_float
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.spectral import Spectrum
 from riemtorch.linalg.transforms import is_tracked, with_signature
 from riemtorch.linalg.triangular import solve_triangular

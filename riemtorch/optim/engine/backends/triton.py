@@ -13,7 +13,7 @@ from riemtorch.kernels.rule import coefficients
 from riemtorch.kernels.target import Target
 from riemtorch.optim.engine.backends.base import Update
 from riemtorch.optim.engine.backends.fused import FusedBackend, FusedUpdate, Targets, buckets, raw
-from riemtorch.optim.engine.backends.probe import compare_with_stacked
+from riemtorch.optim.engine.backends.self_test import compare_with_stacked
 from riemtorch.optim.engine.params.group import Group
 from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.engine.step.context import Gradients, StepContext
@@ -26,9 +26,9 @@ _LATE_STEP = 2**62  # so late that no bias is left to correct
 class TritonBackend(FusedBackend):
     """Takes one launch for all dense parameters of a geometry and dtype, and one for each sparse table."""
 
-    def __init__(self, probes: bool = True) -> None:
-        """With `probes`, each kernel is compared with the stacked path before its first use on a device."""
-        self._probes = probes
+    def __init__(self, self_tests: bool = True) -> None:
+        """With `self_tests`, each kernel is compared with the stacked path before its first use on a device."""
+        self._self_tests = self_tests
 
     def serves(self, device: torch.device) -> bool:
         return triton.runs_on(device)
@@ -54,11 +54,11 @@ class TritonBackend(FusedBackend):
             return reason
         if (kernel := find_kernel()) is None:
             return f"there is no Triton kernel for points of this size on {member.manifold!r}"
-        if not self._probes:
+        if not self._self_tests:
             return None
         key = kernel, type(group.rule), rule.slots, bool(options["capturable"])
-        probe = functools.partial(compare_with_stacked, TritonBackend(probes=False), group, task)
-        return triton.objection(member.device, key, name, probe)
+        self_test = functools.partial(compare_with_stacked, TritonBackend(self_tests=False), group, task)
+        return triton.objection(member.device, key, name, self_test)
 
     def updates(self, group: Group, targets: Targets, context: StepContext) -> list[Update]:
         alike = buckets(targets, lambda target: (target.geometry, target.points.dtype, target.points.device))

@@ -125,9 +125,7 @@ class OwnedUpdate(Update):
         skips: "_DeferredSkips",
         context: StepContext,
     ) -> None:
-        """Send the new points back, each with a flag for whether it was skipped, so that every process can count
-        that.
-        """
+        """Send the new points back, with flags from which every process counts the skipped ones."""
         sent = [(transfers[member.param], points[member.param]) for member, _ in moved]
         guarded = [member for member, _ in moved if member in self._guarded]
         flags = torch.zeros(len(guarded), dtype=torch.bool, device=moved[0][0].device)

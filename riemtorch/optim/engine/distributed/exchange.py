@@ -122,8 +122,9 @@ def _append_shards(whole: Tensor, cut: Cut, messages: list[list[Tensor]]) -> Non
 def _all_to_all(
     sent: list[list[Tensor]], received: list[list[Tensor]], processes: Any, device: torch.device
 ) -> None:
-    """Send `sent[rank]` to each rank and fill `received[rank]` from it. They travel as bytes, so one call serves
-    all dtypes.
+    """Send `sent[rank]` to each rank and fill `received[rank]` from it.
+
+    They travel as bytes, so one call serves all dtypes.
     """
     rank = dist.get_rank(processes)
     for source, target in zip(*(filter(Tensor.numel, side[rank]) for side in (sent, received)), strict=True):

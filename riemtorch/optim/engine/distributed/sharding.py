@@ -12,7 +12,7 @@ from riemtorch.optim.engine.distributed.exchange import Coordinate, ProcessGrid
 from riemtorch.optim.engine.distributed.replicas import summed
 from riemtorch.optim.engine.params.block import Block, StateTable
 from riemtorch.tensors import shards
-from riemtorch.torch_private import watch_state_dict_calls
+from riemtorch.torch_private.state_dicts import watch_state_dict_calls
 
 
 class Owner(NamedTuple):

@@ -11,7 +11,7 @@ from torch import distributed as dist
 
 from riemtorch.optim.engine.distributed.sharding import StateSharding
 from riemtorch.optim.engine.params.block import StateTable
-from riemtorch.torch_private import is_setting_state_dict, running_state_dict_options
+from riemtorch.torch_private.state_dicts import is_setting_state_dict, running_state_dict_options
 
 
 class StateDictShards:
@@ -25,7 +25,7 @@ class StateDictShards:
         self._sharding, self.fetched = sharding, sharding.fetched or {}
         options = running_state_dict_options() if sharding.owners else None
         self.loading = bool(sharding.owners) and is_setting_state_dict()
-        """Whether `set_state_dict` is asking, for a pattern to fill from a full checkpoint."""
+        """Whether the caller is `set_state_dict`, which uses the result only as a template for what it loads."""
         # After `consolidate_state_dict`, a program with `distributed` may ask on one process alone.
         consolidated = sharding.divided and sharding.fetched is not None
         if options is not None and options.full_state_dict and not (self.loading or consolidated):

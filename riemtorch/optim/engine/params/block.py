@@ -100,8 +100,9 @@ class Block:
         return states
 
     def ensure_state(self, table: StateTable) -> list[dict[str, Any]]:
-        """Return the members' state dicts, with every tensor allocated on their device. Raise if history would be
-        lost.
+        """Return the members' state dicts, with every tensor allocated on their device.
+
+        Raise if history would be lost.
         """
         states = self.ensure_counters(table)
         lead, dtype, device = states[0], self.lead.dtype, self.lead.device

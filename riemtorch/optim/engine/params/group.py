@@ -42,8 +42,9 @@ class Group:
         return self._changes_in_a_row < 2
 
     def refresh(self, group: dict[str, Any], table: StateTable) -> None:
-        """Check and adopt any changes to the group's options or parameters. After an error the next call tries
-        again.
+        """Check and adopt any changes to the group's options or parameters.
+
+        After an error the next call tries again.
         """
         with plain_attributes():
             self.watch.flag_foreign_writes()

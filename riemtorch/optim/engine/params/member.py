@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from riemtorch.linalg.matrices import working_dtype
 from riemtorch.linalg.precision import full_precision, without_autocast
 from riemtorch.manifolds import Euclidean, Manifold
 from riemtorch.manifolds.internals.following import followers_of
@@ -62,7 +63,7 @@ class Member:
         if self.placement.on_shard or self.placement.gathered:
             refuse_batch(manifold, f"{self.label} is sharded, so it")
         self.shape = torch.Size((*self.values.shape, *[2] * param.is_complex()))
-        self.dtype = torch.promote_types(param.dtype.to_real(), torch.float32)
+        self.dtype = working_dtype(param.dtype.to_real())
         self.device = param.device
         self.has_master = self.dtype != param.dtype.to_real()
         """Whether a float32 master copy is kept in the state, because half precision would round small steps away."""
@@ -73,8 +74,9 @@ class Member:
         self.batch_axes = len(self.shape) - self.manifold.ndim
         """The same, but each real entry of a plain tensor counts as a point."""
         self.free_axes = min(self.batch_axes, len(self.shape) - len(self.batch_shape))
-        """The number of leading batch axes that no batch of curvatures covers. A sparse gradient may index only
-        those.
+        """The number of leading batch axes that no batch of curvatures covers.
+
+        A sparse gradient may index only those.
         """
         self.view = manifold if isinstance(manifold, Reshaped) else None
         stack = () if self.view is None else self.view.stack
@@ -209,8 +211,9 @@ class Member:
         return manifold
 
     def _first_point(self) -> Tensor:
-        """Return a batch of one point, from which shapes are inferred. It is empty if the parameter is empty or
-        gathered.
+        """Return a batch of one point, from which shapes are inferred.
+
+        It is empty if the parameter is empty or gathered.
 
         With a batch of curvatures no point can stand alone, so it returns all of them.
         """

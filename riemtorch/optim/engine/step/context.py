@@ -66,8 +66,9 @@ class Services:
             self._context.worker.start((place, name), call, download, index)
 
     def finish(self, name: str, call: Call, stacked: Tensor) -> list[Any]:
-        """Return each entry's result, on the CPU. If a call raised, its result is None and the error is raised
-        after the step.
+        """Return each entry's result, on the CPU.
+
+        If a call raised, its result is None and the error is raised after the step.
         """
         results = []
         for label, place, argument in zip(self._labels, self._places, stacked.cpu(), strict=True):

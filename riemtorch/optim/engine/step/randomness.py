@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.devices import upload
+from riemtorch.linalg.matrices import working_dtype
 
 _MOST_FROM_THE_HOST = 2**20
 _HASHED_ON_A_CPU, _HASHED_ON_A_DEVICE = 2**16, 2**24  # at a time: for the cache, and to bound the temporaries
@@ -67,7 +68,7 @@ class Randomness:
 def _hashed_normal(seed: int, out: Tensor) -> Tensor:
     """Fill a tensor with the normal quantiles of SplitMix64's outputs. Its last shift changes only low bits."""
     reals = (torch.view_as_real(out) if out.is_complex() else out).view(-1)
-    wide = torch.promote_types(reals.dtype, torch.float32)
+    wide = working_dtype(reals.dtype)
     eps, length = torch.finfo(wide).eps, _HASHED_ON_A_CPU if out.is_cpu else _HASHED_ON_A_DEVICE
     digits = round(-math.log2(eps))
     for start in range(0, len(reals), length):

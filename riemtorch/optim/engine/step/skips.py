@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.devices import Download, is_capturing
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.optim.engine.params.member import Member
 from riemtorch.torch_private import foreach_add_
 

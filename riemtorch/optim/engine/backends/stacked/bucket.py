@@ -40,7 +40,10 @@ class Bucket(Update):
         draws: Callable[..., Randomness] = Randomness,
         place: tuple[int, int] | None = None,
     ) -> None:
-        """`draws` builds the random stream from a key that ends in `place`, by default the first block's."""
+        """Collect the tasks' members and state.
+
+        The rule's random numbers come from `draws(seed, step, *place)`. `place` defaults to the first block's.
+        """
         super().__init__(tasks)
         self.group, self.blocks, self.block = group, [task.block for task in tasks], tasks[0].block
         lead = self.block.lead

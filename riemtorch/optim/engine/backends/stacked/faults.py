@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from riemtorch.kernels.rule import LARGEST_GROWTH, LONGEST_GRADIENT
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.optim.engine.backends.stacked.access import MaskedValue
 from riemtorch.optim.engine.backends.stacked.points import MemberStack
 from riemtorch.optim.engine.backends.stacked.records import BucketSpec, MemberOutputs
@@ -20,8 +20,9 @@ from riemtorch.optim.engine.rule import Kind
 
 
 def zero_bad_gradients(part: MemberStack, gradient: Tensor, in_frames: bool) -> Tensor:
-    """Skip the points whose Riemannian gradient is huge or not finite, and zero it there so that no rule meets a
-    NaN.
+    """Skip the points whose Riemannian gradient is huge or not finite.
+
+    Their gradient is zeroed, so that no rule meets a NaN.
     """
     if part.member.flat or in_frames:
         lengths = (
@@ -115,8 +116,9 @@ def _skip_unless_below(part: MemberStack, array: Tensor, limit: float, signed: b
 
 
 def _all_below(array: Tensor, limit: float) -> bool:
-    """Return True if the array's norm is below the limit, and False if not or if finding out would wait for a
-    device.
+    """Return True if the array's norm is known to be below the limit.
+
+    It is False also if finding out would wait for a device.
     """
     return can_branch_on(array) and torch.linalg.vector_norm(array).item() < limit
 

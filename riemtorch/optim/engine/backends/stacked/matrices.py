@@ -63,8 +63,9 @@ class WeightMatrices:
         return matrices.reshape(self.x.movedim(*self.moved).shape).movedim(*self.moved[::-1])
 
     def _least_squares(self, target: Tensor) -> Tensor:
-        """Return the nearest tangent by conjugate gradients, since the `proju` of a manifold with no frame may be
-        oblique.
+        """Return the nearest tangent, by conjugate gradients.
+
+        The `proju` of a manifold with no frame may be oblique.
         """
 
         def tangent(matrices: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from riemtorch.linalg.precision import can_branch_on
+from riemtorch.linalg.readable import can_branch_on
 from riemtorch.manifolds.base import Hessian
 from riemtorch.optim.engine.backends.stacked.access import Stacker
 from riemtorch.optim.engine.backends.stacked.matrices import WeightMatrices

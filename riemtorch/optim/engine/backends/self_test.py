@@ -1,4 +1,4 @@
-"""Compare a back end with the stacked path, on a few steps of a small parameter like the user's."""
+"""A kernel's self-test: compare it with the stacked path, on a few steps of a small parameter like the user's."""
 
 import math
 from collections import defaultdict
@@ -90,7 +90,7 @@ def _run_steps(
     param = nn.Parameter(start.to(member.param.dtype.to_real(), copy=True))
     vars(param)["manifold"] = member.manifold  # a ManifoldParameter would install torch's global hooks
     group, table = (
-        Group(model.rule, 0, "the probe", StateSharding()),
+        Group(model.rule, 0, "the self-test", StateSharding()),
         defaultdict[Tensor, dict[str, Any]](dict),
     )
     if member.has_master:
