@@ -248,17 +248,13 @@ def test_to_empty_and_a_batch_that_is_not_finite():
     assert (layer.running_var == 1).tolist() == [True, False]
 
 
-def test_two_forward_passes_under_ddp(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        alone, x = layer_for(MAIN["ball-learnable"]), cloud(MAIN["ball-learnable"], 2, 5)
-        shared = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-        for model in (alone, shared):
-            (model(x[0]) * model(x[1])).sum().backward()
-        assert_close(shared.module.running_mean, alone.running_mean)
-        assert_close(shared.module.bias.grad, alone.bias.grad)
-    finally:
-        torch.distributed.destroy_process_group()
+def test_two_forward_passes_under_ddp(group_of_one):
+    alone, x = layer_for(MAIN["ball-learnable"]), cloud(MAIN["ball-learnable"], 2, 5)
+    shared = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    for model in (alone, shared):
+        (model(x[0]) * model(x[1])).sum().backward()
+    assert_close(shared.module.running_mean, alone.running_mean)
+    assert_close(shared.module.bias.grad, alone.bias.grad)
 
 
 @each("space", MAIN | {"product": ALL["product"]}, slow=("lorentz-k", "spd", "ball-learnable", "product"))

@@ -49,10 +49,10 @@ def test_apertures_and_angles_match_mpmath(make, dtype, radius):
     manifold, outward = make(), functional.normalize(torch.randn(12, 5, dtype=torch.float64))
     cones, noise = EntailmentCones(manifold), torch.randn_like(outward) * min(radius, 1)
     turn = noise / math.cosh(radius)
-    neighbours = [radius * outward + turn * size for size in (0.01, 1)]
+    neighbors = [radius * outward + turn * size for size in (0.01, 1)]
     near_the_axis = [(radius + shift) * (outward + turn * 1e-3) for shift in (1, -radius / 2, -2 * radius)]
     x = at(manifold, radius * outward, dtype)
-    y = at(manifold, torch.stack([*neighbours, *near_the_axis, noise]), dtype)
+    y = at(manifold, torch.stack([*neighbors, *near_the_axis, noise]), dtype)
     paper = partial(by_desai, 1 / C) if isinstance(manifold, rt.Lorentz) else partial(by_ganea, C)
     with mpmath.workdps(80):
         exact = [[paper(a, b) for a, b in zip(x, row, strict=True)] for row in y]
