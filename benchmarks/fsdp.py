@@ -147,4 +147,6 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|", flush=True)
     for ranks in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(_run, (ranks, Path(folder, "store").as_uri(), options), ranks)
+            arguments = (ranks, Path(folder, "store").as_uri(), options)
+            # Forked ranks skip the interpreter's shutdown, in which a gloo thread can abort the process.
+            torch.multiprocessing.start_processes(_run, arguments, ranks, start_method="forkserver")

@@ -5,9 +5,11 @@ process on the same batches, and only rounding sets the two runs apart.
 """
 
 import argparse
+import gc
 import os
 
 import torch
+import torch.distributed.nn  # if DDP imported it later, it would keep the process group alive for good
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import distributed as dist
@@ -67,6 +69,9 @@ replicas = [weights.clone() for _ in range(size)]
 if launched:
     dist.all_reduce(losses)
     dist.all_gather(replicas, weights)
+    # Free the wrapper first, so that gloo's threads stop here. Left running, they can abort Python's shutdown.
+    del model
+    gc.collect()
     dist.destroy_process_group()
 
 if rank == 0:

@@ -5,9 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.catalogue import SPACES
+from tests.support.catalogue import SPACES, seed_torch
 from tests.support.paths import ROOT
-from tests.support.processes import Processes
+from tests.support.processes import LOOPBACK, Processes
 from tests.support.selection import left_out, may_use_cuda
 
 ORDER = {
@@ -32,7 +32,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # so idle threads of child processes leave them the cores
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")  # for child processes
 
 
 def pytest_addoption(parser):
@@ -60,9 +60,14 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)  # tracing makes objects by the million, and few cycles
 
 
+def pytest_sessionfinish():
+    gc.collect()
+    gc.freeze()  # pytest collects five times more as it exits
+
+
 @pytest.fixture(autouse=True)
 def seed():
-    torch.manual_seed(0)
+    seed_torch(0)
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +75,15 @@ def processes(tmp_path_factory):
     processes = Processes(tmp_path_factory)
     yield processes
     processes.stop()
+
+
+@pytest.fixture
+def group_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    gc.collect()  # a DDP wrapper that is freed after its group can deadlock with gloo's threads
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

@@ -1,16 +1,16 @@
 """Each example in its quick mode, judged by what it prints and by the picture that it leaves."""
 
 import runpy
-import subprocess
 import sys
 
 import pytest
 from matplotlib.image import imread
 
 from tests.support.paths import ROOT
+from tests.support.processes import run_script
 
 EXAMPLES = ROOT / "examples"
-# The LoRA example downloads a model, so its test is in tests/trainers.
+# The LoRA example downloads a model, so its test is in tests/integration/trainers.
 SCRIPTS = [path for path in sorted(EXAMPLES.glob("*.py")) if path.stem != "stiefel_lora"]
 BOUNDS = {
     "distributed_training": {"held-out accuracy": (0.9, 1)},
@@ -43,6 +43,19 @@ BOUNDS = {
     "stiefel_pca": {"lbfgs eigenvector error": (0, 1e-4), "trust-regions eigenvector error": (0, 1e-4)},
 }
 
+# A gloo thread that outlives the script aborts a few runs in a hundred, so each rank looks for one. Linux names them.
+RANK = """
+import contextlib, glob, pathlib, runpy, sys, time
+del sys.argv[0]
+variables = runpy.run_path(sys.argv[0], run_name="__main__")  # kept, as a script's are until shutdown
+deadline = time.monotonic() + 30  # a thread is still listed for a moment after it is joined
+for name in glob.glob("/proc/self/task/*/comm"):
+    with contextlib.suppress(OSError):
+        while "gloo" in pathlib.Path(name).read_text():
+            assert time.monotonic() < deadline, "a gloo thread is still running"
+            time.sleep(0.01)
+"""
+
 
 def _figures(output):
     return {label: float(number) for label, number in (line.rsplit(": ", 1) for line in output.splitlines())}
@@ -66,18 +79,15 @@ def test_an_example_reaches_its_result(run, script):
         assert low <= figures[label] <= high, label
 
 
-def test_torchrun_trains_as_one_process_does(run, tmp_path):
+def test_torchrun_trains_as_one_process_does(run, tmp_path, monkeypatch):
     script = EXAMPLES / "distributed_training.py"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    done = subprocess.run(
-        [*launcher, "--local-addr", "127.0.0.1", script, "--quick"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    shared, alone = _figures(done.stdout), run(script)
+    monkeypatch.chdir(tmp_path)
+    alone = run(script)  # first, so that the ranks find its kernels compiled
+    options = ["--standalone", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    torchrun = "import torch.distributed.run; torch.distributed.run.main()"
+    (tmp_path / "rank.py").write_text(RANK, encoding="utf-8")
+    output = run_script(torchrun, *options, "rank.py", script, "--quick")
+    shared = _figures(output[output.index("processes: ") :])  # torch 2.9's gloo prints before that
     assert shared["processes"] == 2
     assert shared["largest difference between replicas"] == 0
     assert shared["last loss"] == pytest.approx(alone["last loss"], rel=1e-3)

@@ -1,6 +1,8 @@
 """Replicas against one process. Each test's body runs in both, and compares there."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -64,6 +66,23 @@ def test_ddp_with_sparse_gradients(processes, make):
 @each("make", {"newton": NEWTON, "divided": partial(NEWTON, distributed=True), "whiten": OPTIMIZERS["psgd"]})
 def test_ddp_with_closures_and_probes(processes, make, closure):
     assert_replicas_match_one_process(processes, make, closure=closure)
+
+
+def group_is_freed(make, closure):
+    model, group = Model(), dist.new_group()
+    optimizer = optimizer_of(make, model)
+    train(DistributedDataParallel(model, process_group=group), optimizer, range(2), own_half(), closure)
+    reference = weakref.ref(group)
+    gc.collect()
+    dist.barrier()  # no rank closes its connections while another still reads from them
+    dist.destroy_process_group(group)
+    del group
+    assert reference() is None
+
+
+@each("make", OPTIMIZERS | {"newton": NEWTON, "torch-adamw": FOREIGN["torch-adamw"]})
+def test_no_optimizer_keeps_the_group_of_a_wrapper_alive(processes, make):
+    processes.run(group_is_freed, make, "loss" if make is NEWTON else "none")
 
 
 def zero_redundancy_reaches(expected, make):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import riemtorch as rt
 from riemtorch.tensors.shards import whole
-from riemtorch.tensors.table import label
+from riemtorch.tensors.table import attach_manifold
 from tests.support.catalogue import (
     DENSE_ONLY,
     OPTIMIZERS,
@@ -107,7 +107,7 @@ def placements_change_nothing(make):
             single = nn.Parameter((manifold or rt.Euclidean()).random(3, 5, 3, dtype=dtype).detach())
             spread = nn.Parameter(distribute_tensor(single.detach().clone(), mesh, [placement]))
             for param in (single, spread) if manifold else ():
-                label(param, manifold)
+                attach_manifold(param, manifold)
             optimizers = make([single]), make([spread])
             for _ in range(3):
                 single.grad = torch.randn_like(single)

@@ -22,7 +22,7 @@ from benchmarks.fsdp import measure
 from riemtorch.optim.engine import RuleOptimizer
 from riemtorch.optim.engine.distributed import backend
 from riemtorch.tensors.shards import is_sharded, whole
-from riemtorch.tensors.table import label
+from riemtorch.tensors.table import attach_manifold
 from tests.support.catalogue import DENSE_ONLY, OPTIMIZERS, assert_close, each
 from tests.support.parallel_training import ROUNDING, Model, alone, optimizer_of, state_size, train
 from tests.support.processes import Processes
@@ -127,8 +127,8 @@ def foreign_layouts_change_nothing(make):
             value = manifold.random(shape, dtype=torch.float64).detach()
             singles.append(nn.Parameter(value.clone()))
             spreads.append(nn.Parameter(distribute_tensor(value, mesh, placements, src_data_rank=None)))
-            label(singles[-1], manifold)
-            label(spreads[-1], manifold)
+            attach_manifold(singles[-1], manifold)
+            attach_manifold(spreads[-1], manifold)
         step_alike(make, singles, spreads)
 
 
