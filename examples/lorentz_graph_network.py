@@ -1,6 +1,6 @@
 """Label a graph's nodes from five examples a class, with a Lorentz graph network and a Euclidean one of equal size.
 
-The nodes are handwritten digits, each linked to its nearest neighbours. Both networks try the same learning rates,
+The nodes are handwritten digits, each linked to its nearest neighbors. Both networks try the same learning rates,
 and the validation nodes choose the rate and the step at which each is scored.
 """
 
@@ -90,6 +90,6 @@ for name, network in {"Lorentz": LorentzNetwork, "Euclidean": EuclideanNetwork}.
     print(f"{name}, learning rate: {lr}")
     print(f"{name}, test accuracy: {best[best[:, 0].argmax(), 1]:.3f}")
     axes.plot(range(5, STEPS + 1, 5), best[:, 1], label=f"{name}, lr {lr}")
-axes.set(xlabel="step", ylabel="test accuracy", title="Digits, from 50 labels and a graph of neighbours")
+axes.set(xlabel="step", ylabel="test accuracy", title="Digits, from 50 labels and a graph of neighbors")
 axes.legend()
 figure.savefig(args.out)
