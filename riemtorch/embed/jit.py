@@ -1,13 +1,13 @@
 """Compile a function of arrays on its first call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba
 import numpy as np
 
-from riemtorch.kernels.cpu.compiler import cached
+from riemtorch.kernels.cpu.compiler import use_cache
+from riemtorch.kernels.cpu.primitives import COMPILER_OPTIONS
 
 Lists: TypeAlias = tuple[np.ndarray, np.ndarray]
 """A list for each node: where each one starts, and all of them end to end."""
@@ -16,9 +16,11 @@ Lists: TypeAlias = tuple[np.ndarray, np.ndarray]
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that releases the GIL.
 
-    Its cache watches one source file, so it must call nothing in another.
+    Its cache watches its own folder and `kernels/`, so it must call nothing from elsewhere.
     """
-    return cached(functools.partial(numba.njit, nogil=True), function, function.__name__)
+    compiled = numba.njit(nogil=True, **COMPILER_OPTIONS)(function)
+    use_cache(compiled, function, function.__name__)
+    return compiled
 
 
 def lists_of(matrix: Any) -> Lists:

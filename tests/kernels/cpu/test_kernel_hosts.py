@@ -1,12 +1,15 @@
 """The CPU kernels on hosts with odd settings."""
 
+import errno
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import numba
 import pytest
 
 import riemtorch as rt
+from riemtorch.embed.jit import jit
 from riemtorch.kernels.cpu import compiler
 from tests.support.processes import run_script
 
@@ -45,28 +48,51 @@ def test_with_numbas_jit_disabled_and_no_writable_cache_nothing_is_written_into_
     assert set(Path(rt.__file__).parent.rglob("*.nb[ic]")) == before
 
 
-def test_processors_that_share_a_cache_have_a_file_each_and_a_damaged_one_is_passed_over(
-    tmp_path, monkeypatch
-):
-    def successor(number):
-        return number + 1
+def successor(number):
+    return number + 1
 
+
+def as_kernel():
+    kernel = compiler.compile_kernel(successor, "successor", result=numba.int64)
+    return kernel.ctypes(2), kernel.cache_hits
+
+
+def as_function_of_arrays():
+    compiled = jit(successor)
+    return compiled(2), compiled.stats.cache_hits.total()
+
+
+def test_processors_that_share_a_cache_have_a_file_each(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     hits = []
     for features in ("+avx2", "+avx2,+avx512f", "+avx2"):
         monkeypatch.setattr(compiler, "CPU_FEATURES", features)
-        hits.append(compiler.compile_kernel(successor, "successor", result=numba.int64).cache_hits)
+        hits.append(as_kernel()[1])
     assert hits == [0, 0, 1]
-    files = list(tmp_path.rglob("*.nbc"))
-    assert len(files) == 2
-    for file in files:
-        file.write_bytes(b"damaged")
-    assert compiler.compile_kernel(successor, "successor", result=numba.int64).ctypes(2) == 3
+    assert len(list(tmp_path.rglob("*.nbc"))) == 2
+
+
+@pytest.mark.parametrize("run", [as_kernel, as_function_of_arrays])
+def test_a_damaged_cache_costs_a_compilation(tmp_path, monkeypatch, run):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert run() == (3, 0)
+    (code,), (index,) = tmp_path.rglob("*.nbc"), tmp_path.rglob("*.nbi")
+    code.write_bytes(b"damaged")
+    assert [run(), run()] == [(3, 0), (3, 1)]
+    index.write_bytes(b"")
+    assert run() == (3, 0)
+
+
+@pytest.mark.parametrize("run", [as_kernel, as_function_of_arrays])
+def test_a_full_disk_costs_a_compilation(tmp_path, monkeypatch, run):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "replace", write := Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    assert [run(), run()] == [(3, 0), (3, 0)] and write.called
 
 
 def test_the_cache_is_in_numbas_folder_for_the_user_by_default(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(compiler, "user_cache_dir", lambda name, appauthor: str(tmp_path / name))
-    assert compiler.cached(numba.njit, lambda number: number + 1, "successor")(2) == 3
+    assert as_function_of_arrays() == (3, 0)
     assert len(list(tmp_path.glob("numba/*/*.nbc"))) == 1
     assert not numba.config.CACHE_DIR
