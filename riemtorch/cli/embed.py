@@ -8,6 +8,7 @@ from typing import Any
 
 from riemtorch import embed
 from riemtorch.cli import scores, source
+from riemtorch.embed.fitting.checkpoints import space_to_resume
 from riemtorch.embed.fitting.option_checks import check_options
 from riemtorch.embed.io.files import check_output
 
@@ -24,6 +25,8 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     inputs, checkpoint = list(filter(None, [source.path(options)])), Path(f"{options.out}.checkpoint")
     check_output(options.out, inputs=inputs)
     check_output(checkpoint, "the checkpoint", inputs)
+    if options.resume:
+        settings["manifold"] = space_to_resume(checkpoint, options.manifold, options.dim)
     init = options.init and embed.Embedding.load(options.init)
 
     undirected = options.undirected or options.objective != "rank"
@@ -44,7 +47,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
                 f"nothing that remains joins the ends of {bridges:,} held-out edges, so they are guesses{remedy}"
             )
 
-    if options.manifold == "auto" and init is None:
+    if settings["manifold"] == "auto" and init is None:
         say("trying a few spaces")
     training = embed.Training(graph, init=init, **settings)
     if training.tried:

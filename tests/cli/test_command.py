@@ -125,6 +125,16 @@ def test_a_stopped_command_resumes_to_the_same_file(tmp_path, capsys, stop):
     assert (tmp_path / "model.npz").read_bytes() == (tmp_path / "whole.npz").read_bytes()
 
 
+@pytest.mark.parametrize("space", ["sphere", "lorentz:2,sphere:2"])
+def test_auto_resumes_in_the_checkpoints_space_whichever_would_win_now(tmp_path, capsys, space):
+    path = write_edges(tmp_path / "edges", random_edges(20))
+    options = {"objective": "distortion", "epochs": 2, "checkpoint_every": 0}
+    begun = embed.train(path, 4, manifold=space, checkpoint="model.npz.checkpoint", **options)
+    flags = ["--objective", "distortion", "--manifold", "auto", "--dim", "4", "--epochs", "2", "--resume"]
+    assert "tried" not in run(capsys, "embed", path, *flags)
+    assert np.array_equal(embed.Embedding.load("model.npz").points, begun.points)
+
+
 @pytest.mark.parametrize(
     ("text", "arguments", "message"),
     [

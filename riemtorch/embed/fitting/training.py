@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from riemtorch.embed.errors import InputError
-from riemtorch.embed.fitting.checkpoints import Checkpoints
+from riemtorch.embed.fitting.checkpoints import Checkpoints, space_to_resume
 from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
 from riemtorch.embed.fitting.objectives import OBJECTIVES
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
@@ -58,6 +58,8 @@ def train(
             f"train has no option {unknown[0]}; those that describe the edges go to `Graph(edges, ...)`"
         )
     graph = as_graph(hierarchy, undirected=options.get("objective", "rank") != "rank")
+    if resume and checkpoint is not None:
+        options["manifold"] = space_to_resume(checkpoint, options.get("manifold"), dim)
     training = Training(graph, dim, **options)
     if checkpoint is not None:
         training.keep(checkpoint, checkpoint_every, resume)

@@ -148,6 +148,7 @@ def test_long_steps_stay_within_float64(space):
         {"manifold": "sphere"},
         {"manifold": "lorentz:2,sphere:2"},
         {"manifold": "lorentz:2,sphere:2", "objective": "distortion"},
+        {"manifold": "auto", "objective": "distortion"},
         *({"optimizer": name} for name in embed.OPTIMIZERS),
     ],
     ids=str,
@@ -166,6 +167,7 @@ def test_a_run_resumes_exactly(tmp_path, monkeypatch, options):
     monkeypatch.setattr(embed.Training, "_run_epoch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         embed.train(graph, 4, epochs=6, checkpoint=path, checkpoint_every=0, **options)
+    monkeypatch.delattr("riemtorch.embed.fitting.training._trial")  # the checkpoint names the space
     resumed = embed.train(graph, 4, epochs=6, checkpoint=path, resume=True, **options)
     assert seen == [0, 1, 2, 3, 3, 4, 5]
     assert np.array_equal(resumed.points, whole.points) and np.array_equal(resumed.scales, whole.scales)
