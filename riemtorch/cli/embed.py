@@ -11,6 +11,7 @@ from riemtorch.cli import scores, source
 from riemtorch.embed.fitting.checkpoints import space_to_resume
 from riemtorch.embed.fitting.option_checks import check_options
 from riemtorch.embed.io.files import check_output
+from riemtorch.embed.io.reading.report import count
 
 _OPTIONS = ("dim", "objective", "manifold", "optimizer", "lr", "epochs", "seed", "device")
 
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, An
     if options.objective == "distortion" and edges.weights is not None and not options.lengths:
         say("every edge counts as length 1; --lengths reads the weights as their lengths")
     if graph.closure:
-        say(f"{graph.targets.nnz:,} edges in the closure")
+        say(f"{count(graph.targets.nnz, 'edge')} in the closure")
     result: dict[str, Any] = {"read": facts, "pairs": graph.targets.nnz}
     if options.holdout is not None:
         graph = graph.hold_out(options.holdout, options.seed, options.holdout_from)

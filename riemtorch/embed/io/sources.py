@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy import sparse
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.reading import limits
-from riemtorch.embed.io.reading.collecting import Collector, merge, name_of
+from riemtorch.embed.io.reading.collecting import Collector, merge, node_name
 from riemtorch.embed.io.reading.file import finish, read_file, read_path
 from riemtorch.embed.io.reading.formats.graphs import from_networkx
 from riemtorch.embed.io.reading.formats.sheets import from_frame
@@ -57,7 +58,9 @@ def as_edge_list(
     if isinstance(source, EdgeList):
         if not undirected or (source.pairs[:, 0] < source.pairs[:, 1]).all():
             return source
-        return merge(source.names, source.pairs, source.weights, undirected, options.duplicates)
+        merged = merge(source.names, source.pairs, source.weights, undirected, options.duplicates)
+        duplicates = source.duplicates + merged.duplicates
+        return replace(source, pairs=merged.pairs, weights=merged.weights, duplicates=duplicates)
     if sparse.issparse(source):
         return _from_matrix(source, names, undirected, options.duplicates)
     return _from_items(source).edge_list(undirected, options.duplicates)
@@ -106,7 +109,7 @@ def _from_items(items: Any) -> Collector:
             weight = float(values[2]) if width == 3 else None
         except (TypeError, ValueError, OverflowError):
             raise InputError(f"edge {number}: the weight {values[2]!r:.80} is not a number") from None
-        child, parent = name_of(values[0]), name_of(values[1])
+        child, parent = node_name(values[0]), node_name(values[1])
         if not child or not parent:
             raise InputError(f"edge {number}: {item!r:.80} lacks a name; a root needs no edge of its own")
         edges.add(child, parent, weight, number)
@@ -123,7 +126,7 @@ def _from_matrix(
         raise InputError(f"the matrix must be square and real, but is {matrix.shape} of {matrix.dtype}")
     limits.check(size, limits.MOST_NODES, "nodes", "the matrix")
     limits.check(matrix.nnz, limits.MOST_EDGES, "entries", "the matrix")
-    labels = [name_of(name) for name in (range(size) if names is None else names)]
+    labels = [node_name(name) for name in (range(size) if names is None else names)]
     if len(labels) != size or len(set(labels)) != size or not all(labels):
         raise InputError(
             f"`names` must hold a different name for each of the {size:,} rows, "

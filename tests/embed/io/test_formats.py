@@ -168,6 +168,41 @@ def test_networkx_graphs_and_data_frames():
 
 
 @pytest.mark.parametrize(
+    ("edges", "labels"),
+    [
+        ([(0, 1), (2, 1), (3, 1), (1, 4)], None),
+        ([(0, 1), (2, 3), (4, 3)], None),
+        ([("a", "b"), ("c", "b")], ["a", "b"]),
+        ([("subclass", "class"), ("class", "concept"), ("term", "concept")], ["u", "v"]),
+        ([("dog", "animal"), ("cat", "animal"), ("subclass", "class")], ["u", "v"]),
+    ],
+)
+def test_no_row_of_a_data_frame_is_taken_for_its_header(edges, labels):
+    assert named(as_edge_list(pd.DataFrame(edges, columns=labels))) == named(as_edge_list(edges))
+
+
+@pytest.mark.parametrize("first", [1, 10**14])
+def test_pandas_ids_with_gaps_join_even_if_only_roots_are_parents(tmp_path, first):
+    frame = pd.DataFrame({"id": range(first, first + 5), "parent_id": [None, None, first, first, first + 1]})
+    frame.to_csv(tmp_path / "edges.csv", index=False)
+    expected = {(str(first + child), str(first + parent)) for child, parent in [(2, 0), (3, 0), (4, 1)]}
+    for edges in map(as_edge_list, (frame, tmp_path / "edges.csv")):
+        assert set(named(edges)) == expected and len(edges.names) == 5
+
+
+@pytest.mark.parametrize("first", [2**53 + 1, 1_234_567_890_123_456_789])
+def test_ids_that_pandas_has_rounded_are_refused(tmp_path, first):
+    ids, parents = [first, first + 10**6, first + 10**7], [None, first, first + 10**6]
+    frame = pd.DataFrame({"id": ids, "parent_id": parents})
+    frame.to_csv(tmp_path / "edges.csv", index=False)
+    for source in (frame, tmp_path / "edges.csv"):
+        with pytest.raises(InputError, match=f"line 3: .* the id {first}, rounded"):
+            as_edge_list(source, columns="id,parent_id")
+    frame["parent_id"] = pd.array(parents, dtype="Int64")
+    assert as_edge_list(frame).names == list(map(str, ids))
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.mtx", BANNER + "pattern general\n2 3 1\n1 2\n", "square"),

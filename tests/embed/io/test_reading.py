@@ -194,6 +194,7 @@ def test_edges_are_not_taken_for_anything_else(write, text, edges):
         ("animal taxonomy\n\n" + SPACES, 1, "--skip-rows 1", EDGES),
         ("sea lion mammal\n" + TABS, 1, "--skip-rows 1", EDGES),
         ("fish,animal\nchild,parent\n" + BODY, 1, "--skip-rows 1", EDGES),
+        (BODY + "subclass,class\nx,y\n", 2, "--no-header", [*EDGES, ("subclass", "class"), ("x", "y")]),
         ("#made by me, today\n" + BODY, 1, "--comments", EDGES),
         (BODY + "#dog,animal\n", 5, "--comments", EDGES),
         (BODY + "#tag,topic\n", 5, "--no-comments", [*EDGES, ("#tag", "topic")]),
@@ -227,6 +228,16 @@ def test_a_doubt_names_its_line_and_the_flag_that_settles_it(write, data, line, 
         command(write(data))
     assert flag.split()[0] in str(error.value)
     assert set(named(command(write(data), *flag.split())[0])) == set(edges)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [("0,1\n0,1\n2,1\n", "repeats the header"), ("u,v\nsubclass,class\nx,class\n", "looks like the header")],
+)
+def test_the_header_flag_drops_no_edge_that_resembles_a_header(write, data, message):
+    with pytest.raises(InputError, match=f"line 2: this {message}"):
+        as_edge_list(write(data), header=True)
+    assert len(as_edge_list(write(data), skip_rows=1, header=False).pairs) == 2
 
 
 LONG = "".join(f"n{i},root\n" for i in range(30))
@@ -535,3 +546,24 @@ def test_the_command_knows_its_input():
     options = [parse("a.csv"), parse("-"), parse("--dataset", "mammals"), parse(required=False)]
     assert list(map(source.path, options)) == [Path("a.csv"), None, dataset_path("mammals"), None]
     assert list(map(source.given, options)) == [True, True, True, False]
+
+
+LEVELS = 'Home,Kitchen,"Pots, pans"\nHome,Kitchen,Knives\nHome,Bath,Towels\nToys,Games,Chess\nToys,Games,Go\n'
+
+
+@pytest.mark.parametrize("top", ["", "Category,Subcategory,Item\n", "Shop export\nLevel 1,Level 2,Level 3\n"])
+def test_a_column_for_each_level_is_read_by_following_the_advice(write, top):
+    path = write(top + LEVELS)
+    as_paths, *others = advised(path)
+    edges = named(command(path, *as_paths, *others[0], *others[1] * bool(top))[0])
+    assert len(edges) == 8
+    assert {("Home,Kitchen,Pots, pans", "Home,Kitchen"), ("Toys,Games", "Toys")} <= edges.keys()
+    assert ("Kitchen", "Home") in named(command(path, *others[-1])[0])
+
+
+def test_two_levels_beside_an_unread_column_are_remarked_on(write):
+    said = command(write("Category,Subcategory,Product\n" + LEVELS))[2]
+    assert "only two levels (pass --input-format paths --delimiter comma --skip-rows 1" in said
+    table = write("id,name,parent_id\n1,animal,\n2,mammal,1\n3,dog,2\n4,cat,2\n")
+    assert "only two levels (check the columns" in command(table, "--columns", "name,parent_id")[2]
+    assert "two levels" not in command(table)[2]

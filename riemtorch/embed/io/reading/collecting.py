@@ -66,10 +66,11 @@ class Collector:
         return merge(names, rank[self.pairs], self.weights, undirected, duplicates, self)
 
 
-def name_of(value: Any) -> str:
+def node_name(value: Any) -> str:
     """Return a value as a node's name, or "" if it is missing. An array with weights holds node 7 as 7.0."""
     if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
+        is_exact = value.is_integer() and abs(float(value)) < 2**53  # a larger id may have been rounded
+        return "" if np.isnan(value) else str(int(value) if is_exact else value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return "" if value is None else str(value)

@@ -41,6 +41,10 @@ class ReadingOptions:
     """Whether weights are wanted as lengths, which a Newick tree then supplies."""
     part: bool = False
     """Whether these are only some edges of a graph, so that their shape proves nothing."""
+    labelled: bool = False
+    """Whether the first row is known to be the header, as a DataFrame's column labels are."""
+    from_sheet: bool = False
+    """Whether the lines were made from a workbook or a DataFrame, so that options for text do not apply."""
 
     def __post_init__(self) -> None:
         if self.delimiter is not None:

@@ -12,7 +12,7 @@ from scipy.io import mminfo, mmread
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
-from riemtorch.embed.io.reading.collecting import Collector, name_of
+from riemtorch.embed.io.reading.collecting import Collector, node_name
 from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_entities
 from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
@@ -106,7 +106,7 @@ def _from_graph(graph: Any, source: str, kind: str, options: ReadingOptions, lab
     """Read a networkx graph. If `labelled`, labels replace the ids, provided that they tell the nodes apart."""
     attempts = [dict(graph.nodes(data=title)) for title in ("name", "label") if labelled]
     for labels in [*attempts, {node: node for node in graph}]:
-        names = {node: name_of(label) for node, label in labels.items()}
+        names = {node: node_name(label) for node, label in labels.items()}
         if len(set(names.values()) - {""}) == len(names):
             edges = graph.edges(data="weight", default=graph.graph.get("edge_default", {}).get("weight", 1))
             return _collect(source, kind, names, edges, graph.is_directed(), options)

@@ -1,5 +1,6 @@
 """Formats that are read line by line: tables, networkx's edge lists, and lists of paths."""
 
+import csv
 import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
@@ -68,6 +69,9 @@ def _parts(line: str, mark: str, have_ids: bool, options: ReadingOptions) -> lis
         and '"' not in line[1:-1].replace('""', "")
     ):
         line = line[1:-1].replace('""', '"')
+    elif options.quotes is not False and '"' in line and mark in ",;\t":  # a column for each level
+        cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+        return [cell.strip() for cell in cells if cell.strip()]
     return [part.strip() for part in line.split(mark) if part.strip()]
 
 

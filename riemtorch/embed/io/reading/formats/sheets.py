@@ -12,7 +12,7 @@ from typing import Any
 
 from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading import limits
-from riemtorch.embed.io.reading.collecting import name_of
+from riemtorch.embed.io.reading.collecting import node_name
 from riemtorch.embed.io.reading.formats.libraries import extra, parsing, refuse_entities
 from riemtorch.embed.io.reading.options import ReadingOptions
 from riemtorch.embed.io.reading.report import Reading
@@ -56,7 +56,7 @@ def from_frame(frame: Any, options: ReadingOptions) -> Reading:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     rows = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
-    options = dataclasses.replace(options, header=True, comments=False)
+    options = dataclasses.replace(options, header=True, comments=False, labelled=True)
     return _from_rows("the DataFrame", chain([frame.columns], rows), limits.MOST_EDGES + 1, options)
 
 
@@ -65,9 +65,9 @@ def _from_rows(name: str, rows: Iterable[Iterable[Any]], most: int, options: Rea
     writer, size = csv.writer(table, delimiter="\t"), 0
     for number, row in enumerate(rows, start=1):
         limits.check(number, most, "rows", name)
-        cells = [name_of(value).replace("\r", "").replace("\n", " ") for value in row]
+        cells = [node_name(value).replace("\r", "").replace("\n", " ") for value in row]
         size += writer.writerow(cells)
         limits.check(size, limits.MOST_PARSED_BYTES, "characters", name)
     text = Text(name, table.detach())
-    options = dataclasses.replace(options, delimiter="\t", quotes=True)
+    options = dataclasses.replace(options, delimiter="\t", quotes=True, from_sheet=True)
     return read_table(name, lambda: text.lines(options.skip_rows), options)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -15,6 +15,7 @@ from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, is_number, ke
 
 NEVER_NAMES = {"NULL", r"\N", "<NA>", "#N/A", "(null)", "[NULL]", "<null>"}
 NULLS = NEVER_NAMES | {"null", "Null", "NA", "N/A", "n/a", "None", "none", "NONE", "nan", "NaN", "nil", "-"}
+_is_float = re.compile(r"\d+\.0|\d(\.\d+)?[eE]\+\d+").fullmatch
 _HEADER = "pass --header if it holds column titles, or --no-header if it is an edge (header=)"
 _QUOTES = "pass --quotes if they are its text, or --no-quotes if they are edges (quotes=)"
 _COMMENT = "this may be a comment; pass --comments if so, or --no-comments if it is an edge (comments=)"
@@ -29,6 +30,8 @@ class DeferredRows:
     nulls: dict[str, int] = field(default_factory=dict)
     spanning: list[Row] = field(default_factory=list)
     marked: list[int] = field(default_factory=list)
+    repeated_header: int = 0
+    """The first line that repeats the header, or 0."""
 
 
 def judge(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> None:
@@ -38,6 +41,8 @@ def judge(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> None
         _nulls(edges, deferred) if options.nulls is None else (),
         _comments(edges, layout, deferred) if options.comments is None else (),
         _edges_that_are_titles(edges, layout) if options.header is None else (),
+        _headers_that_are_edges(edges, layout, deferred),
+        _rounded_ids(edges, deferred),
         _wrong_columns(edges, layout) if not (options.columns or options.relation or options.part) else (),
     ):
         raise layout.error(number, message)
@@ -80,17 +85,56 @@ def _wrong_columns(edges: Collector, layout: TableLayout) -> Iterator[Line]:
         yield edges.numbers[0], f"read as {', '.join(read)}, {causes[0]}; {advice}"
 
 
+def remark_on_two_levels(edges: Collector, layout: TableLayout) -> list[str]:
+    """Return a note if a hierarchy has only two levels while a column went unread, which may be the right one."""
+    is_all_read = layout.width <= 2 + (layout.columns.weight is not None)
+    if is_all_read or layout.options.part or np.isin(edges.pairs[:, 1], edges.pairs[:, 0]).any():
+        return []
+    as_paths = layout.advice_for_levels(layout.body)
+    remedy = f"pass {as_paths}" if as_paths else "check the columns if there should be more"
+    return [f"no parent is also a child, so there are only two levels ({remedy})"]
+
+
+def _rounded_ids(edges: Collector, deferred: DeferredRows) -> Iterator[Line]:
+    """Find long ids that lost their last digits, as pandas stores them in a column with gaps."""
+    long = {
+        float(name): name
+        for name in chain(edges.index, deferred.roots)
+        if len(name) > 15 and name.isdecimal()
+    }
+    for name, node in edges.index.items() if long else ():
+        if _is_float(name) and float(name) >= 2**53 and (whole := long.get(float(name))):
+            number = edges.numbers[(edges.pairs == node).any(axis=1).argmax()]
+            advice = 'export the ids as text, or in pandas read them with dtype="Int64"'
+            yield number, f"{name} looks like the id {whole}, rounded to a float; {advice}"
+
+
 def _floats(names: Iterable[str]) -> dict[str, str]:
     return {name: name[:-2] for name in names if name[-2:] == ".0" and name[:-2].lstrip("-").isdecimal()}
 
 
-def float_parents(edges: Collector) -> dict[str, str]:
+def float_parents(edges: Collector, roots: Container[str]) -> dict[str, str]:
     """Return a renaming of parents such as 1.0 to 1, since pandas writes ids as floats in a column with gaps."""
     names = _floats(edges.index)
-    if not any(whole in edges.index for whole in names.values()):
+    if not any(whole in edges.index or whole in roots for whole in names.values()):
         return {}
     floats, whole = np.array([(name in names, name.isdecimal()) for name in edges.index]).T
     return {} if floats[edges.pairs[:, 0]].any() or whole[edges.pairs[:, 1]].any() else names
+
+
+def _headers_that_are_edges(edges: Collector, layout: TableLayout, deferred: DeferredRows) -> Iterator[Line]:
+    """Find a row that names a node, and was taken for the header in place of one above it, or for its repeat."""
+    header, line = layout.header, layout.header_line
+    titles = [title for place, title in enumerate(header) if place in layout.columns[:2]]
+    if not (name := next((title for title in titles if title in edges.index or title in deferred.roots), "")):
+        return
+    cause = f"but {name!r} is also a node"
+    if layout.options.header and any(width_of(cells) >= layout.width for _, cells, _ in layout.titles):
+        flags = f"--skip-rows {line - 1} (skip_rows=), with --header if it holds column titles"
+        yield line, f"this looks like the header, {cause}; pass {flags}, or --no-header if it is an edge"
+    if deferred.repeated_header:
+        advice = "remove it, or if it is an edge give the columns other titles"
+        yield deferred.repeated_header, f"this repeats the header, {cause}; {advice}"
 
 
 def _edges_that_are_titles(edges: Collector, layout: TableLayout) -> Iterator[Line]:
@@ -153,6 +197,7 @@ def _rows_that_are_edges(edges: Collector, layout: TableLayout, deferred: Deferr
             above.update(set(words) if layout.delimiter != " " else ())
         if any(word in index or above[word] > 1 for word in words):
             skip = f"pass --skip-rows {layout.titles[-1][0]} (skip_rows=) if it is a title"
+            skip += f", or --no-header if line {layout.header_line} is an edge" * bool(layout.header)
             yield number, f"{line.strip()[:80]!r} may be an edge above the table; mend or move it, or {skip}"
     for root, (number, cells, line) in deferred.roots.items():
         if root in index or any(cells[parent:][:1]):  # a null says that no parent is meant

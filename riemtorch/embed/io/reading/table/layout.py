@@ -66,10 +66,24 @@ class TableLayout:
         """
         first, *rest = self.body
         own = not any(map(is_number, first)) and not any(set(first) & set(row) for row in rest)
-        if self.header or not rest or not (own or first[:1] == [""]):
-            return titles.suggest(self.body, self.width)
-        rest = rest if any(first[:1]) else [["", *row[1:]] for row in rest]
-        return "--header " + titles.suggest(rest, self.width)
+        has_titles = not self.header and bool(rest) and (own or first[:1] == [""])
+        body = self.body
+        if has_titles:
+            body = rest if any(first[:1]) else [["", *row[1:]] for row in rest]
+        flags = "--header " * has_titles + titles.suggest(body, self.width)
+        return f"{as_paths}, or {flags}" if (as_paths := self.advice_for_levels(body)) else flags
+
+    def advice_for_levels(self, body: Table) -> str:
+        """Return the flags that read each row as a path, if `body` has a column for each level, or else ""."""
+        if self.delimiter == " " or not titles.are_levels(body, self.width):
+            return ""
+        above = self.start - 1 + len(self.body) - len(body)
+        from_sheet = self.options.from_sheet
+        flags = (
+            f"--input-format paths --delimiter {'comma' if from_sheet else delimiter_name(self.delimiter)}"
+        )
+        flags += f" --skip-rows {above}" * bool(above) + " with a copy saved as CSV" * from_sheet
+        return f"{flags} if each column is a level"
 
     def parent_in(self, line: str) -> str:
         """Return the parent that a line would name if its quotes and its # meant nothing."""
@@ -123,6 +137,8 @@ class TableLayout:
         """Return the header's line number and titles, or 0 and an empty list."""
         options = self.options
         top = [(number, cells) for number, cells, _ in rows[:_TOP_ROWS]]
+        if options.labelled:
+            return top[0]
         first = next(number for number, cells, _ in rows if width_of(cells) == self.width)
         for number, line in [line for line in comments if line[0] < first][: -_TOP_ROWS - 1 : -1]:
             for mark in (self.delimiter, " "):

@@ -6,9 +6,17 @@ from riemtorch.embed.errors import InputError
 from riemtorch.embed.io.reading.collecting import Collector
 from riemtorch.embed.io.reading.options import ReadingOptions, delimiter_name
 from riemtorch.embed.io.reading.report import Reading
-from riemtorch.embed.io.reading.table.judging import NEVER_NAMES, NULLS, DeferredRows, float_parents, judge
+from riemtorch.embed.io.reading.table.judging import (
+    NEVER_NAMES,
+    NULLS,
+    DeferredRows,
+    float_parents,
+    judge,
+    remark_on_two_levels,
+)
 from riemtorch.embed.io.reading.table.layout import TableLayout
 from riemtorch.embed.io.reading.table.rows import Lines, Row, has_gap, is_comment, is_marked, split, width_of
+from riemtorch.embed.io.reading.table.titles import titled
 
 
 def read_table(name: str, lines: Lines, options: ReadingOptions, nulls: set[str] = NULLS) -> Reading:
@@ -26,10 +34,11 @@ def read_table(name: str, lines: Lines, options: ReadingOptions, nulls: set[str]
         cause = f" of the relation {options.relation!r}: pass {layout.advice()}" if options.relation else ""
         raise InputError(f"{name} holds no edges{cause}")
     reading.notes += [f"took {word} for no parent (see --no-nulls)" for word in deferred.nulls]
-    if floats := float_parents(edges):
+    if floats := float_parents(edges, deferred.roots):
         edges.rename(floats)
         reading.notes.append("took parents such as {} for {}".format(*next(iter(floats.items()))))
     judge(edges, layout, deferred)
+    reading.notes += remark_on_two_levels(edges, layout)
     reading.note(
         "kept", len(deferred.roots.keys() - edges.index.keys()), "node (with no parent and no child)"
     )
@@ -47,6 +56,8 @@ def _scan(
     options, header, edges, skipped = layout.options, layout.header, reading.edges, reading.skipped
     (child, parent, weight, _), relation, width = layout.columns, options.relation, layout.width
     any_width, spaced = bool(options.columns or relation), layout.delimiter == " "
+    # A DataFrame's labels are often 0 and 1, which is also an edge. It repeats a header only if a file did.
+    may_repeat = bool(header) and (not options.labelled or bool(titled(header, [])))
     for row in split(lines(), layout.delimiter, options, deferred.comments):
         number, cells, line = row
         spans = '"' in line and "\n" in line[:-1]
@@ -56,7 +67,8 @@ def _scan(
         if number < layout.start:
             skipped["comment line"] += marked and number != layout.header_line and row not in layout.titles
             continue
-        if header and (cells == header or (marked and cells[1:] == header[1:] and cells[0][1:] == header[0])):
+        if may_repeat and (cells == header or (marked and [cells[0][1:], *cells[1:]] == header)):
+            deferred.repeated_header = deferred.repeated_header or number
             skipped["repeated header"] += 1
             continue
         if spaced and 1 < len(cells) < width and not marked and has_gap(line):

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from itertools import permutations, product
+from itertools import pairwise, permutations, product
 from typing import NamedTuple
 
 Table = list[list[str]]
@@ -89,11 +89,26 @@ def relation_column(table: Table) -> int:
     return min((1, 2, 0), key=lambda column: len(values(table, column)))
 
 
+def are_levels(table: Table, width: int) -> bool:
+    """Return whether each column seems to hold one level of a hierarchy, from the root on the left."""
+
+    def refines(upper: int, lower: int) -> bool:
+        above, below = values(table, upper), values(table, lower)
+        links = {(row[upper], row[lower]) for row in table if any(row[lower : lower + 1])}
+        # A few names, such as "Other", may stand under several parents.
+        is_tree = len(above) < len(below) and len(links) <= 1.25 * len(below)
+        return is_tree and 2 * len(above & below) < len(above) and not all(map(is_number, below))
+
+    return width > 2 and all(refines(*columns) for columns in pairwise(range(width)))
+
+
 def suggest(table: Table, width: int) -> str:
     """Return the flags that would read the likeliest graph: that of the two columns which share the most names."""
     names = [values(table, column) for column in range(min(width, 30))]
     shared = {pair: len(names[pair[0]] & names[pair[1]]) for pair in permutations(range(len(names)), 2)}
-    pair = max(shared, key=lambda pair: (shared[pair], shared[pair] and len(names[pair[0]])))
+    # Where no names are shared it is the first two columns. Either way there are more children than parents.
+    pairs = shared if any(shared.values()) else [(0, 1), (1, 0)]
+    pair = max(pairs, key=lambda pair: (shared[pair], len(names[pair[0]])))
     flags, column = Columns(*pair).flag(), relation_column(table)
     kinds = Counter(cell for row in table for cell in row[column : column + 1] if cell)
     few = 0 < 2 * len(kinds) <= len(table) and not any(map(is_number, kinds))
