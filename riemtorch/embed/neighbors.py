@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from riemtorch.embed.checks import checked_geometry
-from riemtorch.embed.errors import InputError
+from riemtorch.embed.errors import require_whole
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import row_of
-from riemtorch.manifolds.internals.arguments import is_whole_number
 
 
 class Neighbor(NamedTuple):
@@ -31,8 +30,7 @@ def neighbors(embedding: Embedding, name: str, k: int = 10) -> list[Neighbor]:
         >>> embed.neighbors(model, "a", k=1)
         [Neighbor(name='c', distance=1.0)]
     """
-    if not is_whole_number(k) or k < 1:
-        raise InputError(f"k is {k!r}: ask for a whole number of neighbors, 1 or more")
+    require_whole("k", k, 1)
     geometry = checked_geometry(embedding)
     row = row_of(embedding.names, name)
     distances = geometry.from_rows([row])[0]

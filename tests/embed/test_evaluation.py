@@ -8,6 +8,7 @@ import pytest
 from scipy.sparse.csgraph import floyd_warshall
 from sklearn.metrics import roc_auc_score
 
+from riemtorch import embed
 from riemtorch.cli import main
 from tests.support.embeddings import product, product_distances, tree
 
@@ -63,3 +64,11 @@ def test_a_complete_graph_keeps_its_other_scores(folder, capsys):
     assert main(["eval", "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["held_out"]["auc"] is None and "no AUC, since there is no unrelated pair" in err
+
+
+@pytest.mark.parametrize("measure", [embed.score_held_out, embed.link_auc])
+def test_edges_that_the_model_has_seen_do_not_count_as_held_out(measure):
+    graph = embed.Graph([(node, (node + 1) % 10) for node in range(10)], undirected=True)
+    model = embed.Training(graph, 2).embedding()
+    with pytest.raises(embed.InputError, match="trained on 2 of the 2 held-out edges"):
+        measure(graph.hold_out(0.2), model)

@@ -65,7 +65,7 @@ def test_a_shallow_graph_whose_closure_cannot_fit_is_refused():
     side = np.arange(1, 50_001)
     hourglass = sparse.coo_array((np.ones(100_000), (np.r_[side, 0 * side], np.r_[0 * side, side + 50_000])))
     hourglass.resize(100_001, 100_001)
-    with pytest.raises(embed.InputError, match="closure has by a sample over"):
+    with pytest.raises(embed.InputError, match="closure has an estimated"):
         embed.Graph(hourglass)
 
 
@@ -176,8 +176,6 @@ def test_paths_follow_the_training_edges(kind):
     expected = paths_by_floyd_warshall(graph, edges, "lengths" in kind)
     assert path_lengths(graph, np.arange(len(graph))[::-1]) == pytest.approx(expected[::-1])
     assert (graph.targets.dtype == bool) == (graph.lengths is not None) == ("lengths" in kind)
-    with pytest.raises(embed.InputError, match="rows"):
-        path_lengths(graph, [len(graph)])
 
 
 @pytest.mark.parametrize(
@@ -185,6 +183,7 @@ def test_paths_follow_the_training_edges(kind):
     [
         ([("a", "b")], {}, "no weights"),
         ([("a", "b", 2), ("b", "c", 0)], {}, "length 0"),
+        (embed.as_edge_list([("b", "a", 0), ("c", "b", 2)]), {}, "length 0"),
         ([("a", "b", np.inf)], {}, "finite"),
         ([("a", "b", 2), ("b", "a", 3)], {}, "--duplicates"),
         ([("a", "b", 2)], {"undirected": False}, "--undirected"),

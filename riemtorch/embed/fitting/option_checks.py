@@ -9,14 +9,13 @@ import torch
 
 from riemtorch.embed import limits
 from riemtorch.embed.checks import checked_geometry
-from riemtorch.embed.errors import InputError
+from riemtorch.embed.errors import InputError, require_whole
 from riemtorch.embed.fitting.objectives import OBJECTIVES
 from riemtorch.embed.fitting.optimizers import OPTIMIZERS
 from riemtorch.embed.fitting.search import candidates
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.spaces import SpaceFactor, factors_of
-from riemtorch.manifolds.internals.arguments import is_whole_number
 
 DEFAULT_DIM = 10
 
@@ -51,9 +50,9 @@ def check_options(
     device: Any,
 ) -> None:
     """Refuse options that are wrong for any graph, so that the command fails before it reads one."""
-    dim = None if dim is None else _whole("dim", dim, 1)
-    _whole("epochs", epochs or 0, 0)
-    _whole("seed", seed, 0)
+    dim = None if dim is None else require_whole("dim", dim, 1)
+    require_whole("epochs", epochs or 0, 0)
+    require_whole("seed", seed, 0)
     if manifold not in (None, "auto"):
         total = sum(factor.dim for factor in factors_of(str(manifold), dim or DEFAULT_DIM))
         if dim not in (None, total):
@@ -72,12 +71,6 @@ def check_options(
         raise InputError(
             f"the device {device} cannot hold float64 points ({reason}): pass --device cpu"
         ) from None
-
-
-def _whole(name: str, value: int, least: int) -> int:
-    if not is_whole_number(value) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
-    return int(value)
 
 
 def _check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor, parts_of
 from riemtorch.manifolds.formulas import hyperboloid
 
 # Inner products on the hyperboloid lose e^(2·radius) of float64's precision, which leaves little past this.
-FARTHEST = 15.0
+MAX_RADIUS = 15.0
 _NEAREST = 1e-12  # the distance has no gradient at 0
 
 
@@ -82,12 +82,12 @@ class Product:
 
     @torch.no_grad()
     def confine(self) -> None:
-        """Pull hyperbolic points past `FARTHEST` back to it."""
+        """Pull hyperbolic points past `MAX_RADIUS` back to it."""
         for factor, table in zip(self.factors, self.tables, strict=True):
-            if factor.kind in HYPERBOLIC and (far := table[:, 0] > np.cosh(FARTHEST)).any():
+            if factor.kind in HYPERBOLIC and (far := table[:, 0] > np.cosh(MAX_RADIUS)).any():
                 spatial = table.as_subclass(Tensor)[far, 1:]
                 table[far] = hyperboloid.point(
-                    1.0, spatial * (np.sinh(FARTHEST) / spatial.norm(dim=1, keepdim=True))
+                    1.0, spatial * (np.sinh(MAX_RADIUS) / spatial.norm(dim=1, keepdim=True))
                 )
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +104,7 @@ def from_origin(factor: SpaceFactor, tangents: Tensor) -> Tensor:
     """Return the exponential map at the origin, or at the sphere's pole."""
     radii = tangents.norm(dim=1, keepdim=True).clamp_min(1e-300)
     if factor.kind in HYPERBOLIC:
-        return hyperboloid.point(1.0, tangents / radii * radii.clamp_max(FARTHEST).sinh())
+        return hyperboloid.point(1.0, tangents / radii * radii.clamp_max(MAX_RADIUS).sinh())
     return (
         torch.cat([radii.cos(), tangents / radii * radii.sin()], 1) if factor.kind == "sphere" else tangents
     )

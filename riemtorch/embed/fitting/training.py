@@ -57,10 +57,9 @@ def train(
         raise TypeError(
             f"train has no option {unknown[0]}; those that describe the edges go to `Graph(edges, ...)`"
         )
-    graph = as_graph(hierarchy, undirected=options.get("objective", "rank") != "rank")
     if resume and checkpoint is not None:
         options["manifold"] = space_to_resume(checkpoint, options.get("manifold"), dim)
-    training = Training(graph, dim, **options)
+    training = Training(hierarchy, dim, **options)
     if checkpoint is not None:
         training.keep(checkpoint, checkpoint_every, resume)
     return training.run(progress)
@@ -73,7 +72,7 @@ class Training:
     holds only on the same machine, with the same number of threads.
 
     Args:
-        graph: What to embed. Objectives other than "rank" need an undirected one.
+        graph: A `Graph`, or the edges of one. Objectives other than "rank" need an undirected one.
         dim: The intrinsic dimension. By default that of the product or of `init`, or else 10.
         objective: "rank" brings each node's targets nearest, "distortion" keeps the lengths of shortest
             paths, and "links" predicts missing edges.
@@ -98,7 +97,7 @@ class Training:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Any,
         dim: int | None = None,
         *,
         objective: str = "rank",
@@ -111,6 +110,7 @@ class Training:
         init: Embedding | PathLike | None = None,
     ) -> None:
         check_options(dim, objective, manifold, optimizer, lr, epochs, seed, device)
+        graph = as_graph(graph, undirected=objective != "rank")
         check_graph(graph, objective)
         old = init if init is None or isinstance(init, Embedding) else Embedding.load(init)
         spaces = spaces_to_try(manifold, dim, old)

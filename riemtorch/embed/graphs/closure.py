@@ -85,7 +85,7 @@ def _estimate(parents: sparse.csr_array, least: int) -> int:
     sizes = _count_ancestors(lists_of(parents), nodes, 8 * limits.MOST_CLOSURE_EDGES * len(nodes) // count)
     scale = count / len(sizes)
     # The sample may have hit a few nodes with very many ancestors, so only its lower bound refuses.
-    limits.check_closure(int(scale * (sizes.sum() - 3 * sizes.std() * len(sizes) ** 0.5)), "by a sample over")
+    limits.check_closure(int(scale * (sizes.sum() - 3 * sizes.std() * len(sizes) ** 0.5)), "an estimated")
     return max(least, min(int(scale * sizes.sum()), limits.MOST_CLOSURE_EDGES))
 
 

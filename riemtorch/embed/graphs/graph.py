@@ -7,12 +7,11 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from riemtorch.embed.errors import InputError
+from riemtorch.embed.errors import InputError, require_whole
 from riemtorch.embed.graphs.closure import close, parents_first
 from riemtorch.embed.io.edge_list import EdgeList
 from riemtorch.embed.io.sources import as_edge_list
 from riemtorch.embed.jit import lists_of
-from riemtorch.manifolds.internals.arguments import is_whole_number
 
 HOLDOUT_SOURCES = ("edges", "closure")
 
@@ -114,9 +113,11 @@ class Graph:
         if not 0 < fraction < 1:
             raise InputError(f"--holdout is a share of the edges, between 0 and 1; got {fraction!r}")
         if source not in HOLDOUT_SOURCES or (source == "closure" and not self.closure):
-            raise InputError(f"--holdout-from is edges, or if a closure is taken closure; got {source!r}")
-        if not is_whole_number(seed) or seed < 0:
-            raise InputError(f"seed must be a whole number, 0 or more; got {seed!r}")
+            raise InputError(
+                f"--holdout-from must be edges or closure, and closure needs a directed graph without "
+                f"--no-closure; got {source!r}"
+            )
+        require_whole("seed", seed, 0)
         if len(self.held_out):
             raise InputError("this graph has held-out edges already: start from the whole one")
         wanted, chosen = max(round(fraction * len(self.pairs)), 1), list[int]()

@@ -28,8 +28,9 @@ def distortion(graph: Any, embedding: Embedding, sample: int | None = None) -> f
             plain edges are read as lengths if the embedding has `lengths`.
         embedding: Its `scales` are used as they are. One without gets the best single scale, which is
             found from a histogram and may understate the result by up to 0.0001.
-        sample: The most nodes to measure from, each to all others. By default that is all of 2,000 nodes,
-            500 of 20,000, and 100 of 100,000 or more. Edge lengths halve the last two.
+        sample: The most nodes to measure from, each to all others. By default all are used in a graph of up to
+            2,000 nodes. The sample then shrinks, to 500 at 20,000 nodes and 100 from 100,000. Edge lengths halve
+            those two.
 
     Examples:
         A path fits on a line with no distortion.

@@ -23,9 +23,10 @@ _Factors: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 def count_nearer(
     geometry: ModelGeometry, nodes: np.ndarray, wanted: sparse.csr_array, excluded: sparse.csr_array
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Count, for each of `nodes` and each entry of its row of `wanted`, nearest first, the others that are as near.
+    """For each node and each of its targets in `wanted`, count the other nodes that are at least as near.
 
-    The node itself and its row of `excluded` are not counted. It yields some nodes at a time, with their counts.
+    Targets come nearest first. The node itself and its row of `excluded` are not counted. It yields some nodes
+    at a time, with their counts.
     """
     coordinates = np.hstack([chart.coordinates for chart in geometry.charts])
     point_scales = np.column_stack([chart.scale for chart in geometry.charts])

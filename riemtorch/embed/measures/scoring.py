@@ -6,12 +6,12 @@ import numpy as np
 from scipy import sparse
 
 from riemtorch.embed.checks import checked_geometry
-from riemtorch.embed.errors import InputError
+from riemtorch.embed.errors import InputError, require_whole
 from riemtorch.embed.graphs.graph import Graph, as_graph
+from riemtorch.embed.measures.auc import check_unseen
 from riemtorch.embed.measures.ranks import count_nearer
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import rows_of
-from riemtorch.manifolds.internals.arguments import is_whole_number
 
 
 class Score(NamedTuple):
@@ -39,8 +39,8 @@ def score(hierarchy: Any, embedding: Embedding, *, sample: int | None = None) ->
     Args:
         hierarchy: A `Graph`, or some edges, which are read as the kind of graph that the embedding was trained on.
         embedding: The model to score.
-        sample: The most nodes to score. By default that is all of 100,000, and fewer of more. For an undirected
-            graph it is all of 10,000, and on a product all of 5,000.
+        sample: The most nodes to score. By default all are scored in a graph of up to 100,000 nodes (10,000 if it
+            is undirected, 5,000 on a product), and a sample in a larger one.
 
     Examples:
         >>> import numpy as np
@@ -60,7 +60,7 @@ def score_held_out(graph: Graph, embedding: Embedding, *, sample: int | None = N
 
     Args:
         graph: The result of `Graph.hold_out`.
-        embedding: A model that was trained on that graph.
+        embedding: A model that was trained on that graph. One that has seen a held-out edge is refused.
         sample: The most nodes to score, as in `score`.
 
     Examples:
@@ -73,15 +73,14 @@ def score_held_out(graph: Graph, embedding: Embedding, *, sample: int | None = N
     """
     if not len(graph.held_out):
         raise InputError("this graph has no held-out edges: train on `graph.hold_out(0.1)`, and pass that")
+    checked_geometry(embedding)
+    check_unseen(rows_of(graph.names, embedding.names)[graph.held_out], embedding)
     return _score(graph, graph.matrix_of(graph.held_out), embedding, sample)
 
 
 def sample_of(nodes: np.ndarray, sample: int | None, default: int) -> np.ndarray:
     """Return at most `sample` of the nodes, in order, and the same ones each time."""
-    if sample is None:
-        sample = default
-    elif not is_whole_number(sample) or sample < 1:
-        raise InputError(f"sample must be a whole number, 1 or more; got {sample!r}")
+    sample = default if sample is None else require_whole("sample", sample, 1)
     return np.sort(np.random.default_rng(0).permutation(nodes)[:sample])
 
 

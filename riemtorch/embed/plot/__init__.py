@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from riemtorch.embed.errors import InputError
+from riemtorch.embed.errors import InputError, require_whole
 from riemtorch.embed.io.files import PathLike, check_output, replacing
 from riemtorch.embed.model import Embedding
-from riemtorch.manifolds.internals.arguments import is_whole_number
 
 LABELS = 40
 MAX_NODES = 3000
@@ -59,9 +58,8 @@ def plot(
         ['cat', 'mammal']
     """
     format = chosen_format(path)
-    for flag, value, least in ("--labels", labels, 0), ("--max-nodes", max_nodes, 1):
-        if not is_whole_number(value) or value < least:
-            raise InputError(f"{flag} is {value!r}: give a whole number, {least} or more")
+    require_whole("--labels", labels, 0)
+    require_whole("--max-nodes", max_nodes, 1)
     check_output(path, "the output")
     try:
         from riemtorch.embed.plot.drawing import draw, lacking_glyphs

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from riemtorch import embed
-from riemtorch.embed.fitting.rank import AutogradLoss, FusedLoss
+from riemtorch.embed.fitting.rank.autograd import AutogradLoss
 from riemtorch.embed.fitting.rank.coordinates import COORDINATES
+from riemtorch.embed.fitting.rank.fused import FusedLoss
 from riemtorch.embed.fitting.rank.recipe import Stage
 from riemtorch.embed.fitting.rank.sampling import SLACK
 from riemtorch.embed.graphs.forest import spanning_forest

@@ -11,7 +11,7 @@ from riemtorch.embed.fitting.distortion.landmarks import Landmarks, landmark_cou
 from riemtorch.embed.fitting.distortion.loss import Terms, evaluate
 from riemtorch.embed.fitting.distortion.start import starting_scales, starting_tangents
 from riemtorch.embed.fitting.fit import Diverged, FitOptions, Fitter
-from riemtorch.embed.fitting.product import FARTHEST, Product, from_origin
+from riemtorch.embed.fitting.product import MAX_RADIUS, Product, from_origin
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.spaces import HYPERBOLIC
 
@@ -140,7 +140,7 @@ class DistortionFitter(Fitter):
             if factor.kind in HYPERBOLIC:
                 sinhs = table[:, 1:].norm(dim=1, keepdim=True).clamp_min(1e-300)
                 radii = sinhs.asinh()
-                room = (FARTHEST / radii.max()).clamp_min(1).log()
+                room = (MAX_RADIUS / radii.max()).clamp_min(1).log()
                 log_scales[i] = log_scales[i].maximum(before[i] - room)
                 table.copy_(
                     from_origin(factor, table[:, 1:] * (radii / sinhs * (before[i] - log_scales[i]).exp()))

@@ -8,9 +8,3 @@ softening), which far out is the hyperbolic distance, and w = exp(-sharpness·t)
 That cost is multiplied by the pair's weight, and by 1 + urgency·max(t_p - t_nearest negative - SLACK, 0),
 taken as a constant: a target far behind many others matters most to the mean rank.
 """
-
-from riemtorch.embed.fitting.rank.autograd import AutogradLoss
-from riemtorch.embed.fitting.rank.fused import FusedLoss
-from riemtorch.embed.fitting.rank.sampling import Loss
-
-__all__ = ["AutogradLoss", "FusedLoss", "Loss"]

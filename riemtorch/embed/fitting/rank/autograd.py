@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.embed.fitting.rank.coordinates import FARTHEST, Coordinates
+from riemtorch.embed.fitting.rank.coordinates import MAX_HALFWAY_COSH, Coordinates
 from riemtorch.embed.fitting.rank.recipe import Stage
 from riemtorch.embed.fitting.rank.sampling import LEAST_SLOPE, REMEMBERED, SLACK, Loss
 from riemtorch.embed.graphs.forest import Forest
@@ -67,7 +67,7 @@ class AutogradLoss(Loss):
     def _gradient(self, points: Tensor, pairs: Tensor, slopes: Tensor, stage: Stage) -> Tensor:
         """Return the sparse gradient of Σ slope·log(separation + softening), with a row for each end of each pair."""
         ends = points[pairs]
-        far = (self._coordinates.cosh_radius(ends) > FARTHEST).nonzero(as_tuple=True)
+        far = (self._coordinates.cosh_radius(ends) > MAX_HALFWAY_COSH).nonzero(as_tuple=True)
         with torch.enable_grad():
             firsts, seconds = ends.requires_grad_()
             (self._logs(firsts, seconds, stage) @ slopes).backward()  # a product's scales get theirs too

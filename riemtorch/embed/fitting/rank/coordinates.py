@@ -16,7 +16,7 @@ from riemtorch.embed.spaces import HYPERBOLIC, SpaceFactor
 
 # The loss rewards spreading out for ever. A halfway point whose cosh(radius) is past this is turned
 # back, which keeps the embedding within radius 30, where the ball's coordinates still hold in float64.
-FARTHEST = 1e6
+MAX_HALFWAY_COSH = 1e6
 
 
 class Coordinates(ABC):
@@ -44,7 +44,7 @@ class Coordinates(ABC):
         return (a - b).square().sum(-1)
 
     def cosh_radius(self, parameters: Tensor) -> Tensor:
-        """Return cosh of each parameter's distance from the origin, which `FARTHEST` bounds, or 1 if not hyperbolic."""
+        """Return cosh of each parameter's distance from the origin, or 1 if the space is not hyperbolic."""
         return parameters.new_ones(parameters.shape[:-1])
 
 

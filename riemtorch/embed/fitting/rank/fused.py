@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from riemtorch.embed.fitting.rank.coordinates import FARTHEST
+from riemtorch.embed.fitting.rank.coordinates import MAX_HALFWAY_COSH
 from riemtorch.embed.fitting.rank.recipe import Stage
 from riemtorch.embed.fitting.rank.sampling import (
     NEGATIVES,
@@ -203,7 +203,7 @@ def _add_pair(x: Pointer, y: Pointer, of_x: Pointer, of_y: Pointer, width: int, 
 
 @piece
 def _limit_radius(x: Pointer, of_x: Pointer, width: int, force: float) -> None:
-    """Replace the gradient of a point beyond `FARTHEST` by one that pulls it toward the origin."""
-    if x[0] > FARTHEST:
+    """Replace the gradient of a point beyond `MAX_HALFWAY_COSH` by one that pulls it toward the origin."""
+    if x[0] > MAX_HALFWAY_COSH:
         for j in range(width):
             of_x[j] = force / x[0] if j == 0 else 0.0
