@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from riemtorch.optim.engine import RuleOptimizer
+from riemtorch.optim.foreign.step import skipped_steps
 from riemtorch.tensors import manifold_of
 from riemtorch.tensors.shards import whole
 
@@ -55,10 +56,19 @@ def diagnose(
         for position, param in enumerate(group["params"]):
             given = group.get("param_names")
             names.setdefault(param, given[position] if given else f"parameter {position} of group {index}")
+    return [
+        Diagnosis(name, manifold_of(param), _error(param), _skipped_steps(optimizer, param))
+        for param, name in names.items()
+    ]
+
+
+def _skipped_steps(optimizer: Any, param: Tensor) -> int:
+    if isinstance(optimizer, RuleOptimizer):
+        return optimizer.skipped_steps(param)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return 0
     # Trainers wrap the optimizer.
-    counter = optimizer if isinstance(optimizer, RuleOptimizer) else getattr(optimizer, "optimizer", None)
-    skips = counter.skipped_steps if isinstance(counter, RuleOptimizer) else lambda _: 0
-    return [Diagnosis(name, manifold_of(param), _error(param), skips(param)) for param, name in names.items()]
+    return skipped_steps(optimizer, param) + _skipped_steps(getattr(optimizer, "optimizer", None), param)
 
 
 @torch.no_grad()

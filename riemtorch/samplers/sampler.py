@@ -74,7 +74,8 @@ class Sampler(Stabilizing, torch.optim.Optimizer):
         burnin: While it is True, as at first, the next four attributes are not updated.
         steps: The number of steps.
         n_rejected: How many of them were rejected, summed over the chains.
-        log_probs: Each step's log-probability: a number, or with `chains` a list.
+        log_probs: Each step's log-probability: a number, or with `chains` a list. RHMC records the new sample's.
+            RSGLD and SGRHMC record the value before the last move.
         acceptance_probs: Each step's acceptance probability, likewise, for a sampler with a Metropolis test.
         steps_taken: The number of steps, with those of the burn-in.
 

@@ -5,7 +5,7 @@ Only the owning module outlives that, so it keeps the record, and attaches the m
 Pickled modules name `ParameterTable` by this path.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,12 +14,9 @@ from torch import Tensor, nn
 
 from riemtorch.tensors import shards
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of
-from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor, narrows
+from riemtorch.tensors.tensor import ManifoldParameter, ManifoldTensor, install_hooks, narrows
 from riemtorch.torch_private import own_parameters
 from riemtorch.torch_private.parameters import WatchedParameters
-
-HOOK_INSTALLERS: list[Callable[[], None]] = []
-"""Functions that install global hooks. Higher layers add theirs, and each runs when a parameter is constrained."""
 
 
 def attach_manifold(param: Tensor, manifold: ManifoldLike) -> None:
@@ -57,10 +54,9 @@ class AttachedManifolds:
 
 
 def register_constraint(param: Tensor, manifold: ManifoldLike) -> None:
-    """Register the parameter with its manifold, and install our global hooks: a process with no constraint has none."""
+    """Register the parameter with its manifold, and install the global hooks that constraints need."""
     ParameterTable.watch_registrations(_on_registration)
-    for install in HOOK_INSTALLERS:
-        install()
+    install_hooks()
     manifold._track_points(param)
 
 

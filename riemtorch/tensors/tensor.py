@@ -12,6 +12,14 @@ from riemtorch.linalg.precision import full_precision
 from riemtorch.tensors.protocol import ManifoldLike, manifold_of, require_manifold
 from riemtorch.torch_private import make_subclass
 
+HOOK_INSTALLERS: list[Callable[[], None]] = []
+"""Functions that install global hooks. Higher layers add theirs, and each runs when a tensor is given a manifold."""
+
+
+def install_hooks() -> None:
+    for install in HOOK_INSTALLERS:
+        install()
+
 
 def narrows(old: torch.dtype, new: torch.dtype) -> bool:
     """Return whether a cast rounds real or complex numbers, so that it may take points off their manifold."""
@@ -20,7 +28,10 @@ def narrows(old: torch.dtype, new: torch.dtype) -> bool:
 
 
 def _keeping_manifold(cast: Any) -> Any:
-    """Wrap a method such as `Tensor.to`, so that its result keeps the manifold and holds valid points."""
+    """Wrap a method such as `Tensor.to`, so that its result holds valid points.
+
+    A `ManifoldTensor` keeps its manifold. A parameter gives a plain tensor, as `nn.Parameter` does.
+    """
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         result = cast(self, *args, **kwargs)
@@ -100,6 +111,8 @@ class ManifoldTensor(Tensor):
         manifold.assert_check_point(values)
         self = make_subclass(cls, values.detach(), requires_grad)
         self.manifold = manifold
+        if not torch.compiler.is_compiling():
+            install_hooks()  # an optimizer can step a plain `ManifoldTensor` too
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -16,6 +16,7 @@ from tests.support.catalogue import (
     twin,
 )
 from tests.support.foreign_optimizers import Child, Descent, Wrapper, descended, network, train
+from tests.support.processes import run_script
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -49,6 +50,33 @@ def test_a_wrapper_leaves_the_step_to_one_of_ours():
     step_with(Wrapper(rt.optim.RiemannianAdam(params[:1])), params[:1], [gradient])
     step_with(rt.optim.RiemannianAdam(params[1:]), params[1:], [gradient])
     assert params[0].equal(params[1])
+
+
+def test_an_optimizer_that_holds_one_of_ours_keeps_its_own_constraints():
+    class Hybrid(optim.SGD):
+        def step(self):
+            self.other.step()
+            super().step()
+
+    space = SPACES["lorentz"]
+    params = [space.parameter(3), space.parameter(3)]
+    hybrid = Hybrid(params[:1], lr=0.1)
+    hybrid.other = rt.optim.RiemannianSGD(params[1:], lr=0.1, fused=False)
+    gradients = list(map(torch.randn_like, params))
+    expected = [descended(space, x.detach().clone(), g) for x, g in zip(params, gradients, strict=True)]
+    step_with(hybrid, params, gradients)
+    assert_close([param.detach() for param in params], expected)
+
+
+def test_a_manifold_tensor_is_kept_in_a_process_that_has_no_manifold_parameter(device):
+    script = """
+import sys, torch, riemtorch as rt
+x = rt.ManifoldTensor([1.0, 0.0], rt.Sphere(), requires_grad=True, device=sys.argv[1])
+x.grad = x.new_tensor([0.0, -0.75])
+torch.optim.SGD([x], lr=1).step()
+print(*x.tolist())
+"""
+    assert list(map(float, run_script(script, device).split())) == pytest.approx([0.8, 0.6])
 
 
 def test_keeps_constraints_opts_out_and_changes_are_followed():

@@ -42,6 +42,22 @@ def test_a_factor_on_the_loss_changes_nothing(factor, parts):
     assert_close(run(start, tokens, factor, parts=parts), run(start, tokens), 1e-8)
 
 
+@pytest.mark.usefixtures("in_float64")
+def test_a_factor_on_the_loss_changes_nothing_while_only_the_bias_is_trained():
+    start, inputs, biases = nn.Linear(4, 3), torch.randn(16, 4), []
+    for factor in (1, 1e-3):
+        layer = copy.deepcopy(start)
+        optimizer = KFAC(layer)
+        layer.weight.requires_grad_(False)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (factor * (layer(inputs) - 5).square().mean()).backward()
+            optimizer.step()
+        biases.append(layer.bias.detach())
+    assert_close(*biases, 1e-8)
+    assert (biases[0] > start.bias).all()
+
+
 @pytest.mark.parametrize("clip", [None, 0.1])
 def test_a_scale_that_is_no_power_of_two_changes_nothing(clip):
     start, tokens = Network().double(), batches(10)

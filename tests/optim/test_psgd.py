@@ -477,6 +477,20 @@ def test_whitening_takes_a_loss_that_was_differentiated_before_the_step():
     assert x[1] < 1
 
 
+@pytest.mark.parametrize("backward_first", ["once", "into a new grad", "into the same grad"])
+def test_whitening_steps_along_a_grad_once_and_then_differentiates_the_closure(backward_first):
+    x, y = (nn.Parameter(torch.tensor([3.0, -2.0])) for _ in range(2))
+    optimizer, reference = (PSGD([param], lr=0.1, seed=0) for param in (x, y))
+    for step in range(4):
+        if not step or backward_first != "once":
+            optimizer.zero_grad(set_to_none=backward_first == "into a new grad")
+            x.square().sum().backward()
+        # Where `backward` came first, the closure's own gradient would be another.
+        optimizer.step(lambda: x.square().sum() if backward_first == "once" else x.sum())
+        step_with(reference, [y], [2 * y.detach()])
+    assert x.equal(y)
+
+
 def test_a_default_may_serve_only_some_groups():
     a, b = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
     optimizer = PSGD(

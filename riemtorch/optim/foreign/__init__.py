@@ -9,6 +9,6 @@ lists what is known of particular optimizers.
 """
 
 from riemtorch.optim.foreign.hook import watch_foreign_optimizers
-from riemtorch.tensors.table import HOOK_INSTALLERS
+from riemtorch.tensors.tensor import HOOK_INSTALLERS
 
 HOOK_INSTALLERS.append(watch_foreign_optimizers)

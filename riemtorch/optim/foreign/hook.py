@@ -9,8 +9,8 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from riemtorch.optim.engine.distributed.replicas import processes_sharing
-from riemtorch.optim.foreign.step import ForeignStep, is_constrained
-from riemtorch.optim.foreign.traits import wraps_riemannian_optimizer
+from riemtorch.optim.foreign.step import ForeignStep
+from riemtorch.optim.foreign.traits import is_constrained, wraps_riemannian_optimizer
 from riemtorch.torch_private import before_foreign_steps, break_graph, wrap_inside_hooks
 
 Step = Callable[..., Any]

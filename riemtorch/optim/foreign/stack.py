@@ -13,7 +13,7 @@ from riemtorch.optim.engine.backends.stacked import faults
 from riemtorch.optim.engine.backends.stacked.access import STACKER, RowSelector, Stacker
 from riemtorch.optim.engine.backends.stacked.points import MemberStack
 from riemtorch.optim.engine.distributed.stacks import DistributedStack
-from riemtorch.optim.engine.params.member import Member, as_real
+from riemtorch.optim.engine.params.member import Member, as_real, as_stored
 from riemtorch.optim.foreign.traits import StepNeeds
 from riemtorch.tensors import shards
 from riemtorch.tensors.table import AttachedManifolds
@@ -75,7 +75,9 @@ class PointStack:
         """Compute the final points. Return which members had points skipped, or None if it is known that none had."""
         self._points, ok = self._retracted_points()
         skipped = None if ok is None else STACKER.any(~ok)
-        return skipped if self._distributed is None else self._distributed.spread(skipped, self._lead.device)
+        return (
+            skipped if self._distributed is None else self._distributed.all_flags(skipped, self._lead.device)
+        )
 
     def restore(self) -> None:
         """Give the parameters back their points, their manifolds and the user's gradients."""
@@ -224,9 +226,7 @@ class PointStack:
 
     def _local_part(self, whole: Tensor) -> Tensor:
         """Undo `_full_points`: scatter full points, and return this process's shard in the stored dtype."""
-        if self._points.is_complex():
-            whole = torch.view_as_complex(whole.contiguous())
-        whole = whole.to(self._points.dtype)
+        whole = as_stored(whole, self._points).to(self._points.dtype)
         return (
             whole
             if self._distributed is None

@@ -21,17 +21,15 @@ from riemtorch.optim.engine.params.signature import Signature
 from riemtorch.optim.engine.params.watch import PointWatch
 from riemtorch.optim.engine.step.skips import Skips
 from riemtorch.optim.foreign.stack import PointStack
-from riemtorch.optim.foreign.traits import OptimizerTraits, StepNeeds
-from riemtorch.tensors import manifold_of
+from riemtorch.optim.foreign.traits import (
+    OptimizerTraits,
+    StepNeeds,
+    holds_riemannian_optimizer,
+    is_constrained,
+)
 from riemtorch.torch_private import plain_attributes
 
 _CPU_STACK_SIZE = 2**18  # entries of points that are retracted at once
-
-
-def is_constrained(param: Tensor) -> bool:
-    """Return whether the parameter is trained, and lies on a manifold that is not flat."""
-    manifold = manifold_of(param)
-    return manifold is not None and not manifold._is_flat and (param.requires_grad or param.grad is not None)
 
 
 class _OptimizerCache:
@@ -42,7 +40,13 @@ class _OptimizerCache:
         self.members = [Member(param, name, False) for param, name in zip(params, names, strict=True)]
         self.watch = PointWatch(self.members)
         self.kinds = [
-            (member.manifold._stacking_key, member.shape, param.dtype, param.device, member.placement.spread)
+            (
+                member.manifold._stacking_key,
+                member.shape,
+                param.dtype,
+                param.device,
+                member.placement.distribution,
+            )
             for member, param in zip(self.members, params, strict=True)
         ]
         """A key for each member, which is equal for those that can be stacked."""
@@ -62,6 +66,11 @@ class _OptimizerCache:
 
 
 _CACHES: weakref.WeakKeyDictionary[Optimizer, _OptimizerCache] = weakref.WeakKeyDictionary()
+
+
+def skipped_steps(optimizer: Any, param: Tensor) -> int:
+    """Return the number of a foreign optimizer's steps that skipped points of the parameter."""
+    return _CACHES[optimizer].skips.count(param) if optimizer in _CACHES else 0
 
 
 class ForeignStep:
@@ -139,7 +148,7 @@ class ForeignStep:
         self._stacks = [PointStack(*stack, first) for stack, first in zip(stacks, firsts, strict=False)]
         for stack in self._stacks:
             stack.expose_frames()
-        if self._stacks and not self._traits.is_torch:
+        if self._stacks and not (self._traits.is_torch or holds_riemannian_optimizer(self._optimizer)):
             refuse_operations(self._double_geometry_error)
 
     @torch.no_grad()
@@ -209,8 +218,8 @@ class ForeignStep:
         for (_, needs), members in alike.items():
             limit = _CPU_STACK_SIZE if members[0].param.is_cpu else ACCELERATOR_STACK_SIZE
             count = max(1, limit // max(1, members[0].shape.numel()))
-            if spread := members[0].placement.spread:  # each process retracts that many
-                count *= spread[0].size()
+            if distribution := members[0].placement.distribution:  # each process retracts that many
+                count *= distribution[0].size()
             for start in range(0, len(members), count):
                 yield members[start : start + count], needs
 

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import optim
+from torch import Tensor, optim
+from torch import distributed as dist
+
+from riemtorch.tensors import manifold_of
 
 Group = dict[str, Any]
 
@@ -21,14 +24,35 @@ class StepNeeds(NamedTuple):
     """Whether the update is a sum of gradients, which descends in any coordinates."""
 
 
+def is_constrained(param: Tensor) -> bool:
+    """Return whether the parameter is trained, and lies on a manifold that is not flat."""
+    manifold = manifold_of(param)
+    return manifold is not None and not manifold._is_flat and (param.requires_grad or param.grad is not None)
+
+
+def holds_riemannian_optimizer(optimizer: optim.Optimizer) -> bool:
+    """Return whether it has an inner optimizer that keeps constraints itself."""
+    return any(getattr(inner, "keeps_constraints", False) for inner in _inner_optimizers(optimizer))
+
+
 def wraps_riemannian_optimizer(optimizer: optim.Optimizer) -> bool:
-    """Return whether it wraps an optimizer that keeps constraints itself, as ZeroRedundancyOptimizer may."""
-    held = [
-        item for value in vars(optimizer).values() for item in (value if type(value) is list else [value])
-    ]
-    return any(
-        isinstance(item, optim.Optimizer) and getattr(item, "keeps_constraints", False) for item in held
-    )
+    """Return whether it holds a Riemannian optimizer, and leaves all its constrained parameters to inner ones."""
+    if not holds_riemannian_optimizer(optimizer):
+        return False
+    own, delegated = _params_of([optimizer]), _params_of(_inner_optimizers(optimizer))
+    # A wrapper such as ZeroRedundancyOptimizer leaves the rest to the inner optimizers of other processes.
+    may_be_sharded = dist.is_available() and dist.is_initialized() and delegated <= own
+    return may_be_sharded or not any(map(is_constrained, own - delegated))
+
+
+def _inner_optimizers(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    values = vars(optimizer).values()
+    held = (item for value in values for item in (value if type(value) is list else [value]))
+    return [item for item in held if isinstance(item, optim.Optimizer)]
+
+
+def _params_of(optimizers: list[optim.Optimizer]) -> set[Tensor]:
+    return {param for each in optimizers for group in each.param_groups for param in group["params"]}
 
 
 class OptimizerTraits:

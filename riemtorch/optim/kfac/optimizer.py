@@ -234,8 +234,9 @@ class KFAC(RuleOptimizer):
         like = torch.empty((), dtype=block.lead.dtype, device=block.lead.device)
         names = "inputs_factor", "outputs_factor", "factor_weight", "factor_weight"
         shapes = [like.expand(block.slots[name].shape) for name in names]
-        due = self._is_due(self._layers[weight])
-        return self._recorders[weight].factors(weight, processes if due else [], shapes)
+        layer = self._layers[weight]
+        params, due = self._places[layer][1], self._is_due(layer)
+        return self._recorders[weight].factors(params, processes if due else [], shapes)
 
     def _start_recording(self) -> None:
         self._observed = {}

@@ -53,6 +53,7 @@ class Recorder:
         self._epoch = 0
         self._probes: list[Tensor] = []
         self._probed: Any = None
+        self._sketched: Tensor | None = None
         self.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,23 +72,23 @@ class Recorder:
         self._peak: Tensor | None = None
         """The largest output gradient, by which all are divided: a scaled loss's squares could overflow."""
         self._last_sketch: Tensor | None = None
-        """A sketch of the weight's gradient, as the last backward pass left it."""
+        """A sketch of the watched parameter's gradient, as the last backward pass left it."""
         self._was_not_zeroed: Tensor | None = None
         """Whether that gradient was not zeroed in place before the present pass."""
         self._pending: list[tuple[_LayerCall, Tensor]] = []
         self._pass, self._zeroed, self._epoch = -1, False, self._epoch + 1
 
-    def factors(self, weight: Tensor, processes: Sequence[Any], shapes: Sequence[Tensor]) -> State:
+    def factors(self, params: Sequence[Tensor], processes: Sequence[Any], shapes: Sequence[Tensor]) -> State:
         """Return A and G over all passes as one batch, with a weight of 1, or of 0 if no pass was finite.
 
-        G is rescaled as the weight's gradient has been since the backward pass, by a `GradScaler` or by clipping.
+        G is rescaled as the layer's gradient has been since the backward pass, by a `GradScaler` or by clipping.
         The batch spans each of these process groups, whose gradients are averaged. `shapes` are shaped like the
         four sums, in case only other processes used the layer.
         """
         sums = list(self._sums or (map(torch.zeros_like, shapes) if processes else []))
         if not sums:
             return {}
-        now = self._sketch(weight)
+        now = self._sketch(_watched(params))
         sketches = torch.stack(
             [now, torch.zeros_like(now) if self._last_sketch is None else self._last_sketch]
         )
@@ -118,6 +119,7 @@ class Recorder:
         for param in request.params:
             if param.requires_grad and id(param) not in self._handles:
                 self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._after_accumulation)
+        self._sketched = _watched(request.params)
         use = _LayerCall(layer, request, inputs.detach())
         if is_view(output):  # changing a view in place would drop its hooks
             output = output.clone()
@@ -129,7 +131,9 @@ class Recorder:
             self._pass, self._pending = current, []
             self._zeroed = all(param.grad is None for param in use.request.params)
             if self._last_sketch is not None and not self._zeroed:
-                self._was_not_zeroed = self._sketch(use.request.params[0]).any() | ~self._last_sketch.any()
+                self._was_not_zeroed = (
+                    self._sketch(_watched(use.request.params)).any() | ~self._last_sketch.any()
+                )
         if gradient is not None:
             self._pending.append((use, gradient))
 
@@ -142,7 +146,7 @@ class Recorder:
             if pending := [(use, gradient) for use, gradient in pending if use.inputs is not None]:
                 with without_autocast(param.device):
                     self._accumulate(pending, working_dtype(param.dtype))
-        if param.ndim > 1 and self._sums:  # the weight
+        if param is self._sketched and self._sums:
             self._last_sketch = self._sketch(param)
 
     def _accumulate(self, pending: list[tuple[_LayerCall, Tensor]], dtype: torch.dtype) -> None:
@@ -165,11 +169,11 @@ class Recorder:
         self._peak = peak
 
     @torch.no_grad()
-    def _sketch(self, weight: Tensor) -> Tensor:
+    def _sketch(self, param: Tensor) -> Tensor:
         """Return a small linear sketch of this process's gradient, to detect a later rescaling or zeroing."""
-        gradient: Any = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        matrix = (gradient.to_local() if is_sharded(gradient) else gradient).flatten(1)
-        matrix = matrix.to(working_dtype(weight.dtype))
+        gradient: Any = torch.zeros_like(param) if param.grad is None else param.grad
+        matrix = (gradient.to_local() if is_sharded(gradient) else gradient)[..., None].flatten(1)
+        matrix = matrix.to(working_dtype(param.dtype))
         if (key := (matrix.shape, matrix.dtype, matrix.device)) != self._probed:
             self._probed, self._probes = key, [_probes(size, matrix) for size in matrix.shape]
         with without_autocast(matrix.device):
@@ -195,6 +199,11 @@ class Recorder:
         else:
             use.inputs = use.counted = None
         return terms
+
+
+def _watched(params: Sequence[Tensor]) -> Tensor:
+    """Return the parameter whose gradient shows a rescaling: the weight, or the bias while the weight is frozen."""
+    return params[0] if params[0].requires_grad else params[-1]
 
 
 def _probes(size: int, like: Tensor) -> Tensor:

@@ -27,9 +27,9 @@ def first_unit(observations: Sequence[State], summaries: Tensor) -> float | None
 
 
 def growth(summaries: Tensor, unit: float) -> Tensor:
-    """Return the moving average of that norm, in units.
+    """Return the moving average of the norm of the last layer's output gradients, divided by `unit`.
 
-    It lets the unit grow, so that tiny first gradients do no harm.
+    Above 1 it scales the unit up, in case the first gradients were tiny.
     """
     square = summaries.new_zeros(())
     for own in summaries[:, 0] / summaries[:, 1]:

@@ -71,7 +71,8 @@ class _EigenbasisUpdate(PlainUpdate):
     def _initialize(self, gradients: Gradients, options: Options) -> None:
         """Take the first step in torch operations.
 
-        The eigenvectors of singular statistics depend on their last bit.
+        The first statistics are singular, so their eigenvectors depend on rounding. With the stacked path's own
+        operations, both paths get the same basis.
         """
         with torch.no_grad(), without_autocast(torch.device("cpu")):
             for task, position, (sizes, rotated) in zip(self.tasks, self.positions, self._plans, strict=True):

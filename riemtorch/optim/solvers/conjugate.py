@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine.options import POSITIVE, Check, given_options, one_of, whole_number
-from riemtorch.optim.solvers.method import Memory, Method, Options
-from riemtorch.optim.solvers.objective import Iterate, Objective, as_stored
+from riemtorch.optim.engine.params.member import as_stored
+from riemtorch.optim.engine.rule import Options
+from riemtorch.optim.solvers.method import Memory, Method
+from riemtorch.optim.solvers.objective import Iterate, Objective
 from riemtorch.optim.solvers.search import SEARCHES, Conditions, Line, first_guess
-from riemtorch.optim.solvers.solver import LineSearchWarning as LineSearchWarning
+from riemtorch.optim.solvers.solver import LineSearchWarning as LineSearchWarning  # where geoopt has it
 from riemtorch.optim.solvers.solver import Solver
 
 _CUSTOM = "custom"  # stands for a function in a group, since a checkpoint holds plain data
@@ -105,10 +107,15 @@ def _search(line: Line, memory: Memory, options: Options) -> float | None:
             **options["line_search_params"],
         )
         return float(alpha) if alpha and line.point(float(alpha)).finite else None
-    guess = memory["step_size"] * memory["slope"] / line.slope(0.0) if memory else first_guess(line)
-    if options["line_search_method"] == "armijo" and memory:
-        guess = 4 * min(guess, 100 * memory["step_size"])  # backtracking can only shorten it
-    return SEARCHES[options["line_search_method"]](line, guess, conditions_of(options))
+    search, conditions = SEARCHES[options["line_search_method"]], conditions_of(options)
+    if memory:
+        guess = memory["step_size"] * memory["slope"] / line.slope(0.0)
+        if options["line_search_method"] == "armijo":
+            guess = 4 * min(guess, 100 * memory["step_size"])  # backtracking can only shorten it
+        if alpha := search(line, guess, conditions):
+            return alpha
+    # If the loss has changed since the last step, that step's size may be far too small to show progress.
+    return search(line, first_guess(line), conditions)
 
 
 def _beta(point: Iterate, preconditioned: Tensor, norm: float, memory: Memory, options: Options) -> float:

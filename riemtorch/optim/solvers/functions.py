@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from riemtorch.linalg.precision import widest_float
-from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
-from riemtorch.optim.solvers.objective import EuclideanHessian, Iterate, Objective, as_stored, double_backward
+from riemtorch.optim.engine.params.member import Member, as_real, as_stored, settle_on_manifolds
+from riemtorch.optim.solvers.objective import EuclideanHessian, Iterate, Objective, double_backward
 from riemtorch.optim.solvers.space import Points, Space
 from riemtorch.tensors import manifold_of
 from riemtorch.tensors.protocol import require_manifold
@@ -96,7 +96,10 @@ class FunctionObjective(Objective):
         return _number(value), self._from_user(gradient, "jac")
 
     def call(self, function: Callable[..., Any], x: Points, tangents: Points, name: str) -> Points:
-        return self._from_user(function(self.for_user(x), self.for_user(tangents), *self._args), name)
+        given = self.for_user(x), self.for_user(tangents)
+        with torch.enable_grad():
+            found = function(*given, *self._args)
+        return self._from_user(found, name)
 
     def exact_hessian(self, x: Points) -> EuclideanHessian | None:
         if (hessp := self._hessp) is not None:

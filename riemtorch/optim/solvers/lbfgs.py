@@ -12,8 +12,9 @@ from torch.linalg import vecdot
 from torch.optim.optimizer import ParamsT
 
 from riemtorch.optim.engine.options import given_options, one_of, whole_number
+from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.solvers import kronecker
-from riemtorch.optim.solvers.method import Memory, Method, Options
+from riemtorch.optim.solvers.method import Memory, Method
 from riemtorch.optim.solvers.objective import Iterate, Objective, Operator
 from riemtorch.optim.solvers.search import Conditions, Line, armijo, first_guess, strong_wolfe
 from riemtorch.optim.solvers.solver import Solver

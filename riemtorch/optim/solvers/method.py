@@ -1,14 +1,14 @@
 """The base class of the solvers' algorithms, with the loop that runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from riemtorch.optim.engine.options import NON_NEGATIVE, Check, check_values, whole_number
+from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.solvers.boundary import moved_inward, stuck_at_boundary
 from riemtorch.optim.solvers.objective import BudgetExhausted, Iterate, Objective, SolverStop
 
-Options = Mapping[str, Any]
 Memory = dict[str, Any]
 """What a method keeps between iterations: numbers, and tensors that are replaced and never changed in place."""
 _CHECKS = {"max_iter": whole_number(1), "tolerance_grad": NON_NEGATIVE}

@@ -189,8 +189,3 @@ def double_backward(leaves: list[Tensor], gradients: list[Tensor]) -> EuclideanH
     except RuntimeError:
         return None
     return respond if all(response.isfinite().all() for response in trial) else None
-
-
-def as_stored(x: Tensor, like: Tensor) -> Tensor:
-    """Undo `as_real`: view pairs of real numbers as complex ones, if `like` is complex."""
-    return torch.view_as_complex(x.contiguous()) if like.is_complex() else x

@@ -87,9 +87,8 @@ class Line:
 
         A step too short for that meets Armijo's condition trivially.
         """
-        return self.start.value - self.value(alpha) > self._noise or self.slope(alpha) > 0.99 * self.slope(
-            0.0
-        )
+        has_fallen = self.start.value - self.value(alpha) > self._noise
+        return has_fallen or self.slope(alpha) > 0.99 * self.slope(0.0)
 
     def failure(self) -> SolverStop:
         if not all(point.finite for point in self._points.values()):

@@ -15,15 +15,21 @@ from riemtorch.optim.engine.checkpoint import check_stamps, without_stamps
 from riemtorch.optim.engine.curvature.closure import gradients_of, run_closure
 from riemtorch.optim.engine.mixin import Stabilizing
 from riemtorch.optim.engine.options import check_names, plain
-from riemtorch.optim.engine.params.member import Member, as_real, parameter_name, settle_on_manifolds
+from riemtorch.optim.engine.params.member import (
+    Member,
+    as_real,
+    as_stored,
+    parameter_name,
+    settle_on_manifolds,
+)
+from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.solvers.functions import read_arrays
-from riemtorch.optim.solvers.method import Memory, Method, Options, has_converged
+from riemtorch.optim.solvers.method import Memory, Method, has_converged
 from riemtorch.optim.solvers.objective import (
     EuclideanHessian,
     Iterate,
     Objective,
     SolverStop,
-    as_stored,
     double_backward,
 )
 from riemtorch.optim.solvers.space import Points, Space
@@ -140,9 +146,8 @@ class Solver(Stabilizing, torch.optim.Optimizer):
                     self.message = "the gradient's norm is within the tolerance"
         except SolverStop as stop:
             self.message = str(stop)
-            if not (
-                self._steps or memory
-            ):  # after some progress, a stall is the usual end and needs no warning
+            # After some progress, a stall is the usual end and needs no warning.
+            if not (self._steps or memory):
                 warnings.warn(f"{type(self).__name__} took no step: {stop}", LineSearchWarning, stacklevel=4)
         finally:
             objective.write_back(point if moves else start)
@@ -150,7 +155,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
             if moves:
                 self._confirmed_minimum = objective.confirmed_minimum
                 self.state.clear()
-                self.state[self.param_groups[0]["params"][0]] = memory | {_POINT: _joined(point.x)}
+                self.state[_first_param(self.param_groups)] = memory | {_POINT: _joined(point.x)}
         self.note_step(memory if point is not start else None)
         value = (point if moves else start).value
         return objective.loss.detach().new_tensor(value) if isinstance(objective.loss, Tensor) else value
@@ -171,7 +176,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         name, groups = type(self).__name__, state_dict["param_groups"]
         for group in groups:
             check_stamps(self.method.name, self.method.format_version, group, name)
-        memory = copy.deepcopy(state_dict["state"].get(groups[0]["params"][0], {}))
+        memory = copy.deepcopy(state_dict["state"].get(_first_param(groups), {}))
         members = self._current_space().members
         if memory and len(memory[_POINT]) != (size := sum(member.shape.numel() for member in members)):
             raise ValueError(
@@ -181,7 +186,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
         super().load_state_dict(
             {"state": {}, "param_groups": [self.defaults | without_stamps(g) for g in groups]}
         )
-        self.state[self.param_groups[0]["params"][0]] = {
+        self.state[_first_param(self.param_groups)] = {
             key: _moved(value, members[0].device) for key, value in memory.items()
         }
 
@@ -193,7 +198,7 @@ class Solver(Stabilizing, torch.optim.Optimizer):
 
     def _memory_at(self, start: Iterate) -> Memory:
         """Return the method's stored state, or none if the parameters have changed, since its vectors are tangents."""
-        memory, here = dict(self.state.get(self.param_groups[0]["params"][0], {})), _joined(start.x)
+        memory, here = dict(self.state.get(_first_param(self.param_groups), {})), _joined(start.x)
         last = memory.pop(_POINT, here[:0])
         if (last.dtype, last.device) == (here.dtype, here.device) and last.equal(here):
             return memory
@@ -248,7 +253,9 @@ class _ClosureObjective(Objective):
         for param, value in zip(self._params, x, strict=True):  # the function may read the model
             if not as_real(param).equal(value):  # a needless write would spoil the Hessian's graph
                 as_real(param).copy_(value)
-        if not isinstance(found := function(*given), list | tuple):
+        with torch.enable_grad():  # the function may use autograd itself
+            found = function(*given)
+        if not isinstance(found, list | tuple):
             raise ValueError(
                 f"{name} must return a list, with a tensor for each parameter; got {found!r:.80}"
             )
@@ -279,6 +286,11 @@ class _ClosureObjective(Objective):
                 found[param].to_dense() if param in found else torch.zeros_like(param)
                 for param in self._params
             ]
+
+
+def _first_param(groups: list[dict[str, Any]]) -> Any:
+    """Return the key under which the whole state is kept: a parameter, or in a checkpoint its number."""
+    return next((param for group in groups for param in group["params"]), None)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from riemtorch.optim.solvers.method import Method, Options
+from riemtorch.optim.engine.rule import Options
+from riemtorch.optim.solvers.method import Method
 from riemtorch.optim.solvers.objective import Iterate, Objective, SolverStop
 from riemtorch.optim.solvers.rounding import unexplained_gradient, value_spread
 

@@ -18,8 +18,9 @@ from riemtorch.optim.engine.options import (
     one_of,
     whole_number,
 )
+from riemtorch.optim.engine.rule import Options
 from riemtorch.optim.solvers import kronecker
-from riemtorch.optim.solvers.method import Memory, Method, Options
+from riemtorch.optim.solvers.method import Memory, Method
 from riemtorch.optim.solvers.objective import NOISE, Iterate, Objective, SolverStop
 from riemtorch.optim.solvers.solver import Solver
 

@@ -5,7 +5,7 @@ import torch
 
 import riemtorch as rt
 from riemtorch import embed
-from riemtorch.embed.fitting.rank import AutogradLoss
+from riemtorch.embed.fitting.rank.autograd import AutogradLoss
 from riemtorch.embed.fitting.rank.coordinates import COORDINATES
 from riemtorch.embed.io.datasets import dataset_path
 from riemtorch.optim.engine import RuleOptimizer

@@ -272,9 +272,10 @@ def test_float32_points_do_not_drift(space):
 
 
 @quietly
-def test_a_diagnosis_has_names_manifolds_errors_and_skips():
+@pytest.mark.parametrize("kind", [rt.optim.RiemannianSGD, torch.optim.SGD])
+def test_a_diagnosis_has_names_manifolds_errors_and_skips(kind):
     model = rt.constrain(nn.Linear(3, 4), "weight", rt.Sphere())
-    optimizer, params = rt.optim.RiemannianSGD(model.parameters()), list(model.parameters())
+    optimizer, params = kind(model.parameters()), list(model.parameters())
     step_with(optimizer, params, [spoiled(param, math.nan) for param in params])
     model.weight.data[0] = torch.tensor([0, 0.75, 0])
     assert rt.diagnose(model, optimizer) == [

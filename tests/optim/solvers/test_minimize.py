@@ -237,3 +237,15 @@ def test_the_checks_follow_the_size_of_plain_coordinates(size):
 def test_a_check_that_rounding_drowns_is_refused():
     with pytest.raises(ValueError, match="constant terms"):
         rt.check_gradient(lambda x: cost(x) + 1e14, START, jac=lambda x: 1.1 * jac(x))
+
+
+def test_hessp_may_use_autograd():
+    def cost(x):
+        return (x**4).sum() / 4 - 8 * x.sum()
+
+    def hessp(x, u):
+        (gradient,) = torch.autograd.grad(cost(x.requires_grad_()), x, create_graph=True)
+        return torch.autograd.grad(gradient, x, u)[0]
+
+    result = rt.minimize(cost, torch.ones(3), method="trust-regions", hessp=hessp)
+    assert_close(result.x, torch.full((3,), 2.0), 1e-6)

@@ -284,3 +284,21 @@ def test_what_a_solver_refuses():
     ]:
         with pytest.raises(ValueError, match=message):
             make()
+
+
+@every_solver
+def test_a_solver_that_has_converged_follows_a_new_loss(make):
+    x = rt.ManifoldParameter(rt.Sphere().random(3))
+    solver = make([x])
+    for a in (torch.tensor([3.0, 2.0, 1.0]).diag(), torch.from_numpy(spectral(np.array([1.0, 2.0, 3.0])))):
+        for _ in range(80):
+            loss = solver.step(lambda a=a: x @ a @ x)
+        assert loss.item() == pytest.approx(1, abs=1e-9)
+
+
+@every_solver
+def test_the_first_group_may_be_empty(make):
+    x = nn.Parameter(torch.ones(2))
+    solver = make([{"params": []}, {"params": [x]}], max_iter=50)
+    solver.load_state_dict(solver.state_dict())
+    assert solver.step(lambda: (x - 3).square().sum()) < 1e-12

@@ -8,25 +8,28 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from riemtorch.optim.engine.curvature.replay import Replay
 from riemtorch.optim.engine.distributed.replicas import Replicas
 from riemtorch.optim.engine.params.block import StateTable
 from riemtorch.optim.engine.params.group import Group
-from riemtorch.optim.engine.params.member import Member, as_real, settle_on_manifolds
+from riemtorch.optim.engine.params.member import Member, as_real, as_stored, settle_on_manifolds
 from riemtorch.optim.engine.step.context import Probe
 from riemtorch.optim.engine.step.randomness import Randomness
+from riemtorch.torch_private import version_of
 
 Closure = Callable[[], Any]
-Gradients = dict[Tensor, Tensor]
+GradientsByParam = dict[Tensor, Tensor]
 _PROBE_STREAM = -1  # keeps the probes' random numbers apart from those that rules draw
+_USED_GRADIENTS = WeakIdKeyDictionary()  # each with its version counter at the time
 
 
 class Evaluation(NamedTuple):
     """What a closure gave: its result, and any gradients and Hessian probes that were computed from it."""
 
     loss: Any
-    gradients: Gradients | None = None
+    gradients: GradientsByParam | None = None
     """None if they are in `.grad`."""
     probes: dict[Tensor, Probe] | None = None
 
@@ -54,7 +57,7 @@ def differentiate(closure: Closure | None, groups: list[Group], table: StateTabl
     replay, replicas = Replay(params) if directions else None, Replicas()
     with nullcontext() if replay is None else replay.recording(), replicas.watching():
         loss, loss_only = run_closure(closure, params)
-    if not second_order and any(param.grad is not None for param in params):
+    if loss_only and not second_order and _has_unused_gradient(params):
         loss_only = False  # as in torch, `backward` may have come before `step`
     for member in members if loss_only else ():
         member.placement.require_local(
@@ -82,6 +85,14 @@ def differentiate(closure: Closure | None, groups: list[Group], table: StateTabl
     return Evaluation(loss.detach(), replicas.averaged(gradients, params), probes)
 
 
+def _has_unused_gradient(params: list[Tensor]) -> bool:
+    """Return whether some `.grad` is new or changed since the last call. One that is not was only left behind."""
+    versions = {param.grad: version_of(param.grad) for param in params if param.grad is not None}
+    is_unused = any(_USED_GRADIENTS.get(gradient) != version for gradient, version in versions.items())
+    _USED_GRADIENTS.update(versions)
+    return is_unused
+
+
 def run_closure(closure: Closure, params: list[Tensor]) -> tuple[Any, bool]:
     """Return the closure's result, and whether that is a loss on which it has not called `backward`."""
     before = [param.grad for param in params]
@@ -96,7 +107,9 @@ def run_closure(closure: Closure, params: list[Tensor]) -> tuple[Any, bool]:
     return loss, isinstance(loss, Tensor) and loss.requires_grad and not accumulated and not assigned
 
 
-def gradients_of(loss: Any, params: list[Tensor], loss_only: bool, keep_graph: bool = False) -> Gradients:
+def gradients_of(
+    loss: Any, params: list[Tensor], loss_only: bool, keep_graph: bool = False
+) -> GradientsByParam:
     """Return the parameters' gradients: by autograd if `loss_only`, and otherwise from `.grad`."""
     if loss_only and loss.numel() != 1:
         raise ValueError(f"the closure must return one number, the loss; got shape {tuple(loss.shape)}")
@@ -126,7 +139,7 @@ def _has_reentrant_checkpoint(loss: Tensor) -> bool:
     return any(node.name() == "CheckpointFunctionBackward" for node in seen)
 
 
-def _refuse_sparse(groups: list[Group], gradients: Gradients) -> None:
+def _refuse_sparse(groups: list[Group], gradients: GradientsByParam) -> None:
     for member in (member for group in groups for member in group.members):
         if member.param in gradients and gradients[member.param].is_sparse:
             raise ValueError(
@@ -160,8 +173,8 @@ def _velocity(member: Member, v: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def _exact_responses(
-    directions: dict[Member, Tensor], gradients: Gradients, replicas: Replicas
-) -> Gradients | None:
+    directions: dict[Member, Tensor], gradients: GradientsByParam, replicas: Replicas
+) -> GradientsByParam | None:
     """Return Hessian-vector products by double backward, or None with a warning if the model does not support that."""
     params = [member.param for member in directions]
     curved = [member for member in directions if gradients[member.param].requires_grad]
@@ -188,17 +201,17 @@ def _exact_responses(
     return found
 
 
-def _all_finite(tensors: Gradients) -> bool:
+def _all_finite(tensors: GradientsByParam) -> bool:
     return bool(torch.stack([tensor.sum().isfinite().cpu() for tensor in tensors.values()]).all())
 
 
 def _differenced_responses(
     directions: dict[Member, Tensor],
-    gradients: Gradients,
+    gradients: GradientsByParam,
     closure: Closure,
     params: list[Tensor],
     replay: Replay,
-) -> tuple[dict[Member, Tensor], Gradients]:
+) -> tuple[dict[Member, Tensor], GradientsByParam]:
     """Approximate Hessian-vector products by running the closure again a short way along the directions.
 
     Return the directions as rounding left them, and the products.
@@ -218,7 +231,7 @@ def _differenced_responses(
             y = member.manifold.retr(x, length * member.manifold.from_frame(x, v))
         # Large entries round the step, and the response belongs to the step that was really taken.
         taken[member] = (y - x) / length if member.flat else v
-        moved_to[member.param] = torch.view_as_complex(y.contiguous()) if member.param.is_complex() else y
+        moved_to[member.param] = as_stored(y, member.param)
     with replay.rewound(moved_to):
         loss, loss_only = run_closure(closure, params)
         second = gradients_of(loss, params, loss_only)

@@ -28,7 +28,7 @@ class Placement:
         """The tensor that this process steps: its shard if `on_shard`, and otherwise the parameter."""
 
     @property
-    def spread(self) -> tuple[Any, ...]:
+    def distribution(self) -> tuple[Any, ...]:
         """The device mesh and DTensor placements of a gathered parameter; empty for any other."""
         param: Any = self._param
         return (param.device_mesh, param.placements) if self.gathered else ()

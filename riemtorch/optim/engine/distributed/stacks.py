@@ -35,7 +35,7 @@ class DistributedStack:
         self._grid.scatter(self._transfers(parts), list(map(own.get, range(len(parts)))))
         return parts
 
-    def spread(self, flags: Tensor | None, device: torch.device) -> Tensor:
+    def all_flags(self, flags: Tensor | None, device: torch.device) -> Tensor:
         """Return every entry's flag, given the flags of this process's own entries. None stands for all false."""
         counts = torch.zeros(len(self._owners), dtype=torch.int32, device=device)
         for i, flag in zip(self._own, () if flags is None else flags, strict=False):

@@ -29,6 +29,11 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def as_stored(x: Tensor, like: Tensor) -> Tensor:
+    """Undo `as_real`: view pairs of real numbers as complex ones, if `like` is complex."""
+    return torch.view_as_complex(x.contiguous()) if like.is_complex() else x
+
+
 def parameter_name(group: dict[str, Any], index: int, position: int) -> str:
     """Return the name that messages use for the parameter at `position` in group number `index`."""
     names = group.get("param_names", ())
