@@ -85,7 +85,8 @@ def test_substitutes_agree_with_the_private_functions():
     torch.testing.assert_close(substitutes.foreach_norm(a), list(torch_private.foreach_norm(b)))
 
 
-def test_a_function_that_cannot_be_wrapped_is_named():
+def test_a_function_that_cannot_be_wrapped_is_named(monkeypatch):
+    monkeypatch.setattr(lookup, "MISSING_PATHS", [])  # another test reads the real list
     with pytest.raises(RuntimeError, match=r"needs torch\.nn\.Module\._gone for casts"):
         lookup.wrap_once("torch.nn.Module._gone", "casts", lambda function: function)
 
