@@ -11,11 +11,11 @@ from riemtorch.constraining.records import Reader, Writer, require, require_inde
 from riemtorch.constraining.weights import (
     PreparedWeight,
     commit,
+    embedding_layers,
     explained,
     prepare,
     refuse_ddp,
     require_ordinary,
-    tables_of,
 )
 from riemtorch.linalg.matrices import at_least_float32
 from riemtorch.manifolds import Manifold
@@ -167,7 +167,7 @@ def _prepare(
     reader: Reader,
     trained: Container[str],
 ) -> list[PreparedWeight]:
-    tables, changes = tables_of(model), {}
+    tables, changes = embedding_layers(model), {}
     for name, entry in entries.items():
         if (weight := params[name]) in changes:
             continue

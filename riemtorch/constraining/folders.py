@@ -35,6 +35,7 @@ def save_constraints(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         ['riemtorch_constraints.json']
     """
     modules = unwrapped_modules(model)
+    _refuse_file(folder)
     adapters = _adapters(modules[""])
     if not adapters:
         files = {Path(folder): describe(model, str)}
@@ -75,6 +76,7 @@ def load_constraints(
         Sphere(retraction='normalize')
     """
     path, root = Path(folder, FILE_NAME), unwrapped_modules(model)[""]
+    _refuse_file(folder)
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no {path}: save_pretrained does not write it, so call save_constraints as well. "
@@ -97,6 +99,14 @@ def load_constraints(
     # An adapter's file lacks the base model's weights, so those are projected as they were before training.
     restore(model, data, model_name, lambda saved: not project and (adapter is None or _ADAPTER in saved))
     return model
+
+
+def _refuse_file(folder: str | os.PathLike[str]) -> None:
+    path = Path(folder)
+    if not path.is_dir() and (path.exists() or path.suffix == ".json"):
+        raise NotADirectoryError(
+            f"give a folder, not the file {path}: the file in it is always named {FILE_NAME}"
+        )
 
 
 def _adapters(model: nn.Module) -> list[str]:

@@ -11,11 +11,11 @@ from riemtorch.constraining.names import matching, unwrapped_modules
 from riemtorch.constraining.weights import (
     PreparedWeight,
     commit,
+    embedding_layers,
     explained,
     prepare,
     refuse_ddp,
     require_ordinary,
-    tables_of,
 )
 from riemtorch.manifolds import Manifold, Reshaped
 from riemtorch.manifolds.internals.weight_layout import layout_integer
@@ -37,6 +37,9 @@ def constrain(
     A weight of shape (out, *rest) is read as an out × prod(rest) matrix. On a manifold of vectors
     each row (filter, embedding) is a point. On Stiefel the matrix is one point, with orthonormal
     columns if it is tall and orthonormal rows if it is wide.
+
+    A row that lies outside a Poincaré ball, as those of a new `nn.Embedding` do, keeps its direction and
+    is put at half the ball's radius, since training from the rim is slow.
 
     The parameter object is kept, with its shape and strides, so tied weights stay tied. A manifold
     with parameters that `module` lacks becomes the submodule `<name>_manifold` beside the first match,
@@ -62,13 +65,15 @@ def constrain(
             raise TypeError("saved constraints name their own manifolds: leave out manifold, axis and blocks")
         restore(module, name)
         return module
-    weights, tables, changes = matching(module, name), tables_of(module), []
+    weights, tables, changes = matching(module, name), embedding_layers(module), []
     require_manifold(manifold)
     if not _holds(module, manifold):
         refuse_ddp(module)
     for own_name, weight in weights.items():
         with explained(f"cannot constrain {type(module).__name__}.{own_name}"):
             require_ordinary(weight)
+            if own_name != name:
+                _refuse_stray_match(weight, manifold, name)
             changes.append(_fit(weight, manifold, tables, axis, blocks))
     commit(module, changes)
     _register(module, next(iter(weights)), manifold)
@@ -96,6 +101,15 @@ def unconstrain(module: nn.Module, name: str) -> nn.Module:
     for weight in weights.values():
         drop_constraint(module, weight)
     return module
+
+
+def _refuse_stray_match(weight: nn.Parameter, manifold: Any, pattern: str) -> None:
+    """Raise an error if a glob has caught a weight with too few axes, as `*.weight` does a norm's gain."""
+    if weight.ndim < manifold.ndim and not isinstance(manifold, Reshaped):
+        raise ValueError(
+            f"{manifold!r} cannot hold shape {tuple(weight.shape)}, as a point has {manifold.ndim} axes; "
+            f"narrow the pattern {pattern!r} to leave it out"
+        )
 
 
 def _fit(

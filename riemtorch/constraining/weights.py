@@ -48,7 +48,7 @@ def refuse_ddp(model: nn.Module) -> None:
         raise ValueError("DDP would not average a learned manifold that is added now: constrain, then wrap")
 
 
-def tables_of(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+def embedding_layers(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     """Return the model's embedding layers."""
     return [layer for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
 
@@ -70,7 +70,7 @@ def prepare(
         return PreparedWeight(weight, manifold, None)
     with torch.no_grad(), full_precision(weight.device):
         refuse_degenerate_zeros(weight.detach(), manifold)
-        return PreparedWeight(weight, manifold, manifold.projx(weight))
+        return PreparedWeight(weight, manifold, manifold._starting_points(weight))
 
 
 @torch.no_grad()

@@ -90,6 +90,16 @@ def at_least_float32(a: Tensor) -> Tensor:
 def require_square(x: Tensor) -> None:
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise ValueError(f"expected square matrices in the last two axes; got shape {tuple(x.shape)}")
+    _require_inexact(x)
+
+
+def require_tall(x: Tensor) -> None:
+    if x.ndim < 2 or x.shape[-2] < x.shape[-1]:
+        raise ValueError(f"expected n×p matrices with n ≥ p in the last two axes; got shape {tuple(x.shape)}")
+    _require_inexact(x)
+
+
+def _require_inexact(x: Tensor) -> None:
     if not (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"expected floating-point or complex matrices; got {x.dtype}: convert with .float()")
 

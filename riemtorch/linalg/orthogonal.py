@@ -7,7 +7,7 @@ from torch import Tensor
 
 from riemtorch.linalg.banded import BAND, qr_if_near
 from riemtorch.linalg.lu import determinant_sign
-from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like
+from riemtorch.linalg.matrices import at_least_float32, hermitian, identity_like, require_tall
 from riemtorch.linalg.newton_schulz import iterate_to_polar, nearest_rotation
 from riemtorch.linalg.precision import in_full_precision
 from riemtorch.linalg.readable import can_branch_on, can_read, holds_plain_numbers
@@ -139,6 +139,7 @@ def polar_factor(a: Tensor, *, special: bool = False, noise: float = 0.0) -> Ten
         >>> torch.allclose(rt.linalg.polar_factor(rotation @ stretch), rotation, atol=1e-5)
         True
     """
+    require_tall(a)
     wide = at_least_float32(a)
     svd_loops = not a.is_cpu and a.shape[:-2].numel() > 1 and max(a.shape[-2:]) > _LARGEST_BATCHED_SVD
     q = (_polar_by_products if svd_loops and can_read(a) else _polar_by_svd)(wide, special, noise)
@@ -184,6 +185,7 @@ def cholesky_qr(a: Tensor, *, overwrite: bool = False) -> Tensor:
         tensor([[ 0.6000, -0.8000],
                 [ 0.8000,  0.6000]])
     """
+    require_tall(a)
     wide = at_least_float32(a)
     in_bands = wide.shape[-1] >= BAND and wide.is_cpu and holds_plain_numbers(wide) and not wide.requires_grad
     if in_bands:

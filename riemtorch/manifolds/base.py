@@ -178,7 +178,8 @@ class Manifold(EngineHooks):
 
         Args:
             *size: The shape of the result: batch axes, and then those of a point.
-            dtype: The result's dtype. None is torch's default, or its complex form if points must be complex.
+            dtype: The result's dtype. None is that of a learned curvature or a sphere's subspace. Without one it is
+                torch's default, or its complex form if points must be complex.
             device: The result's device. None is that of the manifold's own tensors, if it has any.
             generator: The source of the random numbers.
         """

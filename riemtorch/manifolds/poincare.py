@@ -11,8 +11,6 @@ from riemtorch.manifolds.internals.tunable import SOFTPLUS, Encoding, Number
 from riemtorch.manifolds.stereographic import Stereographic, StereographicExact
 from riemtorch.manifolds.stereographic.curvature import Curvature, boundary_margin
 
-__all__ = ["PoincareBall", "PoincareBallExact", "boundary_margin"]
-
 
 class PoincareBall(Stereographic):
     """Hyperbolic space of curvature k = -c, as the ball of vectors with c|x|² < 1.

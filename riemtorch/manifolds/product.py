@@ -97,7 +97,7 @@ class ProductManifold(Manifold):
     projx, proju, egrad2rgrad, refit = map(factorwise, ("projx", "proju", "egrad2rgrad", "refit"))
     retr, transp, expmap, logmap = map(factorwise, ("retr", "transp", "expmap", "logmap"))
     acc, _velocity, toward_origin = map(factorwise, ("acc", "_velocity", "toward_origin"))
-    _widen = factorwise("_widen")
+    _widen, _starting_points = map(factorwise, ("_widen", "_starting_points"))
     retr_transp, expmap_transp = map(_with_carried, ("retr_transp", "expmap_transp"))
 
     _has_frame = property(lambda self: self._all("_has_frame"))

@@ -74,7 +74,7 @@ class Scaled(Tunable):
     projx, proju, refit, cast, interpolate = map(
         _times_scale, ("projx", "proju", "refit", "cast", "interpolate")
     )
-    _widen = _times_scale("_widen")
+    _widen, _starting_points = map(_times_scale, ("_widen", "_starting_points"))
     inner, component_inner, norm, transp = map(_times_scale, ("inner", "component_inner", "norm", "transp"))
     to_frame, from_frame, _project_frame = map(_times_scale, ("to_frame", "from_frame", "_project_frame"))
     _point_defect, _tangent_defect = map(_times_scale, ("_point_defect", "_tangent_defect"))

@@ -91,6 +91,7 @@ class View(Manifold):
     projx, proju, egrad2rgrad, refit = map(_on_base, ("projx", "proju", "egrad2rgrad", "refit"))
     retr, transp, expmap, logmap = map(_on_base, ("retr", "transp", "expmap", "logmap"))
     acc, _velocity, toward_origin = map(_on_base, ("acc", "_velocity", "toward_origin"))
+    _starting_points = _on_base("_starting_points")
     dist, dist2 = map(_on_base_per_point, ("dist", "dist2"))
     _inner = _on_base_per_point("inner")
 

@@ -118,3 +118,53 @@ def test_a_stack_with_two_leading_axes_is_not_flattened_unasked():
     assert layer.weight.equal(heads)
     rows = rt.constrain(layer, "weight", rt.Stiefel(), blocks=1).weight.flatten(1)
     torch.testing.assert_close(rows @ rows.T, torch.eye(2, dtype=rows.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "ball",
+    [
+        rt.PoincareBall(4.0),
+        rt.Stereographic(-4.0),
+        rt.Scaled(rt.PoincareBall(4.0), 3.0),
+        rt.ProductManifold((rt.PoincareBall(4.0), 2)),
+    ],
+    ids=repr,
+)
+def test_rows_outside_the_ball_start_at_half_its_radius_and_the_others_stay(ball, axis, dtype):
+    rows = torch.tensor([[0.6, 0.8], [-3e4, 4e4], [0.49, 0.0], [0.1, -0.1], [0.0, 0.0]], dtype=dtype)
+    started = rt.constrain(holder(rows.movedim(0, axis)), "w", ball, axis=axis).w.detach().movedim(axis, 0)
+    assert torch.equal(started[2:], rows[2:])
+    assert torch.allclose(started[:2].float(), torch.tensor([[0.15, 0.2], [-0.15, 0.2]]), atol=2e-3)
+
+
+def test_a_point_that_was_rounded_onto_the_rim_stays_near_it():
+    assert rt.constrain(holder(torch.tensor([[1.001, 0.0]])), "w", rt.PoincareBall()).w[0, 0] > 0.99
+
+
+def test_a_matrix_outside_the_bounded_domain_starts_halfway_to_the_rim():
+    started = rt.constrain(holder(torch.diag(torch.tensor([3j, 0.2]))), "w", rt.BoundedDomain()).w
+    assert torch.allclose(started, torch.diag(torch.tensor([0.5j, 0.1])), atol=1e-3)
+
+
+def test_a_glob_that_matches_a_norm_says_to_narrow_it():
+    model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3))
+    with pytest.raises(ValueError, match=r"1\.weight: .*cannot hold shape \(3,\).*narrow the pattern"):
+        rt.constrain(model, "*.weight", rt.Stiefel())
+
+
+def test_a_parameter_or_a_state_dict_is_no_model(tmp_path):
+    layer = nn.Linear(3, 3)
+    with pytest.raises(TypeError, match=r"give the nn\.Module.*got Parameter"):
+        rt.constrain(layer.weight, "weight", rt.Stiefel())
+    for call in (rt.save_constraints, rt.load_constraints):
+        with pytest.raises(TypeError, match=r"give the nn\.Module.*got OrderedDict"):
+            call(layer.state_dict(), tmp_path)
+
+
+@pytest.mark.parametrize("call", [rt.save_constraints, rt.load_constraints])
+def test_a_file_is_no_folder(call, tmp_path):
+    with pytest.raises(NotADirectoryError, match="give a folder"):
+        call(network(), tmp_path / "constraints.json")
+    assert not list(tmp_path.iterdir())

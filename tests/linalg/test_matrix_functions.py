@@ -165,3 +165,11 @@ def test_bad_input():
         linalg.sym_funcm(torch.eye(2), torch.sum)
     with pytest.raises(RuntimeError, match="mixes eigenvalues"):
         linalg.sym_funcm(torch.eye(2, requires_grad=True), lambda values: values.softmax(-1))
+
+
+@pytest.mark.parametrize("factor", [linalg.polar_factor, linalg.cholesky_qr])
+def test_what_has_no_orthonormal_columns_is_refused(factor):
+    with pytest.raises(ValueError, match="n ≥ p"):
+        factor(torch.randn(2, 5))
+    with pytest.raises(TypeError, match="int64"):
+        factor(torch.tensor([[3, 0], [4, 5]]))

@@ -76,3 +76,10 @@ def test_sharply_curved_manifolds_pass():
     rt.check_manifold(rt.Scaled(rt.Stiefel(), 0.1), (4, 2))
     for manifold in (Ball(100.0), rt.SphereProjection(200.0), rt.Lorentz(0.001)):
         rt.check_manifold(manifold, 3, std=0.03)
+
+
+def test_a_check_on_the_cpu_leaves_every_generator_as_it_was(monkeypatch):
+    seeds, state = [], torch.get_rng_state()
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    rt.check_manifold(rt.Sphere(), 3, device="cpu")
+    assert not seeds and torch.get_rng_state().equal(state)

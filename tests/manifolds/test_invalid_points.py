@@ -1,5 +1,6 @@
 """Points outside their set give NaN or an error, and points that are merely rounded do not."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -105,3 +106,10 @@ def test_a_vector_outside_the_ball_gives_no_plausible_answer(learnable):
     results += [getattr(ball, name)(outside, inside, inside) for name in ("transp", "dist2plane", "gyration")]
     results += [ball.lambda_x(outside), ball.logmap0(outside), rt.Lorentz().from_poincare(outside)]
     assert all(result.isnan().all() for result in results)
+
+
+@pytest.mark.parametrize("manifold", [rt.Lorentz(), rt.PoincareBall(), rt.Sphere()], ids=repr)
+def test_a_numpy_array_is_named_as_the_cause(manifold):
+    point = manifold.random(3)
+    with pytest.raises(TypeError, match=r"dist takes tensors.*torch\.as_tensor"):
+        manifold.dist(point, np.asarray(point))

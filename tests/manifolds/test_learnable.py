@@ -138,3 +138,9 @@ def test_a_fixed_curvature_cannot_be_unfrozen():
     with pytest.raises(ValueError, match="learnable=True"):
         rt.PoincareBall().requires_grad_()
     assert rt.PoincareBall(learnable=True).requires_grad_(False).requires_grad_().isp_c.requires_grad
+
+
+@pytest.mark.parametrize("kind", [rt.Lorentz, rt.PoincareBall])
+def test_new_points_have_the_dtype_of_a_learned_curvature(kind):
+    manifold = kind(learnable=True).double()
+    assert manifold.random(3).dtype == manifold.origin(3).dtype == torch.float64

@@ -176,8 +176,10 @@ def exact_distance(manifold, x, y):
     "manifold", [rt.Euclidean(1), rt.Sphere(), rt.Lorentz(0.7, learnable=True)], ids=repr
 )
 def test_cdist_has_the_gradients_of_dist_where_some_pairs_coincide(manifold):
-    x = manifold.random(3, 1, 40, 5).detach().requires_grad_()
-    y = torch.cat([x.detach()[0].expand(2, -1, -1), manifold.random(2, 9, 5).detach()], 1).requires_grad_()
+    x = manifold.random(3, 1, 40, 5, dtype=torch.float64).detach().requires_grad_()
+    y = torch.cat(
+        [x.detach()[0].expand(2, -1, -1), manifold.random(2, 9, 5, dtype=x.dtype).detach()], 1
+    ).requires_grad_()
     weights, results = torch.randn(3, 2, 40, 49), []
     for found in (manifold.cdist(x, y), manifold.dist(x.unsqueeze(-2), y.unsqueeze(-3))):
         of_x, of_y, *rest = torch.autograd.grad((weights * found).sum(), [x, y, *manifold.parameters()])

@@ -23,8 +23,8 @@ every_half = pytest.mark.parametrize("dtype", HALF, ids=str)
 # By their arguments: points x and y, tangents u and v at x, a frame z, a tangent o at the origin, a
 # matrix m, and numbers t and f.
 ARGUMENTS = {
-    "x": "projx refit toward_origin antipode lambda_x logmap0 logmap0back dist0 inv_sproj to_dense to_poincare "
-    "weighted_midpoint",
+    "x": "projx refit _starting_points toward_origin antipode lambda_x logmap0 logmap0back dist0 inv_sproj "
+    "to_dense to_poincare weighted_midpoint",
     "xu": "retr expmap geodesic_flow norm component_inner acc _velocity to_frame transp0back",
     "xy": "proju egrad2rgrad _egrad2frame logmap dist dist2 cdist vector_dist mobius_add mobius_sub mobius_coadd "
     "mobius_cosub",

@@ -183,3 +183,9 @@ def test_bad_input(model):
         model().dist(x.real, x.real)
     with pytest.raises(ValueError, match="not positive definite"):
         model().assert_check_point_on_manifold(torch.eye(2) + 0j)
+
+
+def test_a_scale_multiplies_the_vector_distance():
+    logs = torch.tensor([0.5, 1.5])
+    found = rt.Scaled(rt.UpperHalf(), 2.0).vector_dist(1j * torch.eye(2), 1j * logs.exp().diag())
+    assert_close(found, 2 * logs, 1e-5)

@@ -78,7 +78,11 @@ def check_manifold(
     for kind in [dtype] if dtype else [kind for kind in allowed if allowed[kind]]:
         manifold.assert_check_point(torch.empty(shape, dtype=kind, device="meta"))
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
-            torch.manual_seed(seed)
+            # `torch.manual_seed` would also seed the devices whose generators are not restored.
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(seed)
             x = manifold.random(_BATCH, *shape, dtype=kind, device=device, **random_options)
             _test_laws(_Sample(manifold, x.detach()))
 

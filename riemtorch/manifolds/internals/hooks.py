@@ -33,6 +33,7 @@ class EngineHooks(Checks, nn.Module):
     name: str
     compact: bool
     settings: ClassVar[tuple[str, ...]]
+    projx: Callable[..., Tensor]
     egrad2rgrad: Callable[..., Tensor]
     to_frame: Callable[..., Tensor]
     from_frame: Callable[..., Tensor]
@@ -152,6 +153,10 @@ class EngineHooks(Checks, nn.Module):
     def _takes_weight_as_stored(self, shape: torch.Size, axis: int, blocks: int) -> bool:
         """Return whether `constrain` must not reshape this weight. Raise if it cannot be constrained at all."""
         return False
+
+    def _starting_points(self, x: Tensor) -> Tensor:
+        """Return the points that `constrain` makes of a weight: `projx`, unless that lands where training is slow."""
+        return self.projx(x)
 
     def _as_blocks(self, x: Tensor) -> tuple[Any, Tensor]:
         """Return the manifold of a weight's blocks or columns and a stack of them, or else self and x."""

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from riemtorch.linalg.precision import autocasts, full_precision, may_lose_preci
 _HALF = frozenset({torch.float16, torch.bfloat16, torch.complex32})
 # For each signature, the operations that have it. An argument or a result is p if it is a point of the manifold.
 _SIGNATURES = {
-    "->p": "projx refit expmap0 sproj from_poincare from_dense",
+    "->p": "projx refit _starting_points expmap0 sproj from_poincare from_dense",
     "->": "inner0",
     "p->p": "retr expmap retr_transp expmap_transp geodesic_flow frame_step antipode weighted_midpoint",
     "p->": "proju egrad2rgrad inner component_inner norm transp_follow_retr transp_follow_expmap acc _velocity "
@@ -75,8 +76,13 @@ def _guarded(method: Callable[..., Any], takes: str, gives: str, multiplies: boo
             raise refusal()
         if not (multiplies and may_lose_precision()):
             for value in (*args, *kwargs.values()) if kwargs else args:
-                if isinstance(value, Tensor) and value.dtype in _HALF:
-                    break
+                if isinstance(value, Tensor):
+                    if value.dtype in _HALF:
+                        break
+                elif isinstance(value, np.ndarray) and not takes.startswith("."):
+                    raise TypeError(
+                        f"{method.__name__} takes tensors: convert NumPy arrays with torch.as_tensor"
+                    )
             else:
                 return method(self, *args, **kwargs)
         return _run_in_full_precision(method, takes, gives, self, args, kwargs)

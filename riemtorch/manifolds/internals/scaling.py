@@ -51,7 +51,7 @@ class ScalingStorage(dict[str, ScalingInfo]):
 USUAL_SCALING = ScalingStorage(
     (name, info)
     for names, info in {
-        "dist logmap dist0 dist2plane logmap0 logmap0back": ScalingInfo(1),
+        "dist vector_dist logmap dist0 dist2plane logmap0 logmap0back": ScalingInfo(1),
         "dist2": ScalingInfo(2),
         "retr expmap retr_transp expmap_transp transp_follow_retr transp_follow_expmap": ScalingInfo(u=-1),
         "expmap0": ScalingInfo(u=-1),

@@ -16,6 +16,7 @@ from riemtorch.linalg.readable import can_branch_on
 from riemtorch.linalg.transforms import is_tracked
 from riemtorch.manifolds.base import Manifold
 from riemtorch.manifolds.formulas.pairwise import pairwise_distances
+from riemtorch.manifolds.internals.arguments import Device, Size
 from riemtorch.manifolds.internals.axis import with_rank
 
 Number = float | Tensor
@@ -142,6 +143,9 @@ class Tunable(Manifold):
         if not expands_to(own, shape):
             return f"each point needs one {self.symbol}, so its shape {own} must expand to theirs"
         return super()._shape_problem(shape)
+
+    def _blank(self, size: tuple[Size, ...], dtype: torch.dtype | None, device: Device) -> Tensor:
+        return super()._blank(size, dtype or self.dtype, device)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:
         return pairwise_distances(self._for_pairs(), x, y)

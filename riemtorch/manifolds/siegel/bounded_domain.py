@@ -43,6 +43,11 @@ class BoundedDomain(SiegelManifold):
         lowered = left * values.clamp_max(_PROJECTED_RADIUS)[..., None, :] @ right
         return torch.where(self._is_inside(z), z, sym(with_value(shrunk, lowered)))
 
+    def _starting_points(self, z: Tensor) -> Tensor:
+        """Put a matrix that is outside by more than rounding halfway to the rim, as the Poincaré ball does."""
+        points = self.projx(z)
+        return torch.where(torch.linalg.matrix_norm(sym(z), 2, keepdim=True) > 1.01, points / 2, points)
+
     def _definite_part(self, x: Tensor) -> Tensor:
         """Return A/2, so that the frames include the metric's factor of 4."""
         return (identity_like(x) - x @ x.mH) / 2

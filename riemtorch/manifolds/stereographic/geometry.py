@@ -57,6 +57,11 @@ class StereographicGeometry(Tunable):
     def projx(self, x: Tensor) -> Tensor:
         return self._curvature(x).project(x)
 
+    def _starting_points(self, x: Tensor) -> Tensor:
+        """Put a vector that is outside the ball at half its radius. Near the rim, points change direction slowly."""
+        points = self.projx(x)
+        return torch.where(self._curvature(x).exact_room(x) > -RIM_ROUNDING, points, points / 2)
+
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Round points to a dtype and keep them inside the ball.
 
@@ -235,7 +240,7 @@ class StereographicGeometry(Tunable):
             device: The device of the result.
             generator: The source of the random numbers. None means torch's global one.
         """
-        noise = self._blank(size, dtype or self.dtype, device).normal_(generator=generator)
+        noise = self._blank(size, dtype, device).normal_(generator=generator)
         tangent = mean + noise * std / math.sqrt(noise.shape[-1])
         return ManifoldTensor(self.expmap0(tangent.to(noise.dtype)), self)
 
