@@ -1,6 +1,7 @@
 """Moments are means over independent chains, so their standard error is known. Bounds are four of those."""
 
 import math
+import warnings
 from functools import partial
 
 import numpy as np
@@ -236,6 +237,7 @@ def test_every_manifold_is_kept_or_refused_by_name_and_huge_steps_do_not_crash(s
         assert x.isfinite().all()
         return -as_real(space.invariant(x)).sub(0.3).square().sum()
 
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own first jvp calls it
     start, sampler = x.detach().clone(), make([x], epsilon=1e-3)
     sampler.step(closure)
     assert not torch.equal(x, start) and x.grad is None and not recwarn
