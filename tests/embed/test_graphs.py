@@ -176,6 +176,8 @@ def test_paths_follow_the_training_edges(kind):
     expected = paths_by_floyd_warshall(graph, edges, "lengths" in kind)
     assert path_lengths(graph, np.arange(len(graph))[::-1]) == pytest.approx(expected[::-1])
     assert (graph.targets.dtype == bool) == (graph.lengths is not None) == ("lengths" in kind)
+    with pytest.raises(embed.InputError, match="rows"):
+        path_lengths(graph, [len(graph)])
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csgraph
 
+from riemtorch.embed.errors import InputError
 from riemtorch.embed.graphs.graph import Graph
 from riemtorch.embed.jit import Lists, jit, lists_of
 
@@ -19,6 +20,8 @@ def path_lengths(graph: Graph, sources: Sequence[int] | np.ndarray) -> np.ndarra
     rows = np.asarray(sources)
     if not rows.size:
         return np.empty((0, len(graph)))
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= len(graph):
+        raise InputError(f"sources must be a list of the graph's rows, from 0 to {len(graph) - 1:,}")
     if graph.lengths is not None:
         return csgraph.dijkstra(graph.matrix_of(graph.pairs, graph.lengths), indices=rows)
     links = (

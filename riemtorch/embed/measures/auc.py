@@ -99,4 +99,6 @@ def among(pairs: np.ndarray, others: np.ndarray, nodes: int) -> np.ndarray:
         first, second = np.asarray(ends, np.int64).reshape(-1, 2).T
         return np.minimum(first, second) * nodes + np.maximum(first, second)
 
-    return np.isin(keys(pairs), keys(others))
+    # `np.isin` takes several times as long on so many pairs.
+    sought, known = keys(pairs), np.append(np.sort(keys(others)), nodes**2)
+    return known[np.searchsorted(known, sought)] == sought
