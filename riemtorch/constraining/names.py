@@ -15,17 +15,13 @@ def join(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"give the nn.Module that holds the parameters; got {type(model).__name__}")
-
-
 def unwrapped_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules by the names that they have without DDP, `torch.compile` and activation checkpointing.
 
     A manifold is listed, but not its submodules.
     """
-    require_module(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"give the nn.Module that holds the parameters; got {type(model).__name__}")
     found: dict[str, nn.Module] = {}
     names: dict[str, str] = {}
     for path, module in model.named_modules(remove_duplicate=False):

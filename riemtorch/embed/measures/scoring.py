@@ -12,6 +12,7 @@ from riemtorch.embed.measures.auc import check_unseen
 from riemtorch.embed.measures.ranks import count_nearer
 from riemtorch.embed.model import Embedding
 from riemtorch.embed.names import rows_of
+from riemtorch.embed.spaces import ModelGeometry
 
 
 class Score(NamedTuple):
@@ -50,9 +51,9 @@ def score(hierarchy: Any, embedding: Embedding, *, sample: int | None = None) ->
         >>> embed.score([("cat", "mammal"), ("dog", "mammal")], model)
         Score(mean_rank=1.0, mean_average_precision=1.0, nodes=2)
     """
-    checked_geometry(embedding)
+    geometry = checked_geometry(embedding)
     graph = as_graph(hierarchy, **embedding.kind)
-    return _score(graph, graph.targets, embedding, sample)
+    return _score(graph, graph.targets, embedding, geometry, sample)
 
 
 def score_held_out(graph: Graph, embedding: Embedding, *, sample: int | None = None) -> Score:
@@ -73,9 +74,9 @@ def score_held_out(graph: Graph, embedding: Embedding, *, sample: int | None = N
     """
     if not len(graph.held_out):
         raise InputError("this graph has no held-out edges: train on `graph.hold_out(0.1)`, and pass that")
-    checked_geometry(embedding)
+    geometry = checked_geometry(embedding)
     check_unseen(rows_of(graph.names, embedding.names)[graph.held_out], embedding)
-    return _score(graph, graph.matrix_of(graph.held_out), embedding, sample)
+    return _score(graph, graph.matrix_of(graph.held_out), embedding, geometry, sample)
 
 
 def sample_of(nodes: np.ndarray, sample: int | None, default: int) -> np.ndarray:
@@ -84,8 +85,9 @@ def sample_of(nodes: np.ndarray, sample: int | None, default: int) -> np.ndarray
     return np.sort(np.random.default_rng(0).permutation(nodes)[:sample])
 
 
-def _score(graph: Graph, wanted: sparse.csr_array, embedding: Embedding, sample: int | None) -> Score:
-    geometry = checked_geometry(embedding)
+def _score(
+    graph: Graph, wanted: sparse.csr_array, embedding: Embedding, geometry: ModelGeometry, sample: int | None
+) -> Score:
     related = graph.related
     if embedding.names != graph.names:
         rows = rows_of(graph.names, embedding.names)

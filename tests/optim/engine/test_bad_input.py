@@ -139,9 +139,8 @@ def test_a_start_off_the_manifold_is_projected_with_one_warning(make, name):
     expected = space.manifold.projx(param.detach())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.filterwarnings(
-            "ignore", "`torch.jit.script` is deprecated"
-        )  # torch's own first jvp calls it
+        # torch's own first jvp calls it.
+        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
         for _ in range(3):
             step_with(optimizer, [param], [torch.ones_like(param)])
     assert len(caught) == 1

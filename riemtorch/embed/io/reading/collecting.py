@@ -66,10 +66,13 @@ class Collector:
         return merge(names, rank[self.pairs], self.weights, undirected, duplicates, self)
 
 
+EXACT_INTEGERS = 2**53  # from here on a float cannot hold every integer, so an id may have been rounded
+
+
 def node_name(value: Any) -> str:
     """Return a value as a node's name, or "" if it is missing. An array with weights holds node 7 as 7.0."""
     if isinstance(value, float | np.floating):
-        is_exact = value.is_integer() and abs(float(value)) < 2**53  # a larger id may have been rounded
+        is_exact = value.is_integer() and abs(float(value)) < EXACT_INTEGERS
         return "" if np.isnan(value) else str(int(value) if is_exact else value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")

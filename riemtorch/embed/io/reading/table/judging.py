@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from riemtorch.embed.io.reading.collecting import Collector
+from riemtorch.embed.io.reading.collecting import EXACT_INTEGERS, Collector
 from riemtorch.embed.io.reading.table.layout import TableLayout
 from riemtorch.embed.io.reading.table.rows import Line, Row, width_of
 from riemtorch.embed.io.reading.table.titles import WEIGHT, WORDS, is_number, key, titled, values
@@ -103,7 +103,7 @@ def _rounded_ids(edges: Collector, deferred: DeferredRows) -> Iterator[Line]:
         if len(name) > 15 and name.isdecimal()
     }
     for name, node in edges.index.items() if long else ():
-        if _is_float(name) and float(name) >= 2**53 and (whole := long.get(float(name))):
+        if _is_float(name) and float(name) >= EXACT_INTEGERS and (whole := long.get(float(name))):
             number = edges.numbers[(edges.pairs == node).any(axis=1).argmax()]
             advice = 'export the ids as text, or in pandas read them with dtype="Int64"'
             yield number, f"{name} looks like the id {whole}, rounded to a float; {advice}"
